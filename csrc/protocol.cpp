@@ -1,0 +1,119 @@
+#include "protocol.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace ascend_kv {
+namespace {
+
+constexpr uint32_t kMagic = 0x31564B41;  // "AKV1"; the digit is the version
+constexpr uint64_t kMaxWords = 8 << 20;  // 64 MiB of block ids
+constexpr uint64_t kWordsAtOnce = 1 << 16;
+constexpr uint32_t kMaxErrorBytes = 1024;
+constexpr uint64_t kStripWords = sizeof(Strip) / sizeof(uint64_t);
+
+// Followed by `words` 64-bit words: the number of lists, each list after its length, then the strips.
+struct RequestHeader {
+  uint32_t magic;
+  Verb verb;
+  Key key;
+  Range range;
+  uint64_t words;
+};
+
+// Followed by the error's text, unless `fault` is 0.
+struct ReplyHeader {
+  uint32_t fault, text_bytes;
+};
+
+std::vector<uint64_t> encode(const Selection& selection) {
+  std::vector<uint64_t> words{selection.lists.size()};
+  for (const BlockList& list : selection.lists) {
+    words.push_back(list.size());
+    words.insert(words.end(), list.begin(), list.end());
+  }
+  for (const Strip& s : selection.strips) {
+    words.insert(words.end(), {s.region, s.list, s.offset, s.length, s.repeat, s.stride});
+  }
+  return words;
+}
+
+Selection decode(const std::vector<uint64_t>& words) {
+  const uint64_t *next = words.data(), *end = next + words.size();
+  const auto take = [&](uint64_t count) {
+    if (count > static_cast<uint64_t>(end - next)) throw Error(Fault::Protocol, "the request is cut short");
+    return std::exchange(next, next + count);
+  };
+  Selection selection;
+  for (uint64_t lists = *take(1); lists; --lists) {
+    const uint64_t count = *take(1);
+    const uint64_t* ids = take(count);
+    selection.lists.emplace_back(ids, ids + count);
+  }
+  while (next != end) {
+    const uint64_t* s = take(kStripWords);
+    selection.strips.push_back({s[0], s[1], s[2], s[3], s[4], s[5]});
+  }
+  return selection;
+}
+
+void check_size(uint64_t words) {
+  if (words <= kMaxWords) return;
+  throw Error(Fault::Capacity, "a plan of " + std::to_string(words) + " block ids is over the limit of " +
+                                   std::to_string(kMaxWords));
+}
+
+}  // namespace
+
+void send_request(Socket& socket, Verb verb, const Key& key, Range range, const Selection& selection,
+                  Patience& patience) {
+  const std::vector<uint64_t> words = encode(selection);
+  check_size(words.size());
+  const RequestHeader header{kMagic, verb, key, range, words.size()};
+  Batch batch(&header, sizeof header);
+  batch.add(words.data(), words.size() * sizeof(uint64_t));
+  socket.send(std::move(batch), patience);
+}
+
+Request receive_request(Socket& socket, Patience& patience) {
+  RequestHeader header;
+  socket.receive(&header, sizeof header, patience);
+  if (header.magic != kMagic) throw Error(Fault::Protocol, "this is not version 1 of the data protocol");
+  check_size(header.words);
+  // Grown as the words arrive, so that a header alone cannot claim much memory.
+  std::vector<uint64_t> words;
+  while (words.size() < header.words) {
+    const uint64_t had = words.size(), more = std::min(header.words - had, kWordsAtOnce);
+    words.resize(had + more);
+    socket.receive(&words[had], more * sizeof(uint64_t), patience);
+  }
+  return {header.verb, header.key, header.range, decode(words)};
+}
+
+Batch consent() {
+  static constexpr ReplyHeader kConsent{0, 0};
+  return Batch(&kConsent, sizeof kConsent);
+}
+
+void send_refusal(Socket& socket, const Error& error, Patience& patience) {
+  const ReplyHeader header{static_cast<uint32_t>(error.fault),
+                           static_cast<uint32_t>(strnlen(error.what(), kMaxErrorBytes))};
+  Batch batch(&header, sizeof header);
+  batch.add(error.what(), header.text_bytes);
+  socket.send(std::move(batch), patience);
+}
+
+void receive_consent(Socket& socket, Patience& patience) {
+  ReplyHeader header;
+  socket.receive(&header, sizeof header, patience);
+  if (header.fault == 0) return;
+  if (header.fault > static_cast<uint32_t>(Fault::Capacity) || header.text_bytes > kMaxErrorBytes) {
+    throw Error(Fault::Protocol, "the peer's reply is not in the data protocol");
+  }
+  std::string text(header.text_bytes, ' ');
+  socket.receive(text.data(), text.size(), patience);
+  std::replace_if(text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  throw Error(static_cast<Fault>(header.fault), text);
+}
+
+}  // namespace ascend_kv

@@ -1,0 +1,230 @@
+#include "socket.h"
+
+#include <fcntl.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cstring>
+
+namespace ascend_kv {
+namespace {
+
+constexpr size_t kBatchSpans = 1024;  // IOV_MAX
+constexpr uint64_t kBatchBytes = 1 << 20;
+// Pinning pages costs more than copying them for spans smaller than this.
+constexpr uint64_t kSpliceFrom = 16 << 10;
+
+template <class Value>
+void set_option(const Fd& fd, int level, int name, Value value) {
+  setsockopt(fd.get(), level, name, &value, sizeof value);
+}
+
+// Repeats a system call until it moves some bytes, and returns how many.
+template <class Call>
+uint64_t move_some(Patience& patience, const Call& call) {
+  patience.require_wanted();
+  for (;;) {
+    const ssize_t moved = call();
+    if (moved > 0) {
+      patience.progressed();
+      return static_cast<uint64_t>(moved);
+    }
+    if (moved == 0) throw Error(Fault::Peer, "the peer closed the connection");
+    if (errno != EAGAIN && errno != EINTR) throw_errno(Fault::Peer, "the connection to the peer broke");
+    patience.waited();
+  }
+}
+
+msghdr message_of(Batch& batch) {
+  msghdr message{};
+  message.msg_iov = batch.spans();
+  message.msg_iovlen = batch.count();
+  return message;
+}
+
+// One byte of data, with room for one descriptor beside it.
+struct FileMessage {
+  FileMessage() {
+    header.msg_iov = &span;
+    header.msg_iovlen = 1;
+    header.msg_control = control;
+    header.msg_controllen = sizeof control;
+  }
+
+  char byte = 0;
+  iovec span{&byte, 1};
+  alignas(cmsghdr) char control[CMSG_LEN(sizeof(int))] = {};
+  msghdr header{};
+};
+
+struct SocketAddress {
+  sockaddr_storage storage{};
+  socklen_t size = 0;
+};
+
+SocketAddress address_of(const std::string& host, uint16_t port) {
+  SocketAddress address;
+  if (port == 0) {
+    sockaddr_un local{AF_UNIX, {}};
+    const size_t length = host.copy(local.sun_path + 1, sizeof local.sun_path - 1);
+    address.size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+    std::memcpy(&address.storage, &local, address.size);
+    return address;
+  }
+  addrinfo hints{}, *found;
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) {
+    throw Error(Fault::Peer, "'" + host + "' is not an IP address");
+  }
+  address.size = found->ai_addrlen;
+  std::memcpy(&address.storage, found->ai_addr, address.size);
+  freeaddrinfo(found);
+  return address;
+}
+
+}  // namespace
+
+void Batch::add(const void* data, uint64_t size) {
+  if (size) spans_.push_back({const_cast<void*>(data), size});
+  bytes_ += size;
+}
+
+void Batch::fill(Walk& walk) {
+  while (walk.remaining() && count() < kBatchSpans && bytes_ < kBatchBytes) {
+    const Span span = walk.next(kBatchBytes - bytes_);
+    add(span.data, span.size);
+  }
+}
+
+void Batch::consume(uint64_t bytes) {
+  if ((bytes_ -= bytes) == 0) {
+    spans_.clear();
+    first_ = 0;
+    return;
+  }
+  while (bytes >= spans()->iov_len) bytes -= spans_[first_++].iov_len;
+  *spans() = {static_cast<std::byte*>(spans()->iov_base) + bytes, spans()->iov_len - bytes};
+}
+
+Socket::Socket(Fd fd) : fd_(std::move(fd)) {
+  int domain = 0;
+  socklen_t size = sizeof domain;
+  getsockopt(fd_.get(), SOL_SOCKET, SO_DOMAIN, &domain, &size);
+  local_ = domain == AF_UNIX;
+  set_option(fd_, SOL_SOCKET, SO_RCVTIMEO, timeval{0, kNapMs * 1000});
+  set_option(fd_, SOL_SOCKET, SO_SNDTIMEO, timeval{0, kNapMs * 1000});
+  if (local_) return;
+  set_option(fd_, IPPROTO_TCP, TCP_NODELAY, 1);
+  // A host that lost power sends no reset; without probes its connections would be kept for ever.
+  set_option(fd_, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd_, IPPROTO_TCP, TCP_KEEPIDLE, 30);
+  set_option(fd_, IPPROTO_TCP, TCP_KEEPINTVL, 5);
+}
+
+Socket Socket::connect(const std::string& host, uint16_t port, Patience& patience) {
+  const SocketAddress address = address_of(host, port);
+  Fd fd(::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (!fd) throw_errno(Fault::Capacity, "cannot open a socket");
+  Socket socket(std::move(fd));
+  // The send timeout cuts each attempt short; calling again goes on waiting for the same one.
+  while (::connect(socket.fd(), reinterpret_cast<const sockaddr*>(&address.storage), address.size) < 0) {
+    if (errno == EISCONN) break;
+    if (errno != EINPROGRESS && errno != EALREADY && errno != EAGAIN && errno != EINTR) {
+      throw_errno(Fault::Peer, "cannot connect to the peer");
+    }
+    patience.waited();
+  }
+  return socket;
+}
+
+bool Socket::readable(int within_ms) const {
+  pollfd watched{fd(), POLLIN, 0};
+  return poll(&watched, 1, within_ms) > 0;
+}
+
+void Socket::shut_down() const { shutdown(fd(), SHUT_RDWR); }
+
+void Socket::send(Batch batch, Patience& patience) { send_all(batch, patience); }
+
+void Socket::send(Batch batch, Walk& walk, Patience& patience) {
+  // The head's memory does not outlive this call, so it is never spliced.
+  if (walk.remaining() >= kBatchBytes) send_all(batch, patience);
+  const bool may_splice = batch.count() == 0;
+  do {
+    batch.fill(walk);
+    if (may_splice && batch.bytes() >= kSpliceFrom * batch.count()) splice_while_possible(batch, patience);
+    send_all(batch, patience);
+  } while (walk.remaining());
+}
+
+void Socket::receive(void* data, uint64_t size, Patience& patience) {
+  Batch batch(data, size);
+  receive_all(batch, patience);
+}
+
+void Socket::receive(Walk& walk, Patience& patience) {
+  for (Batch batch; walk.remaining(); receive_all(batch, patience)) batch.fill(walk);
+}
+
+void Socket::send_file(const Fd& file, Patience& patience) {
+  FileMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof(int));
+  const int number = file.get();
+  std::memcpy(CMSG_DATA(rights), &number, sizeof number);
+  move_some(patience, [&] { return sendmsg(fd(), &message.header, MSG_NOSIGNAL); });
+}
+
+Fd Socket::receive_file(Patience& patience) {
+  FileMessage message;
+  move_some(patience, [&] { return recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC); });
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (!rights || rights->cmsg_type != SCM_RIGHTS || rights->cmsg_len != CMSG_LEN(sizeof(int))) {
+    throw Error(Fault::Capacity, "the peer's shared memory did not arrive; is `ulimit -n` too low?");
+  }
+  int number;
+  std::memcpy(&number, CMSG_DATA(rights), sizeof number);
+  return Fd(number);
+}
+
+void Socket::send_all(Batch& batch, Patience& patience) {
+  while (batch.count()) {
+    const msghdr message = message_of(batch);
+    batch.consume(move_some(patience, [&] { return sendmsg(fd(), &message, MSG_NOSIGNAL); }));
+  }
+}
+
+void Socket::receive_all(Batch& batch, Patience& patience) {
+  while (batch.count()) {
+    msghdr message = message_of(batch);
+    batch.consume(move_some(patience, [&] { return recvmsg(fd(), &message, MSG_WAITALL); }));
+  }
+}
+
+// What cannot be spliced stays in the batch: some sandboxes lack the calls, and some memory cannot be pinned.
+void Socket::splice_while_possible(Batch& batch, Patience& patience) {
+  if (!pipe_in_) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) < 0) return;
+    pipe_out_ = Fd(ends[0]);
+    pipe_in_ = Fd(ends[1]);
+    fcntl(pipe_in_.get(), F_SETPIPE_SZ, static_cast<int>(kBatchBytes));
+  }
+  while (batch.count()) {
+    const ssize_t lent = vmsplice(pipe_in_.get(), batch.spans(), batch.count(), SPLICE_F_NONBLOCK);
+    if (lent <= 0) return;
+    batch.consume(static_cast<uint64_t>(lent));
+    for (auto left = static_cast<uint64_t>(lent); left;) {
+      left -= move_some(patience, [&] { return splice(pipe_out_.get(), nullptr, fd(), nullptr, left, 0); });
+    }
+  }
+}
+
+}  // namespace ascend_kv

@@ -1,0 +1,19 @@
+// Copies whose stores bypass the CPU's caches, so that the destination is not read first.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ascend_kv {
+
+// Below this size a transfer fits in the caches, where plain stores are faster.
+inline constexpr uint64_t kStreamingFrom = 1 << 20;
+
+// Other threads may not see the bytes until this one has called streaming_fence().
+void streaming_copy(std::byte* to, const std::byte* from, size_t size);
+void streaming_fence();
+
+// The instructions that were chosen for this CPU.
+const char* streaming_kernel();
+
+}  // namespace ascend_kv
