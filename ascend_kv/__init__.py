@@ -1,1 +1,32 @@
-"""KV cache transfer for disaggregated vLLM."""
+"""KV cache transfer for disaggregated vLLM, on Ascend NPUs and any Linux host.
+
+The names below and the classes in `ascend_kv.errors` are public. Other modules may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ascend_kv.errors import KVError
+
+if TYPE_CHECKING:
+    from ascend_kv.core.claims import release
+    from ascend_kv.core.node import Node
+    from ascend_kv.memory import empty
+    from ascend_kv.pipe.pipe import AscendPipe, SimplePipe
+
+__all__ = ["AscendPipe", "KVError", "Node", "SimplePipe", "empty", "release"]
+
+# Loaded on first use: the pipe imports vLLM for its base class, and on an NPU host torch imports CANN.
+_HOMES = {
+    "AscendPipe": "pipe.pipe",
+    "Node": "core.node",
+    "SimplePipe": "pipe.pipe",
+    "empty": "memory",
+    "release": "core.claims",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

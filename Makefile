@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
+WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
+
+.PHONY: run test test-all lint format env clean
+
+run: env
+	$(BIN)/ascend-kv bench
+
+test: env
+	$(BIN)/pytest
+
+test-all: env
+	$(BIN)/pytest -m 'not npu'
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(CXX) -std=c++17 -fsyntax-only $(WARNINGS) $(filter %.cpp,$(NATIVE)) \
+		$$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
+
+format: env
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE)
+
+env: $(VENV)/installed
+
+# torch goes in first, or the package's open range would fetch the newest CUDA build.
+$(VENV)/torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+$(VENV)/installed: $(VENV)/torch pyproject.toml setup.py $(NATIVE)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+clean:
+	rm -rf build dist .venv* *.egg-info ascend_kv/*.so

@@ -1,0 +1,83 @@
+"""Reading settings as people type them."""
+
+import difflib
+import logging
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ascend_kv.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+def _fold_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _split_commas(value: object) -> object:
+    items = value.strip("[]").split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        return items
+    stripped = [item.strip(" \t\r\n'\"") if isinstance(item, str) else item for item in items]
+    return [item for item in stripped if item != ""]
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _split_range(value: object) -> object:
+    return re.split(r"\s*[-,:]\s*", value.strip("[]")) if isinstance(value, str) else value
+
+
+def _require_rising(ends: tuple[int, int]) -> tuple[int, int]:
+    if ends[0] > ends[1]:
+        raise ValueError("the first port must not be above the last")
+    return ends
+
+
+AnyCase = BeforeValidator(_fold_case)
+CommaSeparated = BeforeValidator(_split_commas)
+Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_bool)]
+Seconds = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_refuse_bool)]
+Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(_refuse_bool)]
+PortOrZero = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_refuse_bool)]
+PortRange = Annotated[tuple[Port, Port], BeforeValidator(_split_range), AfterValidator(_require_rising)]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+def parse(model: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
+    """Validate `values`. None and blank strings count as unset."""
+    given = {key: value.strip() if isinstance(value, str) else value for key, value in values.items()}
+    try:
+        return model.model_validate({k: v for k, v in given.items() if v is not None and v != ""})
+    except ValidationError as invalid:
+        problems = [_describe(error["loc"], error["msg"], values) for error in invalid.errors()]
+        raise ConfigError("; ".join(problems)) from None
+
+
+def warn_of_unknown_keys(values: Mapping[str, Any], known: set[str]) -> None:
+    for key in values.keys() - known:
+        nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+        log.warning("ignoring the unknown config key %r%s", key, hint)
+
+
+def _describe(location: tuple[int | str, ...], message: str, values: Mapping[str, Any]) -> str:
+    message = message.removeprefix("Value error, ")
+    if not location:
+        return message
+    key = str(location[0])
+    shown = "<hidden>" if key == "secret" else repr(values.get(key))
+    return f"bad value {shown} for {key}: {message}"

@@ -1,0 +1,1 @@
+"""Requests and replies between peers: versioned msgpack over ZeroMQ, on one thread."""

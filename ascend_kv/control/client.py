@@ -1,0 +1,169 @@
+"""Calls to other peers, over one connection each, made on first use and remade when lost."""
+
+import itertools
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import zmq
+from msgspec import Raw, Struct
+from zmq.utils.monitor import parse_monitor_message
+
+from ascend_kv.control import wire
+from ascend_kv.control.loop import TICK_S, Loop, Port, settle
+from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, KVError, PeerError, ProtocolError
+from ascend_kv.net import Address
+
+_MAX_PEERS = 4096
+_WATCHED_EVENTS = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
+
+
+@dataclass
+class _Call:
+    number: int
+    frame: bytes
+    expected: Any
+    deadline: float
+    future: "Future[Any]"
+    sent_at: float = 0
+    resent: bool = False
+
+
+@dataclass
+class _Connection:
+    port: Port
+    monitor: Port
+    calls: dict[int, _Call] = field(default_factory=dict)
+    heard_at: float | None = None
+
+
+class Client:
+    def __init__(self, loop: Loop, secret: bytes, timeout_s: float) -> None:
+        self._loop = loop
+        self._secret = secret
+        self._timeout_s = timeout_s
+        self._numbers = itertools.count()
+        self._connections: dict[Address, _Connection] = {}
+        self._closed = False
+        loop.every(TICK_S, self._expire)
+
+    def call(self, address: Address, body: Struct, expected: Any = None, wait_s: float = 0) -> "Future[Any]":
+        """Sends a request that is safe to repeat. The peer may hold its answer back for `wait_s`.
+
+        Any thread may call this. The future's callbacks run on the loop.
+        """
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        number = next(self._numbers)
+        request = wire.Request(wire.VERSION, number, type(body).__name__, Raw(wire.encode(body)), wait_s)
+        # A held answer needs a moment to travel after the peer's own deadline.
+        deadline = time.monotonic() + max(self._timeout_s, wait_s + 1)
+        call = _Call(number, wire.encode(request), expected, deadline, future)
+        try:
+            if not self._loop.post(self._send, address.resolved(), call):
+                raise ClosedError("this side has been closed")
+        except KVError as error:
+            future.set_exception(error)
+        return future
+
+    def close(self, linger_ms: int) -> None:
+        """On the loop. Fails every call, present and future."""
+        self._closed = True
+        for address in list(self._connections):
+            for call in self._disconnect(address, linger_ms):
+                call.future.set_exception(ClosedError("this side was closed before the peer answered"))
+
+    def _send(self, address: Address, call: _Call) -> None:
+        try:
+            if self._closed:
+                raise ClosedError("this side has been closed")
+            connection = self._connections.get(address) or self._connect(address)
+            if len(connection.calls) >= wire.MAX_CALLS_IN_FLIGHT:
+                raise CapacityError(f"{len(connection.calls)} calls to {address} are unanswered")
+            connection.port.send(call.frame)
+        except zmq.ZMQError as error:
+            call.future.set_exception(PeerError(f"cannot reach the peer at {address}: {error}"))
+        except KVError as error:
+            call.future.set_exception(error)
+        else:
+            call.sent_at = time.monotonic()
+            connection.calls[call.number] = call
+
+    def _connect(self, address: Address) -> _Connection:
+        if len(self._connections) >= _MAX_PEERS:
+            self._evict()
+        socket = self._loop.context.socket(zmq.DEALER)
+        monitor = None
+        try:
+            wire.configure(socket, self._secret, serving=False)
+            socket.ipv6 = ":" in address.host
+            monitor = socket.get_monitor_socket(_WATCHED_EVENTS, f"inproc://monitor-{next(self._numbers)}")
+            socket.connect(f"tcp://{address}")
+        except zmq.ZMQError:
+            for opened in filter(None, (socket, monitor)):
+                opened.close(0)
+            raise
+        connection = self._connections[address] = _Connection(
+            self._loop.attach(socket, partial(self._receive, address)),
+            self._loop.attach(monitor, partial(self._lose, address)),
+        )
+        return connection
+
+    def _evict(self) -> None:
+        idle = {address: c.heard_at or 0 for address, c in self._connections.items() if not c.calls}
+        if not idle:
+            raise CapacityError(f"calls to {_MAX_PEERS} peers are in flight, which is the limit")
+        self._disconnect(min(idle, key=idle.__getitem__))
+
+    def _receive(self, address: Address, frames: list[bytes]) -> None:
+        connection = self._connections[address]
+        try:
+            reply = wire.decode(frames[-1], wire.Reply)
+        except ProtocolError as error:
+            for call in self._disconnect(address):
+                call.future.set_exception(ProtocolError(f"the peer at {address} sent a {error}"))
+            return
+        connection.heard_at = time.monotonic()
+        if answered := connection.calls.pop(reply.call, None):
+            settle(answered.future, partial(reply.outcome, answered.expected))
+
+    def _lose(self, address: Address, event: list[bytes]) -> None:
+        connection = self._connections[address]
+        connection.port.drain(wire.MAX_CALLS_IN_FLIGHT)  # a peer may answer and then leave
+        if address not in self._connections:
+            return
+        if parse_monitor_message(event)["event"] == zmq.EVENT_CONNECT_RETRIED:
+            cause = "the connection was refused or is unreachable; the peer is dead or not yet started"
+        elif connection.heard_at is None:
+            cause = "it closed the connection unanswered; it died, or its secret differs from ours"
+        else:
+            cause = "the connection was lost"
+        for call in self._disconnect(address):
+            # The peer may be well and only the connection gone.
+            if connection.heard_at is not None and not call.resent:
+                call.resent = True
+                self._send(address, call)
+            else:
+                call.future.set_exception(PeerError(f"cannot reach the peer at {address}: {cause}"))
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for address, connection in list(self._connections.items()):
+            late = [call for call in connection.calls.values() if call.deadline < now]
+            for call in late:
+                del connection.calls[call.number]
+            # A silent connection may be half open; the next call starts a new one.
+            if late and (connection.heard_at or 0) < late[-1].sent_at:
+                for call in self._disconnect(address):
+                    self._send(address, call)
+            for call in late:
+                call.future.set_exception(DeadlineError(f"timed out: the peer at {address} did not answer"))
+
+    def _disconnect(self, address: Address, linger_ms: int = 0) -> list[_Call]:
+        connection = self._connections.pop(address)
+        connection.port.socket.disable_monitor()
+        connection.monitor.close()
+        connection.port.close(linger_ms if connection.heard_at else 0)
+        return list(connection.calls.values())

@@ -1,0 +1,52 @@
+"""One peer's whole control plane."""
+
+import secrets
+from collections.abc import Sequence
+
+from ascend_kv import net
+from ascend_kv.control.client import Client
+from ascend_kv.control.loop import Loop
+from ascend_kv.control.server import Server
+from ascend_kv.errors import ConfigError, PeerError
+from ascend_kv.settings import Settings
+
+# The last replies must still leave: one of them may tell a reader that its pull succeeded.
+_LINGER_MS = 500
+
+
+class Caller:
+    """An endpoint that only calls."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.loop = Loop()
+        self._client = Client(self.loop, settings.secret_bytes, settings.timeout_s)
+        self.call = self._client.call
+
+    def close(self) -> None:
+        self.loop.close(self._close_sockets)
+
+    def _close_sockets(self) -> None:
+        self._client.close(_LINGER_MS)
+
+
+class Endpoint(Caller):
+    """Calls, and takes calls. A peer is its boot id: another process at the same address is a stranger."""
+
+    def __init__(self, settings: Settings, also_at: Sequence[str] = ()) -> None:
+        host = (settings.host or net.default_host()).strip("[]")
+        try:
+            self.ips = list(dict.fromkeys(net.resolve(name) for name in (host, *also_at)))
+        except PeerError as error:
+            raise ConfigError(str(error)) from None
+        self.ips = [ip for ip in self.ips if net.is_wildcard(ip)][:1] or self.ips
+        listeners = net.listen(self.ips, [settings.port] if settings.port else settings.free_ports)
+        advertised = net.default_host() if net.is_wildcard(host) else host
+        self.address = net.Address(advertised, listeners[0].getsockname()[1])
+        self.boot = secrets.token_hex(16)
+        super().__init__(settings)
+        self.server = self.loop.run(lambda: Server(self.loop, listeners, settings.secret_bytes))
+
+    def _close_sockets(self) -> None:
+        super()._close_sockets()
+        self.server.close(_LINGER_MS)

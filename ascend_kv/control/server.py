@@ -1,0 +1,130 @@
+"""Answers other peers' calls."""
+
+import logging
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from socket import socket as Listener  # noqa: N812
+from typing import Any, NamedTuple, TypeVar
+
+import zmq
+from msgspec import Struct
+
+from ascend_kv.control import wire
+from ascend_kv.control.loop import TICK_S, Loop
+from ascend_kv.errors import CapacityError, KVError, ProtocolError
+from ascend_kv.net import Address
+
+log = logging.getLogger(__name__)
+
+BodyT = TypeVar("BodyT", bound=Struct)
+_MAX_PARKED = 1 << 18
+
+
+class NotYet(NamedTuple):
+    """A handler's answer that parks the request. `Server.wake(topic)` hands it to the handler again."""
+
+    topic: Hashable
+    otherwise: object  # the answer once the caller will wait no longer
+
+
+class _Caller(NamedTuple):
+    identity: bytes
+    request: wire.Request
+    deadline: float
+
+
+class Server:
+    """Handlers run on the loop. One returns an answer, a future of one, or NotYet; or raises a KVError."""
+
+    def __init__(self, loop: Loop, listeners: Sequence[Listener], secret: bytes) -> None:
+        """On the loop. Takes the listening sockets over."""
+        self._loop = loop
+        self._handlers: dict[str, tuple[type[Struct], Callable[[Any], object]]] = {}
+        self._parked: dict[Hashable, list[tuple[_Caller, object]]] = {}
+        self._parked_count = 0
+        socket = loop.context.socket(zmq.ROUTER)
+        wire.configure(socket, secret, serving=True)
+        for listener in listeners:
+            address = Address(*listener.getsockname()[:2])
+            socket.ipv6 = ":" in address.host
+            socket.set(zmq.USE_FD, listener.detach())
+            socket.bind(f"tcp://{address}")
+        self._port = loop.attach(socket, self._receive)
+        loop.every(TICK_S, self._expire)
+
+    def handle(self, kind: type[BodyT], handler: Callable[[BodyT], object]) -> None:
+        self._handlers[kind.__name__] = kind, handler
+
+    def wake(self, topic: Hashable) -> None:
+        """Any thread may call this."""
+        self._loop.post(self._retry, topic)
+
+    def close(self, linger_ms: int) -> None:
+        """On the loop."""
+        self._port.close(linger_ms)
+
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            request = wire.decode(frames[-1], wire.Request)
+        except ProtocolError as error:
+            log.debug("dropped a %s", error)
+            return
+        self._answer(_Caller(frames[0], request, time.monotonic() + request.wait_s))
+
+    def _answer(self, caller: _Caller) -> None:
+        outcome = _outcome_of(lambda: self._dispatch(caller.request))
+        if isinstance(outcome, NotYet):
+            self._park(caller, outcome)
+        elif isinstance(outcome, Future):
+            outcome.add_done_callback(
+                lambda done: self._loop.post(self._reply, caller, _outcome_of(done.result))
+            )
+        else:
+            self._reply(caller, outcome)
+
+    def _dispatch(self, request: wire.Request) -> object:
+        wire.require_version(request.version)
+        if request.kind not in self._handlers:
+            raise ProtocolError(f"the peer does not take {request.kind!r:.40} requests")
+        kind, handler = self._handlers[request.kind]
+        return handler(wire.decode(request.body, kind))
+
+    def _reply(self, caller: _Caller, outcome: object) -> None:
+        if not self._port.socket.closed:
+            self._port.send(caller.identity, wire.encode(wire.Reply.to(caller.request, outcome)))
+
+    def _park(self, caller: _Caller, not_yet: NotYet) -> None:
+        if caller.deadline <= time.monotonic():
+            self._reply(caller, not_yet.otherwise)
+        elif self._parked_count >= _MAX_PARKED:
+            self._reply(caller, CapacityError(f"{_MAX_PARKED} requests are waiting at the peer"))
+        else:
+            self._parked.setdefault(not_yet.topic, []).append((caller, not_yet.otherwise))
+            self._parked_count += 1
+
+    def _retry(self, topic: Hashable) -> None:
+        for caller, _ in self._unpark(topic):
+            self._answer(caller)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for topic in [t for t, parked in self._parked.items() if any(c.deadline <= now for c, _ in parked)]:
+            for caller, otherwise in self._unpark(topic):
+                self._park(caller, NotYet(topic, otherwise))
+
+    def _unpark(self, topic: Hashable) -> list[tuple[_Caller, object]]:
+        parked = self._parked.pop(topic, [])
+        self._parked_count -= len(parked)
+        return parked
+
+
+def _outcome_of(function: Callable[[], object]) -> object:
+    try:
+        return function()
+    except KVError as error:
+        return error
+    except Exception as error:
+        # A fault fails one request, never the thread that serves the others.
+        log.exception("a request failed unexpectedly")
+        return KVError(f"the peer failed unexpectedly: {error!r}")

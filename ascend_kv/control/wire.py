@@ -1,0 +1,77 @@
+"""The frames of the control protocol. Unknown fields are ignored, so adding one needs no new version."""
+
+import hashlib
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import zmq
+from msgspec import Meta, Raw, Struct
+from zmq.utils import z85
+
+from ascend_kv import errors
+from ascend_kv.errors import KVError, ProtocolError
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_CALLS_IN_FLIGHT = 1 << 16
+
+T = TypeVar("T")
+encode = msgspec.msgpack.encode
+_NOTHING = Raw(encode(None))
+
+
+class Request(Struct):
+    version: int
+    call: int
+    kind: str = ""
+    body: Raw = _NOTHING
+    wait_s: Annotated[float, Meta(ge=0, le=1e6)] = 0  # how long the answer may be held back
+
+
+class Reply(Struct):
+    version: int
+    call: int
+    body: Raw = _NOTHING
+    error: tuple[str, str] | None = None  # a class of ascend_kv.errors, and the message
+
+    @classmethod
+    def to(cls, request: Request, outcome: object) -> "Reply":
+        if isinstance(outcome, KVError):
+            return cls(VERSION, request.call, error=(type(outcome).__name__, str(outcome)))
+        return cls(VERSION, request.call, Raw(encode(outcome)))
+
+    def outcome(self, expected: Any) -> Any:
+        require_version(self.version)
+        if self.error is None:
+            return decode(self.body, expected)
+        name, message = self.error
+        kind = getattr(errors, name, None)
+        raise (kind if isinstance(kind, type) and issubclass(kind, KVError) else KVError)(message)
+
+
+def decode(data: bytes | Raw, expected: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=expected)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ProtocolError(f"malformed control message: {error}") from None
+
+
+def require_version(theirs: int) -> None:
+    if theirs != VERSION:
+        raise ProtocolError(f"one side speaks control protocol version {theirs}, the other {VERSION}")
+
+
+def configure(socket: "zmq.Socket[bytes]", secret: bytes, *, serving: bool) -> None:
+    socket.maxmsgsize = MAX_MESSAGE_BYTES
+    socket.sndhwm = MAX_CALLS_IN_FLIGHT
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 30, 5
+    if not secret:
+        return
+    # CURVE never sends the server's public key, and a client cannot begin without it.
+    # So deriving the pair from the secret authenticates both ends.
+    private = z85.encode(hashlib.sha256(b"ascend_kv control\0" + secret).digest())
+    if serving:
+        socket.curve_server, socket.curve_secretkey = True, private
+    else:
+        socket.curve_serverkey = zmq.curve_public(private)
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()

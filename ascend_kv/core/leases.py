@@ -1,0 +1,161 @@
+"""When a lease ends. A state machine with no thread, lock or socket, on a clock that it is given."""
+
+import heapq
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+from ascend_kv.errors import CapacityError, LeaseError
+
+T = TypeVar("T")
+Ending = Literal["released", "expired", "revoked"]
+
+MAX_LEASES = 1 << 18
+MAX_HOLDERS = 1024
+_ENDINGS_KEPT = 1 << 13
+_CAUSES: dict[Ending, str] = {
+    "released": "the ticket is spent: its lease was already released",
+    "expired": "the lease expired",
+    "revoked": "the lease was revoked by its owner",
+}
+
+
+@dataclass(slots=True)
+class _Lease(Generic[T]):
+    subject: T
+    unclaimed_until: float
+    at_the_latest: float
+    holders: dict[str, float] = field(default_factory=dict)  # each with the time at which it lapses
+    releasers: tuple[str, ...] = ()
+
+    @property
+    def deadline(self) -> float:
+        return min(max(self.holders.values(), default=self.unclaimed_until), self.at_the_latest)
+
+
+class Leases(Generic[T]):
+    """A lease ends exactly once and never comes back, so one that is live now has been live all along."""
+
+    def __init__(
+        self,
+        term_s: float,
+        cap_s: float,
+        on_end: Callable[[T, Ending], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._term_s = term_s
+        self._cap_s = cap_s
+        self._on_end = on_end
+        self._clock = clock
+        self._live: dict[str, _Lease[T]] = {}
+        self._due: list[tuple[float, str]] = []  # a heap; no lease's deadline is before all of its entries
+        self._ended: OrderedDict[str, tuple[Ending, tuple[str, ...]]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def open(self, lease_id: str, subject: T, first_term_s: float) -> None:
+        if len(self._live) >= MAX_LEASES:
+            raise CapacityError(f"{MAX_LEASES} leases are live, which is the limit")
+        now = self._clock()
+        lease = self._live[lease_id] = _Lease(
+            subject, now + first_term_s, now + max(self._cap_s, first_term_s)
+        )
+        self._schedule(lease_id, lease)
+
+    def confirm(self, lease_id: str) -> T:
+        """The lease's subject. Raises LeaseError with the cause if it has ended."""
+        return self._require(lease_id).subject
+
+    def holders(self, lease_id: str) -> set[str]:
+        return set(self._require(lease_id).holders)
+
+    def claim(self, lease_id: str, holder: str) -> None:
+        lease = self._require(lease_id)
+        if holder not in lease.holders and len(lease.holders) + len(lease.releasers) >= MAX_HOLDERS:
+            raise CapacityError(f"the lease has had {MAX_HOLDERS} holders, which is the limit")
+        if holder not in lease.releasers:  # else a late copy of an old claim
+            lease.holders[holder] = self._clock() + self._term_s
+            self._schedule(lease_id, lease)
+
+    def renew(self, lease_id: str, holder: str) -> bool:
+        """Whether `holder` still holds."""
+        lease = self._find(lease_id)
+        if lease is None or holder not in lease.holders:
+            return False
+        lease.holders[holder] = self._clock() + self._term_s
+        return True
+
+    def release(self, lease_id: str, holder: str) -> None:
+        """Raises unless the lease was live when `holder` first said this."""
+        if lease_id in self._ended and holder in self._ended[lease_id][1]:
+            return
+        lease = self._require(lease_id)
+        if holder in lease.holders:
+            lease.releasers += (holder,)
+            self._let_go(lease_id, lease, holder)
+
+    def abandon(self, lease_id: str, holder: str) -> None:
+        """Lets go as if `holder` had never claimed, so that the ticket can be tried again."""
+        self._let_go(lease_id, self._require(lease_id), holder)
+
+    def discard(self, lease_id: str) -> None:
+        lease = self._find(lease_id)
+        if lease and not lease.holders:
+            self._end(lease_id, "released")
+
+    def revoke(self, lease_id: str) -> None:
+        if self._find(lease_id):
+            self._end(lease_id, "revoked")
+
+    def revoke_all(self) -> None:
+        for lease_id in list(self._live):
+            self.revoke(lease_id)
+
+    def expire(self) -> None:
+        now = self._clock()
+        while self._due and self._due[0][0] <= now:
+            _, lease_id = heapq.heappop(self._due)
+            if lease := self._find(lease_id):
+                heapq.heappush(self._due, (lease.deadline, lease_id))
+
+    def _let_go(self, lease_id: str, lease: _Lease[T], holder: str) -> None:
+        lease.holders.pop(holder, None)
+        if lease.releasers and not lease.holders:
+            self._end(lease_id, "released")
+        else:
+            self._schedule(lease_id, lease)
+
+    def _schedule(self, lease_id: str, lease: _Lease[T]) -> None:
+        heapq.heappush(self._due, (lease.deadline, lease_id))
+        # Entries of ended leases would otherwise stay for a whole term.
+        if len(self._due) > 4 * len(self._live) + 1024:
+            self._due = sorted((live.deadline, live_id) for live_id, live in self._live.items())
+
+    def _find(self, lease_id: str) -> _Lease[T] | None:
+        """Looks at the clock itself, so that no answer depends on when `expire` last ran."""
+        lease = self._live.get(lease_id)
+        if lease is None:
+            return None
+        now = self._clock()
+        if lease.deadline <= now:
+            self._end(lease_id, "expired")
+            return None
+        lease.holders = {holder: until for holder, until in lease.holders.items() if until > now}
+        return lease
+
+    def _require(self, lease_id: str) -> _Lease[T]:
+        if lease := self._find(lease_id):
+            return lease
+        if lease_id in self._ended:
+            raise LeaseError(_CAUSES[self._ended[lease_id][0]])
+        raise LeaseError("unknown lease: the ticket is forged, or its lease ended long ago")
+
+    def _end(self, lease_id: str, ending: Ending) -> None:
+        lease = self._live.pop(lease_id)
+        self._ended[lease_id] = ending, lease.releasers
+        if len(self._ended) > _ENDINGS_KEPT:
+            self._ended.popitem(last=False)
+        self._on_end(lease.subject, ending)

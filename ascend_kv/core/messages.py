@@ -1,0 +1,72 @@
+"""What readers and stores say to a book. A class's name is its kind on the wire; each is safe to repeat."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from ascend_kv.core.ticket import Id
+from ascend_kv.errors import ProtocolError
+from ascend_kv.plan import Blocks
+
+
+class AboutLease(Struct):
+    boot: Id
+    id: Id
+
+
+class Claim(AboutLease):
+    """Answered with Granted, once the lease is no longer pending."""
+
+    holder: Id
+    binding: bytes = b""
+
+
+class Granted(Struct):
+    term_s: Annotated[float, Meta(gt=0, le=1e6)]
+    groups: list[bytes]
+    cards: list[bytes]  # by store rank
+
+
+class Renew(Struct):
+    """Answered with the holders that no longer hold."""
+
+    boot: Id
+    holds: list[tuple[Id, Id]]  # transfer id and holder
+
+
+class Confirm(AboutLease):
+    """Fails unless the lease still holds."""
+
+
+class Release(AboutLease):
+    """Confirms, then lets go for good."""
+
+    holder: Id
+
+
+class Abandon(AboutLease):
+    """Confirms, then lets go without spending the ticket."""
+
+    holder: Id
+
+
+class Discard(AboutLease):
+    """Ends the lease if nobody holds it."""
+
+
+class Ready(AboutLease):
+    """A store knows the blocks, and its writes to them have landed."""
+
+    rank: int
+    card: bytes
+
+
+class AwaitEnd(AboutLease):
+    """Answered with whether the lease has ended."""
+
+
+def blocks_from(data: bytes) -> Blocks:
+    if len(data) % 8:
+        raise ProtocolError(f"a block list of {len(data)} bytes is not whole")
+    return np.frombuffer(data, np.int64)

@@ -1,0 +1,88 @@
+"""Node: offer blocks of your caches, and pull other nodes' blocks into them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from ascend_kv import config
+from ascend_kv.core.book import Lease
+from ascend_kv.core.station import Station
+from ascend_kv.core.store import Source
+from ascend_kv.core.ticket import Ticket
+from ascend_kv.memory import Memory
+from ascend_kv.plan import Plan, as_blocks, require_distinct, whole_blocks
+from ascend_kv.settings import Settings
+
+BlockIds = Sequence[int] | NDArray[Any] | torch.Tensor
+
+
+class Node:
+    """One book and one store. Every method may be called from any thread.
+
+    `caches` are tensors with blocks on dim 0, in a list, or nested as vLLM hands them over.
+    docs/configuration.md explains the other arguments; None means the default.
+    """
+
+    def __init__(
+        self,
+        caches: Iterable[Any] = (),
+        *,
+        transport: str = "auto",
+        host: str | None = None,
+        port: int = 0,
+        lease_s: float | None = None,
+        secret: str | bytes | None = None,
+        max_lease_s: float | None = None,
+        timeout_s: float | None = None,
+        threads: int | None = None,
+        route: str = "auto",
+        staging_bytes: int | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in Settings.model_fields}
+        self._settings = config.parse(Settings, given)
+        memory = Memory.of_caches(list(_flatten(caches)))
+        self._layout = memory.layout
+        self._station = Station(self._settings, memory)
+
+    def offer(self, blocks: BlockIds) -> Lease:
+        """Leases these blocks of every cache. Send `lease.ticket` to the reader by any means."""
+        return self._station.offer([as_blocks(blocks)])
+
+    def pull(self, ticket: Mapping[str, Any], blocks: BlockIds) -> "Future[None]":
+        """Copies the ticket's blocks into ours, in order, and releases the lease.
+
+        The future settles only when no more bytes can land. If it fails, with a KVError, the
+        destination holds nothing usable, and the ticket is good until its lease ends.
+        """
+        parsed = Ticket.parse(ticket, self._settings.secret_bytes)
+        ours = [as_blocks(blocks)]
+        self._station.store.require_own(ours)
+        require_distinct(ours[0])
+
+        def planner(source: Source) -> tuple[Plan, None]:
+            return whole_blocks(source.card.layout, self._layout, source.grant.groups, ours), None
+
+        return self._station.pull(parsed, planner)
+
+    def close(self) -> None:
+        """Revokes our leases and fails our pulls. Afterwards nothing touches the caches."""
+        self._station.close()
+
+    def __enter__(self) -> "Node":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _flatten(caches: Any) -> Iterator[Any]:
+    if isinstance(caches, Mapping):
+        caches = caches.values()
+    if isinstance(caches, str | bytes) or hasattr(caches, "shape") or not isinstance(caches, Iterable):
+        yield caches
+    else:
+        for cache in caches:
+            yield from _flatten(cache)

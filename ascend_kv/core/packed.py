@@ -1,0 +1,247 @@
+"""The packed route: the owner gathers into a slot, the reader pulls the slot whole and scatters it.
+
+Chunks overlap: while one travels, the owner gathers the next and the reader scatters the last.
+"""
+
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from msgspec import Struct
+
+from ascend_kv import _native, memory, npu
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.control.loop import TICK_S
+from ascend_kv.core.lanes import Lanes
+from ascend_kv.core.leases import Ending, Leases
+from ascend_kv.core.messages import blocks_from
+from ascend_kv.core.staging import PAGE_BYTES, SLOTS_PER_PEER, Slot, Staging, pages_from
+from ascend_kv.core.ticket import Id, read_key
+from ascend_kv.errors import BlockError, DeadlineError, LeaseError
+from ascend_kv.layout import Natural
+from ascend_kv.memory import Memory
+from ascend_kv.plan import Copy, Groups, Plan, chunks, require_leased
+from ascend_kv.transports.base import Card, Link, Transport
+
+
+class Strip(Struct, array_like=True):
+    """The source side of a Copy."""
+
+    region: Natural
+    blocks: bytes
+    offset: Natural
+    length: Natural
+    repeat: Natural
+    stride: Natural
+
+
+class Pack(Struct):
+    """Answered with Packed."""
+
+    id: Id
+    reader: Id
+    strips: list[Strip]
+
+
+class Packed(Struct):
+    slot: Id  # the slot's own lease
+    first_page: Natural
+
+
+class FreeSlot(Struct):
+    """Fails unless the slot was still the reader's."""
+
+    slot: Id
+    reader: Id
+
+
+class Packer:
+    """The owner's end."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        caches: Memory,
+        staging: Staging,
+        transport: Transport,
+        leased: Callable[[str], Groups | None],
+    ) -> None:
+        self._settings = settings = endpoint.settings
+        self._caches = caches
+        self._staging = staging
+        self._transport = transport
+        self._leased = leased
+        self._lanes = Lanes("ascend_kv-pack", width=1)
+        self._lock = threading.Lock()
+        # A slot may wait behind the reader's other one, and each has a timeout to travel in.
+        self._term_s = SLOTS_PER_PEER * settings.timeout_s
+        self._slots: Leases[tuple[bytes, Slot]] = Leases(self._term_s, self._term_s, self._reclaim)
+        endpoint.server.handle(
+            Pack, lambda request: self._lanes.submit(request.reader, partial(self._pack, request))
+        )
+        endpoint.server.handle(FreeSlot, self._free)
+        endpoint.loop.every(TICK_S, self._expire)
+
+    def close(self) -> None:
+        self._lanes.close()
+
+    def _pack(self, request: Pack) -> Packed:
+        gather = [_gathering(index, strip) for index, strip in enumerate(request.strips)]
+        size = sum(copy.size for copy in gather)
+        if not (gather and all(copy.size for copy in gather) and size <= self._staging.slot_bytes):
+            raise BlockError(f"a chunk must have no empty part, and at most {self._staging.slot_bytes} bytes")
+        slot = self._staging.outbound.take(request.reader, self._settings.timeout_s)
+        try:
+            self._fill(slot, gather, size, request.id)
+        except Exception:
+            self._staging.outbound.give_back(slot)
+            raise
+        slot_id = secrets.token_hex(16)
+        key = read_key(slot_id, self._settings.secret_bytes)
+        self._transport.admit(key, {self._staging.group: slot.pages(size)})
+        with self._lock:
+            self._slots.open(slot_id, (key, slot), self._term_s)
+            self._slots.claim(slot_id, request.reader)
+        return Packed(slot_id, slot.first_page)
+
+    def _fill(self, slot: Slot, gather: Plan, size: int, transfer_id: str) -> None:
+        packed = self._staging.packed(slot, gather)
+        _native.measure(gather, self._caches.regions, packed.regions)
+        if (leased := self._leased(transfer_id)) is None:
+            raise LeaseError("the store holds no such lease; it has ended")
+        require_leased(gather, self._caches.layout, leased)
+        device = self._caches.device
+        with device.aside() if device else nullcontext(), torch.inference_mode():
+            memory.copy(gather, self._caches, packed, self._settings.threads)
+            # The last page travels whole, and must not show what an earlier lease left there.
+            slot.buffer[size : size + -size % PAGE_BYTES].zero_()
+            gathered = self._caches.fence()
+        if gathered:
+            gathered()
+
+    def _free(self, request: FreeSlot) -> None:
+        with self._lock:
+            self._slots.release(request.slot, request.reader)
+
+    def _expire(self) -> None:
+        with self._lock:
+            self._slots.expire()
+
+    def _reclaim(self, subject: tuple[bytes, Slot], _: Ending) -> None:
+        key, slot = subject
+        self._transport.dismiss(key)
+        self._staging.outbound.give_back(slot)
+
+
+class _Ordered(NamedTuple):
+    chunk: Plan
+    packed: "Future[Packed]"
+
+
+class Unpacker:
+    """The reader's end of one packed read. Only one at a time may run against a store."""
+
+    def __init__(
+        self, endpoint: Endpoint, staging: Staging, link: Link, card: Card, transfer_id: str, into: Memory
+    ) -> None:
+        self._endpoint = endpoint
+        self._settings = endpoint.settings
+        self._staging = staging
+        self._link = link
+        self._card = card
+        self._transfer_id = transfer_id
+        self._into = into
+        self._device = into.device or staging.memory.device
+        self._scattering: tuple[Slot, npu.Fence | None] | None = None
+
+    def read(self, plan: Plan) -> None:
+        """Returns or raises only once the last scatter has landed."""
+        orders = map(self._order, chunks(plan, min(self._staging.slot_bytes, self._card.slot_bytes)))
+        ordered = deque(islice(orders, SLOTS_PER_PEER))
+        confirmations = []
+        try:
+            while ordered:
+                chunk, answer = ordered[0]
+                self._fetch(chunk, answer.result())
+                confirmations.append(self._free(ordered.popleft().packed.result()))
+                ordered.extend(islice(orders, 1))
+        finally:
+            for _, answer in ordered:
+                answer.add_done_callback(lambda done: done.exception() or self._free(done.result()))
+            self._finish_scatter()
+        for confirmation in confirmations:
+            confirmation.result()
+
+    def _order(self, chunk: Plan) -> _Ordered:
+        strips = [
+            Strip(c.src_region, c.src_blocks.tobytes(), c.src_offset, c.length, c.repeat, c.src_stride)
+            for c in chunk
+        ]
+        request = Pack(self._transfer_id, self._endpoint.boot, strips)
+        return _Ordered(chunk, self._endpoint.call(self._card.address, request, Packed))
+
+    def _free(self, packed: Packed) -> "Future[None]":
+        return self._endpoint.call(self._card.address, FreeSlot(packed.slot, self._endpoint.boot))
+
+    def _fetch(self, chunk: Plan, packed: Packed) -> None:
+        size = sum(copy.size for copy in chunk)
+        slot = self._take_slot()
+        try:
+            whole = Copy(
+                len(self._card.layout), 0, pages_from(packed.first_page, size), slot.pages(size), PAGE_BYTES
+            )
+            self._link.read(read_key(packed.slot, self._settings.secret_bytes), [whole], self._staging.memory)
+        finally:
+            self._finish_scatter()
+            self._scattering = slot, None
+        scatter = [_scattering(index, copy) for index, copy in enumerate(chunk)]
+        with self._device.aside() if self._device else nullcontext():
+            try:
+                memory.copy(scatter, self._staging.packed(slot, chunk), self._into, self._settings.threads)
+            finally:
+                self._scattering = slot, self._device.fence() if self._device else None
+
+    def _take_slot(self) -> Slot:
+        try:
+            return self._staging.inbound.take(self._card.boot, 0)
+        except DeadlineError:
+            # Readers that each kept one slot while waiting for another could wait for ever.
+            self._finish_scatter()
+            return self._staging.inbound.take(self._card.boot, self._settings.timeout_s)
+
+    def _finish_scatter(self) -> None:
+        if self._scattering:
+            (slot, scattered), self._scattering = self._scattering, None
+            if scattered:
+                scattered()
+            self._staging.inbound.give_back(slot)
+
+
+def _gathering(index: int, strip: Strip) -> Copy:
+    """From the caches to region `index` of `Staging.packed`."""
+    blocks = blocks_from(strip.blocks)
+    return Copy(
+        strip.region,
+        index,
+        blocks,
+        np.arange(len(blocks)),
+        strip.length,
+        src_offset=strip.offset,
+        repeat=strip.repeat,
+        src_stride=strip.stride,
+        dst_stride=strip.length,
+    )
+
+
+def _scattering(index: int, copy: Copy) -> Copy:
+    """From region `index` of `Staging.packed` to the copy's destination."""
+    packed_blocks = np.arange(len(copy.src_blocks))
+    return copy._replace(src_region=index, src_blocks=packed_blocks, src_offset=0, src_stride=copy.length)

@@ -1,0 +1,98 @@
+"""The arena through which the packed route goes, in slots. One half sends and the other receives."""
+
+import threading
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ascend_kv import npu
+from ascend_kv.errors import ClosedError, DeadlineError
+from ascend_kv.memory import Memory, empty
+from ascend_kv.plan import Blocks, Plan
+
+PAGE_BYTES = 64 << 10
+"""The arena's block. LLMDataDist needs it to be equal on both sides, so it is part of the protocol."""
+
+SLOTS_PER_PEER = 2
+"""Enough to fill one while the other travels, and few enough that a stalled peer cannot hold them all."""
+
+_SLOTS = 16
+_DEVICE_ALIGNMENT = 2 << 20
+
+
+class Slot(NamedTuple):
+    first_page: int
+    buffer: torch.Tensor
+
+    def pages(self, size: int) -> Blocks:
+        return pages_from(self.first_page, size)
+
+
+def pages_from(first_page: int, size: int) -> Blocks:
+    return np.arange(first_page, first_page - (-size // PAGE_BYTES))
+
+
+class Slots:
+    def __init__(self, slots: list[Slot]) -> None:
+        self._free = slots
+        self._owners: dict[int, Hashable] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def take(self, peer: Hashable, timeout_s: float) -> Slot:
+        def can_take() -> bool:
+            return bool(self._free) and list(self._owners.values()).count(peer) < SLOTS_PER_PEER
+
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._closed or can_take(), timeout_s):
+                raise DeadlineError(f"timed out: no staging slot came free in {timeout_s:g} s")
+            if self._closed:
+                raise ClosedError("the staging arena has been closed")
+            slot = self._free.pop()
+            self._owners[slot.first_page] = peer
+            return slot
+
+    def give_back(self, slot: Slot) -> None:
+        with self._changed:
+            del self._owners[slot.first_page]
+            self._free.append(slot)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+
+class Staging:
+    def __init__(self, size: int, caches: Memory, *, on_device: bool) -> None:
+        slot_pages = size // _SLOTS // PAGE_BYTES
+        self.slot_bytes = slot_pages * PAGE_BYTES
+        self._device = caches.device if on_device else None
+        buffer = self._allocate(_SLOTS * self.slot_bytes, caches)
+        # A group of its own, after those of the caches.
+        self.group = len(caches.block_counts)
+        self.memory = Memory([buffer.view(-1, PAGE_BYTES)], self._device, [self.group])
+        slots = [Slot(index * slot_pages, part) for index, part in enumerate(buffer.view(_SLOTS, -1))]
+        # Apart, or two peers that read from each other could each wait for the other's slots.
+        self.outbound, self.inbound = Slots(slots[: _SLOTS // 2]), Slots(slots[_SLOTS // 2 :])
+
+    def packed(self, slot: Slot, chunk: Plan) -> Memory:
+        """A slot as one region for each copy of `chunk`, holding that copy's bytes without gaps."""
+        sizes = [copy.size for copy in chunk]
+        parts = zip(slot.buffer[: sum(sizes)].split_with_sizes(sizes), chunk, strict=True)
+        return Memory([part.view(-1, copy.bytes_per_block) for part, copy in parts], self._device)
+
+    def close(self) -> None:
+        self.outbound.close()
+        self.inbound.close()
+
+    def _allocate(self, size: int, caches: Memory) -> torch.Tensor:
+        if self._device:
+            buffer = self._device.empty(size + _DEVICE_ALIGNMENT)
+            lead = -buffer.data_ptr() % _DEVICE_ALIGNMENT
+            return buffer[lead : lead + size]
+        # Shared memory costs nothing until it is used.
+        return npu.pinned(size) if caches.device else empty(size, torch.int8)

@@ -1,0 +1,116 @@
+"""A book and a store in one process, with the threads that pull. Node and Mailbox are built on it."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from ascend_kv import npu
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.core.book import Book, Lease
+from ascend_kv.core.claims import Claims, Hold
+from ascend_kv.core.lanes import Lanes
+from ascend_kv.core.leases import Ending
+from ascend_kv.core.store import Source, Store
+from ascend_kv.core.ticket import Ticket
+from ascend_kv.errors import ClosedError, KVError, LeaseError
+from ascend_kv.memory import Memory
+from ascend_kv.plan import Groups, Plan
+from ascend_kv.settings import Settings
+
+Planner = Callable[[Source], tuple[Plan, Memory | None]]
+"""Gives the plan, and the memory that it fills if that is not the caches."""
+
+_PULLS_PER_PEER = 4
+
+
+class Station:
+    def __init__(self, settings: Settings, caches: Memory, also_at: Sequence[str] = ()) -> None:
+        self.endpoint = Endpoint(settings, also_at)
+        try:
+            self._store = Store(self.endpoint, caches)
+        except Exception:
+            self.endpoint.close()
+            raise
+        self.book = Book(self.endpoint)
+        self._claims = Claims(self.endpoint)
+        self._pulls = Lanes("ascend_kv-pull", _PULLS_PER_PEER)
+        self._closing = threading.RLock()
+        self._closed = False
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    @property
+    def store(self) -> Store:
+        if self._closed:
+            raise ClosedError("this side has been closed")
+        return self._store
+
+    def offer(
+        self,
+        groups: Groups,
+        *,
+        first_term_s: float | None = None,
+        exclusive: bool = False,
+        on_end: Callable[[Ending], None] | None = None,
+    ) -> Lease:
+        def ended(transfer_id: str, ending: Ending) -> None:
+            self._store.dismiss(transfer_id)
+            if on_end:
+                on_end(ending)
+
+        self.store.require_own(groups)
+        lease = self.book.offer(groups, first_term_s=first_term_s, exclusive=exclusive, on_end=ended)
+        self._store.admit(lease.ticket["id"], groups, partial(self._report_ready, lease.ticket["id"]))
+        return lease
+
+    def pull(self, ticket: Ticket, planner: Planner) -> "Future[None]":
+        """Claims at once, so that the lease is renewed while the read waits its turn."""
+        idle = self.store.caches.fence()
+        claim = self._claims.claim(ticket)
+
+        def abandon_if_cancelled(pull: "Future[None]") -> None:
+            if pull.cancelled():
+                self._abandon(claim)
+
+        try:
+            pull = self._pulls.submit(ticket.address, partial(self._read, claim, planner, idle))
+        except KVError:
+            self._abandon(claim)
+            raise
+        pull.add_done_callback(abandon_if_cancelled)
+        return pull
+
+    def close(self) -> None:
+        # A forked child has none of the threads, and the sockets are still its parent's.
+        if os.getpid() != self._pid:
+            return
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            atexit.unregister(self.close)
+            self.book.close()
+            self._store.interrupt()
+            self.endpoint.close()
+        self._pulls.close()
+        self._store.close()
+
+    def _report_ready(self, transfer_id: str) -> None:
+        try:
+            self.book.ready(transfer_id, 0, self._store.card)
+        except LeaseError:
+            self._store.dismiss(transfer_id)  # it may have ended before it was admitted
+
+    def _read(self, claim: "Future[Hold]", planner: Planner, idle: npu.Fence | None) -> None:
+        with self._claims.reading(claim.result()) as grant:
+            source = Source.of(grant)
+            plan, into = planner(source)
+            if idle:
+                idle()
+            self._store.read(source, plan, into)
+
+    def _abandon(self, claim: "Future[Hold]") -> None:
+        claim.add_done_callback(lambda done: done.exception() or self._claims.abandon(done.result()))

@@ -1,0 +1,163 @@
+"""The store: one rank's memory. It serves the blocks of live leases, and reads other stores' into its own."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ascend_kv import _native
+from ascend_kv.control import wire
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.core.claims import Grant
+from ascend_kv.core.lanes import Lanes
+from ascend_kv.core.packed import Packer, Unpacker
+from ascend_kv.core.staging import Staging
+from ascend_kv.core.ticket import read_key
+from ascend_kv.errors import BlockError, ConfigError, DeadlineError, LayoutError, PeerError
+from ascend_kv.layout import native_regions
+from ascend_kv.memory import Memory
+from ascend_kv.plan import Groups, Plan, require_in_range, require_leased
+from ascend_kv.transports.base import Card, Link, Transport
+from ascend_kv.transports.host import HostTransport
+
+log = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    """One of a lease's stores, as its reader sees it."""
+
+    grant: Grant
+    card: Card
+    bounds: _native.Regions
+
+    @classmethod
+    def of(cls, grant: Grant, rank: int = 0) -> "Source":
+        if not 0 <= rank < len(grant.cards):
+            raise LayoutError(f"the lease has {len(grant.cards)} stores, so none of rank {rank}")
+        return cls(grant, *_open_card(grant.cards[rank], grant.ticket.boot, grant.ticket.host))
+
+
+class Receipt(NamedTuple):
+    """What one read did."""
+
+    size: int = 0
+    transport: str = ""
+    packed: bool = False
+    link_s: float = 0
+    copy_s: float = 0
+
+
+@lru_cache(maxsize=1024)
+def _open_card(data: bytes, book_boot: str, book_host: str) -> tuple[Card, _native.Regions]:
+    card = wire.decode(data, Card)
+    # A store beside its book is reached as the book was, whatever address it knows itself by.
+    if card.boot == book_boot:
+        card = replace(card, address=card.address._replace(host=book_host))
+    return card, native_regions(card.layout)
+
+
+class Store:
+    def __init__(self, endpoint: Endpoint, caches: Memory, about: bytes = b"") -> None:
+        """`about` reaches every reader, on the store's card."""
+        self.caches = caches
+        self._endpoint = endpoint
+        self._settings = settings = endpoint.settings
+        self._leased: dict[str, Groups] = {}
+        self._staging = Staging(settings.staging_bytes, caches, on_device=False)
+        self._transport: Transport = HostTransport(endpoint, caches, self._staging.memory)
+        self._packer = Packer(endpoint, caches, self._staging, self._transport, self._leased.get)
+        self._fences = Lanes("ascend_kv-fence", width=1)
+        self._unpacking = Lanes("ascend_kv-unpack", width=1)
+        self.card = wire.encode(
+            Card(
+                endpoint.boot,
+                endpoint.address,
+                caches.layout,
+                self._staging.memory.layout[0],
+                self._staging.slot_bytes,
+                self._transport.contacts,
+                about,
+            )
+        )
+
+    def require_own(self, groups: Groups) -> None:
+        counts = self.caches.block_counts
+        if len(groups) != len(counts):
+            raise BlockError(f"{len(groups)} block lists were given for {len(counts)} cache groups")
+        for blocks, count in zip(groups, counts, strict=True):
+            require_in_range(blocks, count)
+
+    def admit(self, transfer_id: str, groups: Groups, when_ready: Callable[[], object]) -> None:
+        """Serves the blocks, and calls `when_ready` once the writes that this thread queued have landed."""
+        self._leased[transfer_id] = groups
+        self._transport.admit(self._key(transfer_id), dict(enumerate(groups)))
+        if written := self.caches.fence():
+            self._fences.submit(None, written).add_done_callback(partial(_after_fence, when_ready))
+        else:
+            when_ready()
+
+    def dismiss(self, transfer_id: str) -> None:
+        """Stops serving the blocks, also in mid-read."""
+        self._leased.pop(transfer_id, None)
+        self._transport.dismiss(self._key(transfer_id))
+
+    def read(self, source: Source, plan: Plan, into: Memory | None = None) -> Receipt:
+        """Blocks until no more bytes can land. They are good only if the lease is confirmed afterwards.
+
+        No device work may be queued on the destination: see `Memory.fence`.
+        """
+        into = into or self.caches
+        card, transfer_id = source.card, source.grant.ticket.id
+        if not (size := _native.measure(plan, source.bounds, into.regions)):
+            return Receipt()
+        # A mapped or LLMDataDist peer checks nothing for us.
+        require_leased(plan, card.layout, source.grant.groups)
+        began = time.perf_counter()
+        link = self._transport.link(card)
+        linked = time.perf_counter()
+        packed = self._goes_packed(link, plan, into)
+        try:
+            if packed:
+                unpacker = Unpacker(self._endpoint, self._staging, link, card, transfer_id, into)
+                self._unpacking.submit(card.boot, partial(unpacker.read, plan)).result()
+            else:
+                link.read(self._key(transfer_id), plan, into)
+        except (PeerError, DeadlineError) as error:
+            raise type(error)(f"reading from {card.address} over {link.name}: {error}") from None
+        return Receipt(size, link.name, packed, linked - began, time.perf_counter() - linked)
+
+    def interrupt(self) -> None:
+        """Makes our reads, present and future, end soon."""
+        self._transport.interrupt()
+        self._staging.close()
+
+    def close(self) -> None:
+        """Once no thread is in `read`."""
+        self.interrupt()
+        for part in (self._fences, self._unpacking, self._packer, self._transport):
+            part.close()
+        # Whoever still refers to a closed store must not keep its memory mapped.
+        del self.caches, self._staging, self._packer
+
+    def _goes_packed(self, link: Link, plan: Plan, into: Memory) -> bool:
+        route = self._settings.route
+        if route == "packed":
+            return True
+        obstacle = link.obstacle(plan, into)
+        if route == "direct" and obstacle:
+            raise ConfigError(f"the route is set to direct, but {obstacle}")
+        return bool(obstacle) or (route == "auto" and link.prefers_packed(plan, self._staging.slot_bytes))
+
+    def _key(self, transfer_id: str) -> bytes:
+        return read_key(transfer_id, self._settings.secret_bytes)
+
+
+def _after_fence(when_ready: Callable[[], object], fence: "Future[None]") -> None:
+    if error := fence.exception():
+        log.error("a lease stays pending, because its blocks' writes did not land: %s", error)
+    else:
+        when_ready()

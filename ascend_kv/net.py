@@ -1,0 +1,105 @@
+"""Addresses: finding our own, resolving a peer's, and listening."""
+
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from ascend_kv.errors import ConfigError, PeerError
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.strip().rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            raise ConfigError(f"{text!r} is not an address of the form host:port")
+        return cls(host.strip("[]"), int(port))
+
+    def resolved(self) -> "Address":
+        return Address(resolve(self.host), self.port)
+
+
+def resolve(host: str) -> str:
+    """A numeric address for `host`. Both ends prefer IPv4, so they agree on a name that has both."""
+    if _is_numeric(host):
+        return host
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise PeerError(f"cannot resolve the host name {host!r}: {error}") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def default_host() -> str:
+    """VLLM_HOST_IP, else the default route's address, else loopback."""
+    if configured := os.environ.get("VLLM_HOST_IP", "").strip():
+        return configured
+    # Connecting a datagram socket only looks the route up; nothing is sent.
+    for elsewhere in ("203.0.113.1", "2001:db8::1"):
+        with suppress(OSError), socket.socket(family_of(elsewhere), socket.SOCK_DGRAM) as probe:
+            probe.connect((elsewhere, 9))
+            return str(probe.getsockname()[0])
+    return "127.0.0.1"
+
+
+def is_wildcard(host: str) -> bool:
+    return _is_numeric(host) and ipaddress.ip_address(host).is_unspecified
+
+
+def is_ours(host: str) -> bool:
+    """Whether this machine can listen at `host`."""
+    try:
+        ip = resolve(host)
+        with socket.socket(family_of(ip)) as probe:
+            probe.bind((ip, 0))
+    except OSError:
+        return False
+    return True
+
+
+def family_of(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def listen(ips: Sequence[str], ports: Sequence[int]) -> list[socket.socket]:
+    """A listening socket on each of `ips`, all at the first of `ports` that is free. Port 0 is any port."""
+    for port in ports:
+        with ExitStack() as unless_all_succeed:
+            listeners = []
+            try:
+                for ip in ips:
+                    listener = socket.create_server(
+                        (ip, port), family=family_of(ip), backlog=socket.SOMAXCONN, dualstack_ipv6=ip == "::"
+                    )
+                    listeners.append(unless_all_succeed.enter_context(listener))
+                    listener.setblocking(False)
+                    port = listener.getsockname()[1]
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE and len(ports) > 1:
+                    continue
+                raise ConfigError(
+                    f"cannot listen at {Address(ip, port)}: {os.strerror(error.errno or 0)}"
+                ) from None
+            unless_all_succeed.pop_all()
+            return listeners
+    raise ConfigError(f"every port from {ports[0]} to {ports[-1]} is in use; widen port_range")
+
+
+@lru_cache(maxsize=4096)
+def _is_numeric(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Transports move bytes between two stores, and know nothing of models or leases' terms."""

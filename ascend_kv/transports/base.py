@@ -1,0 +1,54 @@
+"""What a store asks of a transport, and what it tells its readers."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from msgspec import Struct
+
+from ascend_kv.layout import Layout, Natural, Region
+from ascend_kv.memory import Memory
+from ascend_kv.net import Address
+from ascend_kv.plan import Blocks, Plan
+
+
+class Card(Struct, frozen=True):
+    """How to read from one store."""
+
+    boot: str
+    address: Address
+    layout: Layout
+    arena: Region  # where it packs; plans call it region number len(layout)
+    slot_bytes: Natural
+    contacts: dict[str, bytes]  # by transport name, each in that transport's own form
+    about: bytes = b""  # whatever the adapter above wants its readers to know
+
+
+class Link(Protocol):
+    """One store's way to another."""
+
+    name: str
+
+    def obstacle(self, plan: Plan, into: Memory) -> str | None:
+        """Why the plan cannot go directly between the caches, if it cannot."""
+
+    def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool: ...
+
+    def read(self, key: bytes, plan: Plan, into: Memory) -> None:
+        """Returns or raises only once no more bytes can land. Many threads may call it at once."""
+
+
+class Transport(Protocol):
+    contacts: dict[str, bytes]
+
+    def admit(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
+        """Lets whoever shows `key` read these blocks."""
+
+    def dismiss(self, key: bytes) -> None: ...
+
+    def link(self, card: Card) -> Link: ...
+
+    def interrupt(self) -> None:
+        """Makes our reads, present and future, end soon."""
+
+    def close(self) -> None:
+        """Once our reads have ended. Afterwards the transport touches no memory."""
