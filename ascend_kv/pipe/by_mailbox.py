@@ -1,0 +1,84 @@
+"""Carries a pipe's tensors through a mailbox at each end, over local, tcp or datadist."""
+
+import threading
+
+import torch
+from msgspec import Struct
+
+from ascend_kv import net
+from ascend_kv.core.mailbox import Mailbox
+from ascend_kv.errors import ClosedError, DeadlineError
+from ascend_kv.net import Address
+from ascend_kv.pipe import clusters
+from ascend_kv.pipe.carrier import Accept
+from ascend_kv.pipe.config import PipeConfig
+from ascend_kv.settings import Settings
+
+_INTRODUCE_S = 0.25
+
+
+class Introduce(Struct):
+    """Tells the listening side where the other's mailbox is, so that tensors can go both ways."""
+
+    address: Address
+
+
+class MailboxCarrier:
+    def __init__(self, config: PipeConfig, settings: Settings, hosts: list[str], port: int) -> None:
+        """`port` is the listening side's. This side binds `hosts`, and advertises the first."""
+        self._timeout_s = settings.timeout_s
+        self._listener = Address(config.kv_ip.strip("[]"), port)
+        self._listens = config.listens
+        # Without a rank, kv_both has no other side and reads its own mailbox.
+        is_alone = config.kv_role == "kv_both" and config.kv_rank is None
+        self._partner = self._listener if is_alone or not config.listens else None
+        self._partner_known = threading.Event()
+        self._producers: dict[int, Address] = {}
+
+        settings = settings.model_copy(update={"host": hosts[0], "port": port if config.listens else 0})
+        self._mailbox = Mailbox(settings, config.kv_buffer_size, config.expiry_s, None, hosts[1:])
+        endpoint = self._mailbox.endpoint
+        here = Address(net.resolve(endpoint.address.host), endpoint.address.port)
+        self.cluster_id = clusters.producer_id(here) if config.listens else clusters.consumer_id(here)
+        if config.listens:
+            endpoint.server.handle(clusters.Identify, lambda _: self.cluster_id)
+            endpoint.server.handle(Introduce, self._meet)
+        else:
+            endpoint.loop.every(_INTRODUCE_S, self._introduce)
+
+    def put(self, tensor: torch.Tensor | None, key: str | None) -> None:
+        self._mailbox.put(tensor, key)
+        if not self._listens:
+            self._introduce()
+
+    def get(self, producer: int, key: str | None, accept: Accept | None) -> torch.Tensor | None:
+        named = (
+            None
+            if producer == self.cluster_id
+            else self._producers.get(producer) or clusters.address_in(producer)
+        )
+        return self._mailbox.get(named or self._await_partner(), key, self._timeout_s, accept)
+
+    def identify(self, producer: Address) -> int:
+        cluster_id: int = self._mailbox.endpoint.call(producer, clusters.Identify(), int).result()
+        self._producers[cluster_id] = producer
+        return cluster_id
+
+    def close(self) -> None:
+        self._partner_known.set()
+        self._mailbox.close()
+
+    def _await_partner(self) -> Address:
+        if not (self._partner or self._partner_known.wait(self._timeout_s)):
+            raise DeadlineError(f"timed out: no consumer sent a tensor in {self._timeout_s:g} s")
+        if not self._partner:
+            raise ClosedError("the pipe has been closed")
+        return self._partner
+
+    def _introduce(self) -> None:
+        if len(self._mailbox):
+            self._mailbox.endpoint.call(self._listener, Introduce(self._mailbox.endpoint.address))
+
+    def _meet(self, request: Introduce) -> None:
+        self._partner = request.address
+        self._partner_known.set()

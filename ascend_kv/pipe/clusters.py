@@ -1,0 +1,36 @@
+"""Cluster ids, by which a key names its producer."""
+
+import secrets
+from ipaddress import IPv4Address, ip_address
+
+from msgspec import Struct
+
+from ascend_kv.net import Address
+
+_TAG_SHIFT = 48
+_PRODUCER_TAG = 0x4B56
+
+
+class Identify(Struct):
+    """Asks a producer for its cluster id."""
+
+
+def producer_id(at: Address) -> int:
+    """Holds the IPv4 address and port, so whoever has the id can find the producer."""
+    ip = ip_address(at.host)
+    if isinstance(ip, IPv4Address):
+        return _PRODUCER_TAG << _TAG_SHIFT | int(ip) << 16 | at.port
+    return secrets.randbits(62)
+
+
+def consumer_id(at: Address) -> int:
+    """Differs at each start, because a producer refuses a second link from a crashed consumer's id."""
+    address_bits = producer_id(at) % (1 << _TAG_SHIFT)
+    return secrets.randbits(14) << _TAG_SHIFT | address_bits
+
+
+def address_in(cluster_id: int) -> Address | None:
+    """The inverse of `producer_id`. Any other id, 0 and a consumer's own included, has no address."""
+    if cluster_id >> _TAG_SHIFT != _PRODUCER_TAG:
+        return None
+    return Address(str(IPv4Address(cluster_id >> 16 & 0xFFFFFFFF)), cluster_id & 0xFFFF)

@@ -1,0 +1,105 @@
+"""A pipe's settings, from a KVTransferConfig or any object with its fields."""
+
+import os
+from collections.abc import Mapping
+from ipaddress import IPv4Address
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ascend_kv import config
+from ascend_kv.config import AnyCase, CommaSeparated, Config, Count, Port, Seconds
+from ascend_kv.errors import ConfigError
+from ascend_kv.settings import Settings
+
+_VLLM_FIELDS = ("kv_role", "kv_rank", "kv_ip", "kv_port", "kv_buffer_device", "kv_buffer_size")
+_SHARED_KEYS = {
+    "host",
+    "port_range",
+    "lease_s",
+    "max_lease_s",
+    "timeout_s",
+    "threads",
+    "secret",
+    "staging_bytes",
+}
+_WAIT_VARIABLE = "LLMDATADIST_SYNC_CACHE_WAIT_TIME"
+
+VLLM_BUFFER_SIZE = 10**9
+
+
+def _whole_bytes(value: object) -> object:
+    """vLLM's field is a float, and people type 1e9."""
+    try:
+        return int(float(value)) if isinstance(value, str | float) else value
+    except (ValueError, OverflowError):
+        return value
+
+
+DeviceIps = Annotated[tuple[IPv4Address, ...], CommaSeparated]
+
+
+class PipeConfig(Config):
+    kv_role: Annotated[Literal["kv_producer", "kv_consumer", "kv_both"], AnyCase]
+    kv_rank: int | None = None
+    kv_ip: str = "127.0.0.1"
+    kv_port: Port = 14579
+    kv_buffer_device: Annotated[str, AnyCase] = "cpu"
+    kv_buffer_size: Annotated[Count, BeforeValidator(_whole_bytes)] = VLLM_BUFFER_SIZE
+    transport: Annotated[Literal["auto", "local", "tcp", "datadist", "pool"], AnyCase] = "auto"
+    expiry_s: Seconds = 60.0
+    prefill_device_ips: DeviceIps = ()
+    prompt_device_ips: DeviceIps = ()
+    decode_device_ips: DeviceIps = ()
+    llmdatadist_comm_port: Port = 26000
+    sync_wait_ms: Count | None = Field(None, validation_alias=_WAIT_VARIABLE)
+    proxy_ip: str | None = None
+    proxy_port: Port | None = None
+    http_port: Port | None = None
+
+    @property
+    def producer_ips(self) -> tuple[IPv4Address, ...]:
+        """vllm-ascend's example scripts use the second spelling."""
+        return self.prefill_device_ips or self.prompt_device_ips
+
+    @property
+    def listens(self) -> bool:
+        """Whether this side is the one at kv_ip and kv_port."""
+        return self.kv_role == "kv_producer" or (self.kv_role == "kv_both" and not self.kv_rank)
+
+    @property
+    def uses_pool(self) -> bool:
+        has_ips = bool(self.producer_ips or self.decode_device_ips)
+        return self.transport == "pool" or (self.transport == "auto" and has_ips)
+
+    @property
+    def registers(self) -> bool:
+        return bool(self.proxy_ip and self.proxy_port)
+
+    @model_validator(mode="after")
+    def _require_consistency(self) -> "PipeConfig":
+        if self.prompt_device_ips and self.prompt_device_ips != self.producer_ips:
+            raise ValueError(
+                "prefill_device_ips and prompt_device_ips are one setting, but their values differ"
+            )
+        if self.uses_pool and not (self.producer_ips and self.decode_device_ips):
+            raise ValueError("LLMDataDist's pool needs both prefill_device_ips and decode_device_ips")
+        if self.uses_pool and self.kv_role == "kv_both":
+            raise ValueError("bad value 'kv_both' for kv_role: LLMDataDist's pool carries one way only")
+        if self.registers and not self.http_port:
+            raise ValueError("http_port must be set, to vLLM's --port, when proxy_ip and proxy_port are")
+        return self
+
+
+def read(kv_transfer_config: Any) -> tuple[PipeConfig, Settings]:
+    extra = getattr(kv_transfer_config, "kv_connector_extra_config", None) or {}
+    if not isinstance(extra, Mapping):
+        raise ConfigError(f"bad value {extra!r} for kv_connector_extra_config: expected a dict")
+    extra = {str(key).strip(): value for key, value in extra.items()}
+    config.warn_of_unknown_keys(extra, _SHARED_KEYS | PipeConfig.model_fields.keys() - {"sync_wait_ms"})
+    fields = {name: getattr(kv_transfer_config, name, None) for name in _VLLM_FIELDS}
+    pipe = config.parse(PipeConfig, {_WAIT_VARIABLE: os.environ.get(_WAIT_VARIABLE), **fields, **extra})
+
+    shared = {"timeout_s": pipe.sync_wait_ms and pipe.sync_wait_ms / 1000}
+    shared |= {key: extra[key] for key in _SHARED_KEYS & extra.keys()}
+    return pipe, config.parse(Settings, {**shared, "transport": None if pipe.uses_pool else pipe.transport})

@@ -1,0 +1,117 @@
+"""AscendPipe: tensors from a prefill worker to a decode worker."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, overload
+
+import torch
+
+from ascend_kv import net
+from ascend_kv.errors import ClosedError, ConfigError
+from ascend_kv.net import Address
+from ascend_kv.pipe import config as pipe_config
+from ascend_kv.pipe.by_mailbox import MailboxCarrier
+from ascend_kv.pipe.carrier import Carrier
+from ascend_kv.pipe.heartbeat import Heartbeat
+from ascend_kv.pipe.keys import Desc, Key
+from ascend_kv.pipe.vllm_bases import KVPipeBase
+
+
+@dataclass
+class Buffer:
+    """Stands where LLMDataDist's KvCache would. The caller owns each received tensor, so it pins nothing."""
+
+    key: str
+
+
+class AscendPipe(KVPipeBase):
+    """First in, first out; or by key, with `desc` and `key`. Neither side waits for the other to start.
+
+    The producer listens at `kv_port + port_offset`, and the consumer finds it at `kv_ip`.
+    """
+
+    def __init__(
+        self, rank: int, local_rank: int, kv_transfer_config: Any, hostname: str = "", port_offset: int = 0
+    ) -> None:
+        config, settings = pipe_config.read(kv_transfer_config)
+        self._port_offset = port_offset
+        port = config.kv_port + port_offset
+        if not 0 < port < 65536:
+            raise ConfigError(
+                f"bad value {config.kv_port} for kv_port: with offset {port_offset} it is no port"
+            )
+        hostname = (hostname or "").strip().strip("[]")
+        if config.registers:
+            hostname = hostname or settings.host or net.default_host()
+        hosts = [settings.host] if settings.host else _own_hosts(hostname, config.kv_ip)
+
+        with ExitStack() as parts:
+            self._open: Carrier | None = MailboxCarrier(config, settings, hosts, port)
+            parts.callback(self._open.close)
+            if config.proxy_ip and config.proxy_port and config.http_port and port_offset == 0:
+                proxy = Address(config.proxy_ip.strip("[]"), config.proxy_port)
+                http, control = Address(hostname, config.http_port), Address(hostname, port)
+                parts.callback(Heartbeat(proxy, "P" if config.listens else "D", http, control).close)
+            self._parts = parts.pop_all()
+        self.cluster_id: int = self._open.cluster_id
+
+    @overload
+    def send_tensor(self, tensor: torch.Tensor | None) -> None: ...
+    @overload
+    def send_tensor(self, tensor: torch.Tensor | None, tensor_desc: Any, tensor_key: Any) -> Buffer: ...
+    def send_tensor(
+        self, tensor: torch.Tensor | None, tensor_desc: Any = None, tensor_key: Any = None
+    ) -> Buffer | None:
+        """Copies the tensor, so it may be overwritten at once. Waits while the buffer is full."""
+        if tensor_desc is None and tensor_key is None:
+            self._carrier.put(tensor, None)
+            return None
+        key = Key.read(tensor_key)
+        self._carrier.put(Desc.read(tensor_desc).shaped(tensor), key.name)
+        return Buffer(key.name)
+
+    @overload
+    def recv_tensor(self) -> torch.Tensor | None: ...
+    @overload
+    def recv_tensor(self, tensor_desc: Any, tensor_key: Any) -> tuple[Buffer, torch.Tensor | None]: ...
+    def recv_tensor(
+        self, tensor_desc: Any = None, tensor_key: Any = None
+    ) -> torch.Tensor | tuple[Buffer, torch.Tensor | None] | None:
+        """Waits up to `timeout_s` for a tensor, which the caller then owns."""
+        if tensor_desc is None and tensor_key is None:
+            return self._carrier.get(self.cluster_id, None, None)
+        key = Key.read(tensor_key)
+        return Buffer(key.name), self._carrier.get(key.cluster_id, key.name, Desc.read(tensor_desc).accept)
+
+    def deallocate_buffer(self, buffer: Buffer) -> None:
+        """Has nothing to free: a received tensor goes with its last reference."""
+
+    def cluster_id_at(self, zmq_address: str) -> int:
+        """For xPyD: the id by which a key names our counterpart in the instance at that address."""
+        instance = Address.parse(zmq_address)
+        return self._carrier.identify(instance._replace(port=instance.port + self._port_offset))
+
+    def close(self) -> None:
+        self._open = None
+        self._parts.close()
+
+    def __enter__(self) -> "AscendPipe":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _carrier(self) -> Carrier:
+        if (carrier := self._open) is None:
+            raise ClosedError("the pipe has been closed")
+        return carrier
+
+
+SimplePipe = AscendPipe
+
+
+def _own_hosts(hostname: str, kv_ip: str) -> list[str]:
+    """Consumers come by kv_ip, or through a proxy by hostname. Either may be a service's, not ours."""
+    named = [host for host in (hostname, kv_ip.strip("[]")) if host and net.is_ours(host)]
+    return named or [net.default_host()]
