@@ -1,0 +1,114 @@
+"""What a test can do to this process's emulator: inject faults, move limits and read counters."""
+
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .cann import STATUS_VALUES
+from .errors import StatusError
+
+_FALLIBLE_CALLS = (
+    "init",
+    "link_clusters",
+    "unlink_clusters",
+    "check_link_status",
+    "allocate_cache",
+    "deallocate_cache",
+    "remove_cache_key",
+    "pull_cache",
+    "register_blocks_cache",
+    "unregister_cache",
+    "pull_blocks",
+)
+
+
+@dataclass(frozen=True)
+class Counters:
+    # Totals since the process started, or since `reset`. Only pulls that succeeded count.
+    pulls: int = 0
+    descriptors: int = 0
+    bytes: int = 0
+    links_made: int = 0
+    synchronisations: int = 0
+    # The present state.
+    live_links: int = 0
+    regions: int = 0
+    pool_bytes: int = 0
+    pool_keys: int = 0
+
+
+@dataclass
+class Settings:
+    max_links: int = 512
+    check_destinations: bool = True
+
+
+settings = Settings()
+read_gauges: Callable[[], dict[str, int]] = dict  # a running engine puts its own here
+
+_lock = threading.Lock()
+_totals: Counter[str] = Counter()
+_statuses: defaultdict[str, deque[str]] = defaultdict(deque)
+_delays: defaultdict[str, deque[float]] = defaultdict(deque)
+
+
+def inject(call_name: str, status_name: str, times: int = 1) -> None:
+    """Make the next `times` calls fail with a status, spelt with or without its `LLM_` prefix."""
+    status = status_name.removeprefix("LLM_")
+    _check_choice("call", call_name, _FALLIBLE_CALLS)
+    _check_choice("status", status, tuple(name for name in STATUS_VALUES if name != "SUCCESS"))
+    with _lock:
+        _statuses[call_name].extend([status] * times)
+
+
+def delay(call_name: str, seconds: float, times: int = 1) -> None:
+    """Make the next `times` calls slow. `synchronize` stands for every kind of synchronisation."""
+    _check_choice("call", call_name, (*_FALLIBLE_CALLS, "synchronize"))
+    with _lock:
+        _delays[call_name].extend([seconds] * times)
+
+
+def configure(*, max_links: int | None = None, check_destinations: bool | None = None) -> None:
+    """Change the number of links a device may have, or allow pulls over unsynchronised writes."""
+    if max_links is not None:
+        settings.max_links = max_links
+    if check_destinations is not None:
+        settings.check_destinations = check_destinations
+
+
+def counters() -> Counters:
+    gauges = read_gauges()
+    with _lock:
+        return Counters(**_totals, **gauges)
+
+
+def reset() -> None:
+    """Forget pending faults and delays, zero the totals and undo `configure`."""
+    with _lock:
+        _statuses.clear()
+        _delays.clear()
+        _totals.clear()
+    configure(**vars(Settings()))
+
+
+def count(**amounts: int) -> None:
+    with _lock:
+        _totals.update(amounts)
+
+
+def apply_faults(call_name: str) -> None:
+    """Sleep and fail as a test asked for this call."""
+    with _lock:
+        seconds = _delays[call_name].popleft() if _delays[call_name] else None
+        status = _statuses[call_name].popleft() if _statuses[call_name] else None
+    if seconds:
+        time.sleep(seconds)
+    if status:
+        raise StatusError(status, "injected by a test")
+
+
+def _check_choice(kind: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"unknown {kind} {value!r}; choose from {', '.join(choices)}")
