@@ -1,0 +1,1 @@
+"""What is native code in the real library: memory, links and transfers."""

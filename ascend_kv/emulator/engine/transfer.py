@@ -1,0 +1,73 @@
+"""The part of a pull that both engines share: choosing tensors and landing bytes."""
+
+from collections.abc import Sequence
+from io import BufferedReader
+from typing import NamedTuple
+
+from .. import controls
+from ..errors import forbid, require
+from ..shadow import Shadow, address_of
+from . import fabric
+from .links import Link
+from .messages import Request
+
+_PIECE = 1 << 20
+
+
+class Span(NamedTuple):
+    """The destination of one descriptor."""
+
+    memory: Shadow
+    offset: int
+    size: int
+
+
+class Layers(NamedTuple):
+    source: range | None
+    destination: range | None
+    tensors_per_layer: int
+
+    def select(self, local_tensors: int) -> tuple[list[int] | None, list[int]]:
+        """The remote tensors, or None for all that there are, and the local ones."""
+        if self.source or self.destination:
+            require(
+                local_tensors % self.tensors_per_layer == 0,
+                f"{local_tensors} tensors are not whole layers of {self.tensors_per_layer}",
+            )
+        remote = self._tensors(self.source) if self.source else None
+        local = self._tensors(self.destination) if self.destination else list(range(local_tensors))
+        require(local[-1] < local_tensors, f"dst_layer_range runs past the cache's {local_tensors} tensors")
+        require(remote is None or len(remote) == len(local), "the layer ranges differ in length")
+        return remote, local
+
+    def _tensors(self, layers: range) -> list[int]:
+        return list(range(layers.start * self.tensors_per_layer, layers.stop * self.tensors_per_layer))
+
+
+def pull(link: Link, request: Request, spans: Sequence[Span], timeout_s: float) -> None:
+    """Fill `spans` with the peer's answer. The timeout bounds silence, as a host is slower than a link."""
+    forbid(
+        controls.settings.check_destinations
+        and not all(span.memory.is_settled(span.offset, span.size) for span in spans),
+        "the destination was written after the last synchronisation, so on a device that write could land "
+        "on top of the pulled bytes; synchronise before pulling",
+    )
+    try:
+        with fabric.exchange(link.peer.endpoint, request, timeout_s) as (_, stream):
+            _land(stream, spans)
+    except OSError:
+        for span in spans:  # undefined on hardware, so nobody may find the old bytes there
+            span.memory.spoil(span.offset, span.size)
+        raise
+    controls.count(pulls=1, descriptors=len(spans), bytes=sum(span.size for span in spans))
+
+
+def _land(stream: BufferedReader, spans: Sequence[Span]) -> None:
+    # Going through a buffer keeps a slow peer from holding the lock that synchronisations need.
+    buffer = bytearray(min(_PIECE, max(span.size for span in spans)))
+    address = address_of(buffer)
+    for span in spans:
+        for done in range(0, span.size, _PIECE):
+            size = min(_PIECE, span.size - done)
+            fabric.read_into(stream, memoryview(buffer)[:size])
+            span.memory.land(span.offset + done, address, size)
