@@ -1,0 +1,1 @@
+"""Timed, verified transfers between two processes."""

@@ -1,0 +1,45 @@
+"""ascend_kv as a contender: `Node.pull`, with its claim and its confirmed release."""
+
+from typing import Any
+
+import torch
+
+from ascend_kv.bench.harness import Contender
+from ascend_kv.core.node import Node
+from ascend_kv.memory import empty
+from ascend_kv.plan import Blocks
+
+
+class NodeContender(Contender):
+    def __init__(self, name: str, *, mapped: bool = False, **settings: Any) -> None:
+        self.name = name
+        self._mapped = mapped
+        self._settings = {"host": "127.0.0.1", "lease_s": 600, **settings}
+        self._node: Node
+
+    def allocate(self, blocks: int, words: int) -> torch.Tensor:
+        return empty((blocks, words), torch.int32) if self._mapped else super().allocate(blocks, words)
+
+    def serve(self, caches: list[torch.Tensor]) -> None:
+        self._node = Node(caches, **self._settings)
+
+    def offer(self, blocks: Blocks) -> dict[str, Any]:
+        return self._node.offer(blocks).ticket
+
+    def connect(self, caches: list[torch.Tensor], contact: None) -> None:
+        self.serve(caches)
+
+    def pull(self, offered: dict[str, Any], blocks: Blocks) -> None:
+        self._node.pull(offered, blocks).result()
+
+    def close(self) -> None:
+        if hasattr(self, "_node"):
+            self._node.close()
+
+
+def on_host(transport: str, **settings: Any) -> list[Contender]:
+    """`local` has two paths, one for ordinary tensors and one for those from `empty()`."""
+    contenders: list[Contender] = [NodeContender(transport, transport=transport, **settings)]
+    if transport == "local":
+        contenders.append(NodeContender("local, empty()", mapped=True, transport=transport, **settings))
+    return contenders

@@ -1,0 +1,108 @@
+"""An object in a child process, for the commands that need a separate producer and consumer."""
+
+import multiprocessing
+import os
+import signal
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ascend_kv.errors import DeadlineError, PeerError
+
+_CLOSE_S = 15
+
+
+class Child:
+    """Builds `factory(*args)` in a new process. `child.method(...)` calls it there and waits."""
+
+    def __init__(
+        self,
+        factory: Callable[..., object],
+        *args: object,
+        env: Mapping[str, str] | None = None,
+        timeout_s: float = 600,
+    ) -> None:
+        # Children fork from one server that has imported torch, which saves seconds on each.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["ascend_kv.core.node"])
+        their_calls, self._calls = context.Pipe(duplex=False)
+        self._outcomes, their_outcomes = context.Pipe(duplex=False)
+        self._timeout_s = timeout_s
+        self._unanswered = 1
+        self._process = context.Process(
+            target=_serve,
+            args=(partial(factory, *args), {**os.environ, **(env or {})}, their_calls, their_outcomes),
+            daemon=True,
+        )
+        with their_calls, their_outcomes:
+            self._process.start()
+        self.pid = self._process.pid or 0
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*args: object, **kwargs: object) -> Any:
+            self.begin(method, *args, **kwargs)
+            return self.finish()
+
+        return call
+
+    def begin(self, method: str, *args: object, **kwargs: object) -> None:
+        """Starts a call without waiting for it."""
+        with suppress(BrokenPipeError):  # `finish` says why
+            self._calls.send((method, args, kwargs))
+        self._unanswered += 1
+
+    def finish(self) -> Any:
+        """Waits for the constructor and every call begun. Returns the last result, or raises the first error."""
+        result = None
+        while self._unanswered:
+            if not self._outcomes.poll(self._timeout_s):
+                raise DeadlineError(f"process {self.pid} did not answer in {self._timeout_s:g} s")
+            try:
+                result, error, trace = self._outcomes.recv()
+            except EOFError:
+                self._process.join(_CLOSE_S)
+                raise PeerError(f"process {self.pid} ended with status {self._process.exitcode}") from None
+            self._unanswered -= 1
+            if error:
+                raise error from ChildProcessError(trace)
+        return result
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """An idle child closes its object and leaves. A busy one is killed."""
+        self._calls.close()
+        self._process.join(0 if self._unanswered else _CLOSE_S)
+        self.kill()
+        self._outcomes.close()
+
+
+def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, outcomes: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    os.dup2(2, 1)  # CANN and others log to stdout, which is the parent's to use
+    os.environ.clear()
+    os.environ.update(env)
+    built: list[Any] = []
+
+    def answer(function: Callable[[], object]) -> None:
+        try:
+            outcomes.send((function(), None, ""))
+        except Exception as error:  # noqa: BLE001
+            outcomes.send((None, error, traceback.format_exc()))
+
+    answer(lambda: built.append(build()))
+    for subject in built:
+        with suppress(EOFError, BrokenPipeError):
+            while True:
+                method, args, kwargs = calls.recv()
+                answer(partial(getattr(subject, method), *args, **kwargs))
+        if hasattr(subject, "close"):
+            subject.close()
