@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -17,6 +18,11 @@ constexpr size_t kBatchSpans = 1024;  // IOV_MAX
 constexpr uint64_t kBatchBytes = 1 << 20;
 // Pinning pages costs more than copying them for spans smaller than this.
 constexpr uint64_t kSpliceFrom = 16 << 10;
+// A long queue is sent from the handler of each acknowledgement, which on one host takes the reader's
+// core. A short one keeps that work on the sending thread. It does not limit the bytes in flight.
+constexpr int kUnsentBytes = 128 << 10;
+// Waking a reader costs more than the usual gap between two packets of a stream.
+constexpr std::chrono::microseconds kSpin{100};
 
 template <class Value>
 void set_option(const Fd& fd, int level, int name, Value value) {
@@ -44,6 +50,14 @@ msghdr message_of(Batch& batch) {
   message.msg_iov = batch.spans();
   message.msg_iovlen = batch.count();
   return message;
+}
+
+ssize_t receive_soon(int fd, msghdr& message) {
+  for (const auto spin_until = Clock::now() + kSpin; Clock::now() < spin_until; sched_yield()) {
+    const ssize_t received = recvmsg(fd, &message, MSG_DONTWAIT);
+    if (received >= 0 || errno != EAGAIN) return received;
+  }
+  return recvmsg(fd, &message, 0);
 }
 
 // One byte of data, with room for one descriptor beside it.
@@ -120,6 +134,7 @@ Socket::Socket(Fd fd) : fd_(std::move(fd)) {
   set_option(fd_, SOL_SOCKET, SO_SNDTIMEO, timeval{0, kNapMs * 1000});
   if (local_) return;
   set_option(fd_, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(fd_, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
   // A host that lost power sends no reset; without probes its connections would be kept for ever.
   set_option(fd_, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(fd_, IPPROTO_TCP, TCP_KEEPIDLE, 30);
@@ -204,7 +219,7 @@ void Socket::send_all(Batch& batch, Patience& patience) {
 void Socket::receive_all(Batch& batch, Patience& patience) {
   while (batch.count()) {
     msghdr message = message_of(batch);
-    batch.consume(move_some(patience, [&] { return recvmsg(fd(), &message, MSG_WAITALL); }));
+    batch.consume(move_some(patience, [&] { return receive_soon(fd(), message); }));
   }
 }
 
