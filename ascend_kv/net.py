@@ -93,7 +93,7 @@ def listen(ips: Sequence[str], ports: Sequence[int]) -> list[socket.socket]:
                 ) from None
             unless_all_succeed.pop_all()
             return listeners
-    raise ConfigError(f"every port from {ports[0]} to {ports[-1]} is in use; widen port_range")
+    raise ConfigError(f"every port from {min(ports)} to {max(ports)} is in use; widen port_range")
 
 
 @lru_cache(maxsize=4096)

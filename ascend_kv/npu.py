@@ -1,8 +1,10 @@
 """Every call into torch_npu and torchair. Importing this module loads neither."""
 
 import importlib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from types import ModuleType
 from typing import Any, cast
 
@@ -12,6 +14,9 @@ from ascend_kv.errors import ConfigError
 
 Fence = Callable[[], None]
 """Blocks the calling thread until some device work has landed."""
+
+HCCS_ALIGNMENT = 2 << 20
+_SCATTER_DTYPES = torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float32
 
 
 def holds(tensor: torch.Tensor) -> bool:
@@ -34,6 +39,10 @@ class Device:
         self.index: int = self._npu.current_device() if index is None else index
         self._side_stream: Any = None
 
+    @cached_property
+    def name(self) -> str:
+        return str(self._npu.get_device_name(self.index))
+
     def select(self) -> None:
         """The current device is per thread, and a new thread starts on device 0."""
         self._npu.set_device(self.index)
@@ -44,6 +53,17 @@ class Device:
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         self.select()
         return cast(torch.Tensor, cast(Any, tensor).npu())
+
+    def wrap(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor over memory that it does not own."""
+        self.select()
+        torchair = importlib.import_module("torchair")  # importing torch_npu has provided it
+        return cast(torch.Tensor, torchair.llm_datadist.create_npu_tensors(shape, dtype, [address])[0])
+
+    def fill(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Queues a copy by the one operator that is known to work on wrapped memory. See `fillable`."""
+        offsets = self.upload(torch.zeros(len(target), dtype=torch.int64))
+        _torch_npu().scatter_update_(target, offsets, source, axis=-1)
 
     def fence(self) -> Fence:
         """Marks the work that this thread has queued so far."""
@@ -65,6 +85,20 @@ class Device:
         self._side_stream = self._side_stream or self._npu.Stream()
         with self._npu.stream(self._side_stream):
             yield
+
+
+def fillable(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    """A shape and dtype for the same bytes that `Device.fill` takes: the given ones, or else one int8 row."""
+    if dtype in _SCATTER_DTYPES and 2 <= len(shape) <= 8:
+        return shape, dtype
+    return (1, math.prod(shape) * dtype.itemsize), torch.int8
+
+
+def aligned_empty(device: Device, size: int) -> torch.Tensor:
+    """Device bytes that start on a 2 MiB boundary, as memory registered for HCCS must."""
+    buffer = device.empty(size + HCCS_ALIGNMENT)
+    lead = -buffer.data_ptr() % HCCS_ALIGNMENT
+    return buffer[lead : lead + size]
 
 
 def pinned(size: int) -> torch.Tensor:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import Field, SecretBytes
+from pydantic import BeforeValidator, Field, SecretBytes
 
 from ascend_kv.config import AnyCase, Config, Count, PortOrZero, PortRange, Seconds
 
@@ -31,6 +31,8 @@ class Settings(Config):
     secret: SecretBytes | None = Field(default_factory=_secret_from_environment)
     route: Annotated[Literal["auto", "direct", "packed"], AnyCase] = "auto"
     staging_bytes: Annotated[Count, Field(ge=1 << 20)] = 128 << 20
+    datadist_mode: Annotated[Literal["listen", "hixl"], AnyCase] = "listen"
+    link_profile: Annotated[str, BeforeValidator(str)] | None = None
 
     @property
     def free_ports(self) -> Sequence[int]:

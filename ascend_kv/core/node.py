@@ -40,6 +40,9 @@ class Node:
         threads: int | None = None,
         route: str = "auto",
         staging_bytes: int | None = None,
+        port_range: tuple[int, int] | None = None,
+        datadist_mode: str = "listen",
+        link_profile: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in Settings.model_fields}
         self._settings = config.parse(Settings, given)

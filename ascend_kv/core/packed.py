@@ -19,8 +19,8 @@ from msgspec import Struct
 
 from ascend_kv import _native, memory, npu
 from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.control.lanes import Lanes
 from ascend_kv.control.loop import TICK_S
-from ascend_kv.core.lanes import Lanes
 from ascend_kv.core.leases import Ending, Leases
 from ascend_kv.core.messages import blocks_from
 from ascend_kv.core.staging import PAGE_BYTES, SLOTS_PER_PEER, Slot, Staging, pages_from
@@ -92,6 +92,9 @@ class Packer:
 
     def close(self) -> None:
         self._lanes.close()
+        with self._lock:
+            self._slots.revoke_all()
+        del self._caches
 
     def _pack(self, request: Pack) -> Packed:
         gather = [_gathering(index, strip) for index, strip in enumerate(request.strips)]

@@ -19,7 +19,6 @@ SLOTS_PER_PEER = 2
 """Enough to fill one while the other travels, and few enough that a stalled peer cannot hold them all."""
 
 _SLOTS = 16
-_DEVICE_ALIGNMENT = 2 << 20
 
 
 class Slot(NamedTuple):
@@ -57,20 +56,23 @@ class Slots:
     def give_back(self, slot: Slot) -> None:
         with self._changed:
             del self._owners[slot.first_page]
-            self._free.append(slot)
+            if not self._closed:
+                self._free.append(slot)
             self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
+            self._free.clear()
             self._changed.notify_all()
 
 
 class Staging:
-    def __init__(self, size: int, caches: Memory, *, on_device: bool) -> None:
+    def __init__(self, size: int, caches: Memory, device: npu.Device | None) -> None:
+        """The arena is on `device`, or else on the host."""
         slot_pages = size // _SLOTS // PAGE_BYTES
         self.slot_bytes = slot_pages * PAGE_BYTES
-        self._device = caches.device if on_device else None
+        self._device = device
         buffer = self._allocate(_SLOTS * self.slot_bytes, caches)
         # A group of its own, after those of the caches.
         self.group = len(caches.block_counts)
@@ -85,14 +87,15 @@ class Staging:
         parts = zip(slot.buffer[: sum(sizes)].split_with_sizes(sizes), chunk, strict=True)
         return Memory([part.view(-1, copy.bytes_per_block) for part, copy in parts], self._device)
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
         self.outbound.close()
         self.inbound.close()
 
+    def close(self) -> None:
+        del self.memory
+
     def _allocate(self, size: int, caches: Memory) -> torch.Tensor:
         if self._device:
-            buffer = self._device.empty(size + _DEVICE_ALIGNMENT)
-            lead = -buffer.data_ptr() % _DEVICE_ALIGNMENT
-            return buffer[lead : lead + size]
+            return npu.aligned_empty(self._device, size)
         # Shared memory costs nothing until it is used.
         return npu.pinned(size) if caches.device else empty(size, torch.int8)

@@ -9,9 +9,9 @@ from functools import partial
 
 from ascend_kv import npu
 from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.control.lanes import Lanes
 from ascend_kv.core.book import Book, Lease
 from ascend_kv.core.claims import Claims, Hold
-from ascend_kv.core.lanes import Lanes
 from ascend_kv.core.leases import Ending
 from ascend_kv.core.store import Source, Store
 from ascend_kv.core.ticket import Ticket

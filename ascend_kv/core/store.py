@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ascend_kv import _native
+from ascend_kv import _native, npu
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.control.lanes import Lanes
 from ascend_kv.core.claims import Grant
-from ascend_kv.core.lanes import Lanes
 from ascend_kv.core.packed import Packer, Unpacker
 from ascend_kv.core.staging import Staging
 from ascend_kv.core.ticket import read_key
@@ -21,7 +21,10 @@ from ascend_kv.errors import BlockError, ConfigError, DeadlineError, LayoutError
 from ascend_kv.layout import native_regions
 from ascend_kv.memory import Memory
 from ascend_kv.plan import Groups, Plan, require_in_range, require_leased
+from ascend_kv.settings import Settings
 from ascend_kv.transports.base import Card, Link, Transport
+from ascend_kv.transports.datadist import library
+from ascend_kv.transports.datadist.transport import DatadistTransport
 from ascend_kv.transports.host import HostTransport
 
 log = logging.getLogger(__name__)
@@ -67,8 +70,14 @@ class Store:
         self._endpoint = endpoint
         self._settings = settings = endpoint.settings
         self._leased: dict[str, Groups] = {}
-        self._staging = Staging(settings.staging_bytes, caches, on_device=False)
-        self._transport: Transport = HostTransport(endpoint, caches, self._staging.memory)
+        device = _datadist_device(settings, caches)
+        self._staging = Staging(settings.staging_bytes, caches, device)
+        arena = self._staging.memory
+        self._transport: Transport = (
+            DatadistTransport(endpoint, caches, arena, device)
+            if device
+            else HostTransport(endpoint, caches, arena)
+        )
         self._packer = Packer(endpoint, caches, self._staging, self._transport, self._leased.get)
         self._fences = Lanes("ascend_kv-fence", width=1)
         self._unpacking = Lanes("ascend_kv-unpack", width=1)
@@ -77,7 +86,7 @@ class Store:
                 endpoint.boot,
                 endpoint.address,
                 caches.layout,
-                self._staging.memory.layout[0],
+                arena.layout[0],
                 self._staging.slot_bytes,
                 self._transport.contacts,
                 about,
@@ -133,15 +142,15 @@ class Store:
     def interrupt(self) -> None:
         """Makes our reads, present and future, end soon."""
         self._transport.interrupt()
-        self._staging.close()
+        self._staging.interrupt()
 
     def close(self) -> None:
         """Once no thread is in `read`."""
         self.interrupt()
-        for part in (self._fences, self._unpacking, self._packer, self._transport):
+        for part in (self._fences, self._unpacking, self._packer, self._transport, self._staging):
             part.close()
-        # Whoever still refers to a closed store must not keep its memory mapped.
-        del self.caches, self._staging, self._packer
+        # Like each part: memory must go now, not with the last reference or the next garbage collection.
+        del self.caches
 
     def _goes_packed(self, link: Link, plan: Plan, into: Memory) -> bool:
         route = self._settings.route
@@ -154,6 +163,17 @@ class Store:
 
     def _key(self, transfer_id: str) -> bytes:
         return read_key(transfer_id, self._settings.secret_bytes)
+
+
+def _datadist_device(settings: Settings, caches: Memory) -> npu.Device | None:
+    """The device to run LLMDataDist on, if that is the transport."""
+    if settings.transport != "datadist":
+        return caches.device if settings.transport == "auto" else None
+    library.load()
+    device = caches.device or npu.Device()
+    if caches.tensors and not caches.device:
+        raise ConfigError("the transport datadist moves NPU tensors, but the caches are on the CPU")
+    return device
 
 
 def _after_fence(when_ready: Callable[[], object], fence: "Future[None]") -> None:

@@ -1,0 +1,1 @@
+"""Transfers between Ascend NPUs through LLMDataDist. docs/ascend.md lists what it assumes of the hardware."""

@@ -1,0 +1,65 @@
+"""Direct or packed? A model of each route's time, from run lengths and a link profile. Pure."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_kv.layout import Layout
+from ascend_kv.plan import Plan
+from ascend_kv.transports.datadist.profiles import Profile
+from ascend_kv.transports.datadist.pulls import run_starts
+
+# Assumed, not measured on an NPU. They err high, so that a close call goes direct.
+PACKING_BYTES_PER_S = 200e9  # a gather and a scatter together
+CHUNK_OVERHEAD_S = 300e-6  # control messages, kernel launches and waits
+
+Runs = Mapping[int, int]
+"""How many contiguous runs there are of each length in bytes. Each is one descriptor."""
+
+
+class Estimate(NamedTuple):
+    direct_s: float
+    packed_link_s: float
+    packing_s: float
+
+    @property
+    def packs(self) -> bool:
+        return self.packed_link_s + self.packing_s < self.direct_s
+
+
+def estimate(runs: Runs, profile: Profile, slot_bytes: int) -> Estimate:
+    size = sum(length * count for length, count in runs.items())
+    full, rest = divmod(size, slot_bytes)
+    chunks = Counter({slot_bytes: full}) + Counter({rest: 1} if rest else {})
+    packing_s = size / PACKING_BYTES_PER_S + chunks.total() * CHUNK_OVERHEAD_S
+    return Estimate(link_seconds(runs, profile), link_seconds(chunks, profile), packing_s)
+
+
+def link_seconds(runs: Runs, profile: Profile) -> float:
+    """Below the profile, a run takes as long as its smallest; above it, the bandwidth is its largest's."""
+    lengths = np.maximum(list(runs), profile.segment_bytes[0])
+    gb_per_s = np.interp(np.log(lengths), np.log(profile.segment_bytes), profile.gb_per_s)
+    return float((lengths / (gb_per_s * 1e9) * list(runs.values())).sum())
+
+
+def runs_of(plan: Plan, source: Layout, destination: Layout) -> Runs:
+    runs: Counter[int] = Counter()
+    by_lists: dict[tuple[int, int], Counter[int]] = {}
+    for copy in plan:
+        if (
+            not source[copy.src_region].block_stride
+            == destination[copy.dst_region].block_stride
+            == copy.length
+        ):
+            runs[copy.length] += len(copy.src_blocks) * copy.repeat
+            continue
+        lists = id(copy.src_blocks), id(copy.dst_blocks)
+        if lists not in by_lists:
+            order = np.argsort(copy.src_blocks, kind="stable")
+            starts = run_starts(copy.src_blocks[order], copy.dst_blocks[order])
+            by_lists[lists] = Counter(np.diff(starts, append=len(order)).tolist())
+        for blocks, count in by_lists[lists].items():
+            runs[blocks * copy.length] += count
+    return runs

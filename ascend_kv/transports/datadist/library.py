@@ -1,0 +1,138 @@
+"""The llm_datadist package: loading it, its one instance a process, and its status codes."""
+
+import importlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ascend_kv import errors
+from ascend_kv.errors import ConfigError, KVError
+from ascend_kv.net import Address
+
+_CHECK_THE_LINK = (
+    "check that the peer is up, that `hccn_tool -i <device> -ping -g address <peer's device IP>` answers, "
+    "and that TLS is set alike on both devices"
+)
+_MEANINGS: dict[str, tuple[type[KVError], str]] = {
+    "TIMEOUT": (errors.DeadlineError, f"raise timeout_s, or {_CHECK_THE_LINK}"),
+    "WAIT_PROCESS_TIMEOUT": (errors.DeadlineError, f"raise timeout_s, or {_CHECK_THE_LINK}"),
+    "LINK_FAILED": (errors.PeerError, _CHECK_THE_LINK),
+    "NOT_YET_LINK": (errors.PeerError, _CHECK_THE_LINK),
+    "KV_CACHE_NOT_EXIST": (errors.LeaseError, "the peer no longer has that memory; prefill again"),
+    "OUT_OF_MEMORY": (errors.CapacityError, "leave more device memory free"),
+    "DEVICE_OUT_OF_MEMORY": (errors.CapacityError, "raise kv_buffer_size, or leave more device memory free"),
+    "PARAM_INVALID": (errors.DeviceError, "check that both sides run the same CANN release and mode"),
+    "SUSPECT_REMOTE_ERROR": (errors.DeviceError, "the peer's device memory faulted; restart the peer"),
+    "DEVICE_MEM_ERROR": (errors.DeviceError, "this device's memory faulted; restart this worker"),
+}
+_OTHERWISE = errors.DeviceError, "the peer may have died; CANN's log has more (ASCEND_GLOBAL_LOG_LEVEL=1)"
+
+TIMEOUTS = frozenset({"TIMEOUT", "WAIT_PROCESS_TIMEOUT"})
+LINK_LOST = TIMEOUTS | {"FAILED", "NOT_YET_LINK", "SUSPECT_REMOTE_ERROR", "UNKNOWN_ERROR"}
+"""After one of these a link is of no use until it has been unlinked by force and made again."""
+
+_one_instance = threading.Lock()
+
+
+class StatusError(Exception):
+    """A status other than SUCCESS, by name: its number and its class both differ between releases."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+    def explained(self, action: str) -> KVError:
+        kind, remedy = _MEANINGS.get(self.name, _OTHERWISE)
+        return kind(f"LLMDataDist gave {self.name} while {action}: {remedy}")
+
+
+@contextmanager
+def statuses() -> Iterator[None]:
+    # From CANN 9.1 the pool's manager raises another package's LLMException. Both are RuntimeErrors.
+    try:
+        yield
+    except RuntimeError as error:
+        if not hasattr(error, "status_code"):
+            raise
+        raise StatusError(error.status_code.name.removeprefix("LLM_")) from error
+
+
+def load() -> Any:
+    try:
+        return importlib.import_module("llm_datadist")
+    except (ImportError, OSError) as error:
+        raise ConfigError(
+            f"transfers between NPUs need llm_datadist, which cannot be imported ({error}). It ships with "
+            "CANN: install the CANN toolkit (8.5 or later), source its set_env.sh, and "
+            "`pip install 'ascend-kv[npu]'`. Without an NPU, set the transport to local or tcp"
+        ) from None
+
+
+class Instance:
+    """The process's LLMDataDist, from `init` to `finalize`."""
+
+    def __init__(self, role: str, cluster_id: int, properties: Mapping[str, object], where: str) -> None:
+        self.api = load()
+        config = self.api.LLMConfig()
+        for name, value in properties.items():
+            setattr(config, name, value)
+        if not _one_instance.acquire(blocking=False):
+            raise ConfigError(
+                "LLMDataDist allows one instance a process, and a pipe on its pool cannot share it with "
+                "another pipe or a Node; close the other, or use a process of its own"
+            )
+        try:
+            with statuses():
+                self.datadist = self.api.LLMDataDist(self.api.LLMRole[role], cluster_id)
+                self.datadist.init(config.generate_options())
+        except BaseException as error:
+            _one_instance.release()
+            if isinstance(error, StatusError):
+                raise errors.DeviceError(
+                    f"LLMDataDist gave {error.name} while starting on {where}: check that the address is "
+                    "ours, that the port is free, and that no other process or library uses the device"
+                ) from error
+            raise
+
+    def cluster(self, cluster_id: int, our_ip: str, theirs: Address) -> Any:
+        cluster = self.api.LLMClusterInfo()
+        cluster.remote_cluster_id = cluster_id
+        cluster.append_local_ip_info(our_ip, 0)
+        cluster.append_remote_ip_info(*theirs)
+        return cluster
+
+    def link(self, cluster: Any, timeout_s: float) -> None:
+        # Failures are returned, not raised. With device TLS on, a link needs 2 s.
+        with statuses():
+            overall, each = self.datadist.link_clusters([cluster], milliseconds(max(timeout_s, 2)))
+        if failures := [name for name in _names([*each, overall]) if name not in ("SUCCESS", "ALREADY_LINK")]:
+            raise StatusError(failures[0])
+
+    def unlink(self, cluster: Any, timeout_s: float, *, force: bool = True) -> bool:
+        """By force, it drops only this end, and needs no live peer."""
+        try:
+            with statuses():
+                overall, each = self.datadist.unlink_clusters([cluster], milliseconds(timeout_s), force)
+        except StatusError:
+            return False
+        return set(_names([*each, overall])) == {"SUCCESS"}
+
+    def bytes_desc(self, tensors: int, rows: int, row_bytes: int) -> Any:
+        """All data is declared as int8: the library has no fp8, and needs only the sizes."""
+        return self.api.CacheDesc(tensors, [rows, row_bytes], self.api.DataType.DT_INT8)
+
+    def finalize(self) -> None:
+        """No other call may be under way."""
+        try:
+            self.datadist.finalize()
+        finally:
+            _one_instance.release()
+
+
+def milliseconds(seconds: float) -> int:
+    return max(round(seconds * 1000), 1)
+
+
+def _names(codes: Sequence[Any]) -> list[str]:
+    return [code.name.removeprefix("LLM_") for code in codes]

@@ -1,0 +1,129 @@
+"""Keyed rows of bytes in LLMDataDist's own pool, the only memory that its first engine can move."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ascend_kv import npu
+from ascend_kv.errors import ClosedError
+from ascend_kv.net import Address
+from ascend_kv.parcel import Parcel
+from ascend_kv.transports.datadist import devices, library
+from ascend_kv.transports.datadist.library import LINK_LOST, StatusError, statuses
+
+_USABLE_SHARE = 0.95  # the library's default llm.MemoryUtilization
+_SLACK_BYTES = 1 << 20  # for the small rows beside each tensor
+_LINK_TIMEOUT_S = 20
+
+
+class Pool:
+    """Methods raise StatusError. The library takes one call at a time, so they take turns."""
+
+    def __init__(
+        self,
+        cluster_id: int,
+        address: Address,
+        *,
+        listens: bool,
+        device_index: int,
+        size: int,
+        timeout_s: float,
+    ) -> None:
+        """`address` is this side's device IP. Only the side that listens can publish."""
+        library.load()
+        self.device = npu.Device(device_index)
+        self.description = f"NPU {devices.physical_id(device_index)} (device IP {address.host})"
+        self._cluster_id = cluster_id
+        self._ip = address.host
+        self._timeout_s = timeout_s
+        self._turn = threading.RLock()
+        self._links: dict[int, Any] = {}
+        self._closed = False
+        properties: dict[str, object] = {
+            "device_id": device_index,
+            "sync_kv_timeout": library.milliseconds(timeout_s),
+            "ge_options": {"ge.flowGraphMemMaxSize": str(int(size / _USABLE_SHARE) + _SLACK_BYTES)},
+        }
+        if listens:
+            properties["listen_ip_info"] = str(address)
+        self._instance = library.Instance(
+            "PROMPT" if listens else "DECODER", cluster_id, properties, self.description
+        )
+        self._manager = self._instance.datadist.kv_cache_manager
+
+    def publish(self, name: str, parcel: Parcel, data: torch.Tensor | None) -> None:
+        """The row can be pulled at once, but holds `data` only when this returns. One pull consumes it."""
+        with self._row(parcel.size, name) as row:
+            if data is not None:
+                self._copy(row, data if npu.holds(data) else self.device.upload(data), parcel, into_row=True)
+
+    def withdraw(self, name: str) -> None:
+        with self._calling():
+            self._manager.remove_cache_key(self._key(self._cluster_id, name))
+
+    def pull(
+        self, producer: int, at: Address, name: str, parcel: Parcel, *, keep: bool = True
+    ) -> torch.Tensor:
+        """A row's bytes, in a tensor of our own. Raises KV_CACHE_NOT_EXIST at once if it is not there."""
+        with self._row(parcel.size) as row:
+            if producer not in self._links:
+                cluster = self._instance.cluster(producer, self._ip, at)
+                self._instance.link(cluster, min(self._timeout_s, _LINK_TIMEOUT_S))
+                self._links[producer] = cluster
+            try:
+                with statuses():
+                    self._manager.pull_cache(self._key(producer, name), row, 0)
+            except StatusError as error:
+                # Before the row is freed, so that no late write lands in its next user's bytes.
+                if error.name in LINK_LOST:
+                    self._instance.unlink(self._links.pop(producer), self._timeout_s)
+                raise
+            data = self.device.empty(parcel.size)
+            if keep:
+                self._copy(row, data, parcel, into_row=False)
+            return data
+
+    def close(self) -> None:
+        with self._turn:
+            self._closed = True
+            for cluster in self._links.values():
+                # Unforced, the producer is told too; that fails if it has gone.
+                if not self._instance.unlink(cluster, min(self._timeout_s, 2), force=False):
+                    self._instance.unlink(cluster, self._timeout_s)
+            self._instance.finalize()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._turn, statuses():
+            if self._closed:
+                raise ClosedError("the pipe has been closed")
+            yield
+
+    @contextmanager
+    def _row(self, size: int, name: str | None = None) -> Iterator[Any]:
+        """Afterwards only its key, if it has one, keeps the row's memory."""
+        with self._calling():
+            keys = [self._key(self._cluster_id, name)] if name else []
+            row = self._manager.allocate_cache(self._instance.bytes_desc(1, 1, size), keys)
+            try:
+                yield row
+            finally:
+                self._manager.deallocate_cache(row)
+
+    def _copy(self, row: Any, data: torch.Tensor, parcel: Parcel, *, into_row: bool) -> None:
+        """Waits for the device, because neither a pull nor freeing the row would."""
+        shape, dtype = npu.fillable(parcel.shape, parcel.dtype)
+        pooled = self.device.wrap(row.per_device_tensor_addrs[0][0], shape, dtype)
+        ours = data.view(dtype).view(shape)
+        self.device.fill(*((pooled, ours) if into_row else (ours, pooled)))
+        self.device.fence()()
+
+    def _key(self, cluster_id: int, name: str) -> Any:
+        """124 bits of the name's hash, across both of a key's numbers."""
+        digest = hashlib.blake2b(name.encode(), digest_size=16).digest()
+        req_id, model_id = (int.from_bytes(half, "little") >> 2 for half in (digest[:8], digest[8:]))
+        return self._instance.api.CacheKey(cluster_id, req_id, model_id)

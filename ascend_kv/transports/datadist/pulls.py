@@ -1,0 +1,117 @@
+"""A plan as calls of `pull_blocks`, which takes whole units by index and checks almost nothing. Pure."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_kv.layout import Layout
+from ascend_kv.plan import Blocks, Copy, Plan
+from ascend_kv.transports.datadist.registry import Place, Places
+
+_MAX_WORDS = 7160  # tensors + 2 * runs, in one call
+_MAX_TENSORS = 1024
+# The timeout is for a whole call, and the slowest link that the vendor lists moves 0.7 GB/s.
+_MAX_CALL_BYTES = 1 << 30
+# Units are named one by one in Python lists.
+_MAX_UNITS_PER_BLOCK = 4096
+
+
+class Side(NamedTuple):
+    layout: Layout
+    places: Places
+
+    def place(self, region: int) -> Place:
+        place = self.places[region]
+        assert isinstance(place, Place), "obstacle() lets only registered regions through"
+        return place
+
+
+class Pull(NamedTuple):
+    src_cache: int
+    dst_cache: int
+    src_tensors: range
+    dst_tensors: range
+    src_units: list[int]
+    dst_units: list[int]
+
+
+def obstacle(plan: Plan, source: Side, destination: Side) -> str | None:
+    for copy in plan:
+        theirs, ours = source.places[copy.src_region], destination.places[copy.dst_region]
+        if isinstance(theirs, str):
+            return f"the peer's cache {copy.src_region} is not registered: {theirs}"
+        if isinstance(ours, str):
+            return f"our cache {copy.dst_region} is not registered: {ours}"
+        # The library would use our unit on both sides, and move wrong bytes without a word.
+        if theirs.unit != ours.unit:
+            return (
+                f"cache {copy.dst_region} is in units of {theirs.unit} bytes on the peer and {ours.unit} here"
+            )
+        strides = (copy.src_stride, copy.dst_stride) if copy.repeat > 1 else ()
+        if any(size % ours.unit for size in (copy.length, copy.src_offset, copy.dst_offset, *strides)):
+            return f"LLMDataDist cannot move parts of cache {copy.dst_region}'s {ours.unit}-byte units"
+        if copy.bytes_per_block // ours.unit > _MAX_UNITS_PER_BLOCK:
+            return f"cache {copy.dst_region} shares its memory in units of only {ours.unit} bytes"
+    return None
+
+
+def pulls(plan: Plan, source: Side, destination: Side) -> Iterator[Pull]:
+    """Copies that differ only in their tensor, as layers do, share calls. The plan must have no obstacle."""
+    alike: dict[Hashable, list[Copy]] = defaultdict(list)
+    for copy in plan:
+        theirs, ours = source.place(copy.src_region), destination.place(copy.dst_region)
+        strides = (
+            source.layout[copy.src_region].block_stride,
+            destination.layout[copy.dst_region].block_stride,
+        )
+        where = theirs.cache, theirs.offset, ours.cache, ours.offset, strides
+        alike[where, id(copy.src_blocks), id(copy.dst_blocks), copy[4:]].append(copy)
+
+    for copies in alike.values():
+        first = copies[0]
+        theirs, ours = source.place(first.src_region), destination.place(first.dst_region)
+        # The library joins neighbours only when both ids rise, and does not sort.
+        order = np.argsort(first.src_blocks, kind="stable")
+        src = _units(
+            source, first.src_region, first.src_blocks[order], first.src_offset, first.src_stride, first
+        )
+        dst = _units(
+            destination, first.dst_region, first.dst_blocks[order], first.dst_offset, first.dst_stride, first
+        )
+        pairs = {(source.place(c.src_region).tensor, destination.place(c.dst_region).tensor) for c in copies}
+        for src_tensors, dst_tensors in _ranges(sorted(pairs)):
+            for part in _within_limits(src, dst, len(src_tensors), ours.unit):
+                yield Pull(
+                    theirs.cache, ours.cache, src_tensors, dst_tensors, src[part].tolist(), dst[part].tolist()
+                )
+
+
+def run_starts(src: Blocks, dst: Blocks) -> Blocks:
+    """The index of each pair that does not continue the one before it."""
+    continues = (np.diff(src) == 1) & (np.diff(dst) == 1)
+    return np.flatnonzero(np.concatenate([[len(src) > 0], ~continues]))
+
+
+def _units(side: Side, region: int, blocks: Blocks, offset: int, stride: int, copy: Copy) -> Blocks:
+    place = side.place(region)
+    pieces = place.offset + offset + np.arange(copy.repeat) * stride
+    starts = (blocks[:, None] * side.layout[region].block_stride + pieces) // place.unit
+    return (starts[..., None] + np.arange(copy.length // place.unit)).ravel()
+
+
+def _ranges(pairs: list[tuple[int, int]]) -> Iterator[tuple[range, range]]:
+    src, dst = np.array(pairs).T
+    starts = run_starts(src, dst).tolist()
+    for start, stop in zip(starts, [*starts[1:], len(pairs)], strict=True):
+        for at in range(start, stop, _MAX_TENSORS):
+            count, (first_src, first_dst) = min(_MAX_TENSORS, stop - at), pairs[at]
+            yield range(first_src, first_src + count), range(first_dst, first_dst + count)
+
+
+def _within_limits(src: Blocks, dst: Blocks, tensors: int, unit: int) -> Iterator[slice]:
+    by_runs = run_starts(src, dst)[:: (_MAX_WORDS - tensors) // 2].tolist()
+    by_bytes = range(0, len(src), max(_MAX_CALL_BYTES // (tensors * unit), 1))
+    cuts = sorted({*by_runs, *by_bytes, len(src)})
+    return map(slice, cuts, cuts[1:])
