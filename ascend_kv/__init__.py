@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from ascend_kv.core.claims import release
     from ascend_kv.core.node import Node
     from ascend_kv.memory import empty
+    from ascend_kv.pipe.lookup import AscendLookupBuffer
     from ascend_kv.pipe.pipe import AscendPipe, SimplePipe
 
-__all__ = ["AscendPipe", "KVError", "Node", "SimplePipe", "empty", "release"]
+__all__ = ["AscendLookupBuffer", "AscendPipe", "KVError", "Node", "SimplePipe", "empty", "release"]
 
 # Loaded on first use: the pipe imports vLLM for its base class, and on an NPU host torch imports CANN.
 _HOMES = {
+    "AscendLookupBuffer": "pipe.lookup",
     "AscendPipe": "pipe.pipe",
     "Node": "core.node",
     "SimplePipe": "pipe.pipe",

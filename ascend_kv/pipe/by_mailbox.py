@@ -5,16 +5,20 @@ import threading
 import torch
 from msgspec import Struct
 
-from ascend_kv import net
+from ascend_kv import net, npu
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import ClosedError, DeadlineError
 from ascend_kv.net import Address
 from ascend_kv.pipe import clusters
 from ascend_kv.pipe.carrier import Accept
-from ascend_kv.pipe.config import PipeConfig
+from ascend_kv.pipe.config import VLLM_BUFFER_SIZE, PipeConfig
 from ascend_kv.settings import Settings
+from ascend_kv.transports.datadist import library
 
 _INTRODUCE_S = 0.25
+# vLLM has already taken nearly all device memory, so together they stay under 256 MiB unless configured.
+_DEVICE_ARENA_BYTES = 220 << 20
+_DEVICE_STAGING_BYTES = 32 << 20
 
 
 class Introduce(Struct):
@@ -24,10 +28,10 @@ class Introduce(Struct):
 
 
 class MailboxCarrier:
-    def __init__(self, config: PipeConfig, settings: Settings, hosts: list[str], port: int) -> None:
-        """`port` is the listening side's. This side binds `hosts`, and advertises the first."""
+    def __init__(self, config: PipeConfig, settings: Settings, local_rank: int, hosts: list[str]) -> None:
+        """`settings.port` is the listening side's. This side binds `hosts`, and advertises the first."""
         self._timeout_s = settings.timeout_s
-        self._listener = Address(config.kv_ip.strip("[]"), port)
+        self._listener = Address(config.kv_ip.strip("[]"), settings.port)
         self._listens = config.listens
         # Without a rank, kv_both has no other side and reads its own mailbox.
         is_alone = config.kv_role == "kv_both" and config.kv_rank is None
@@ -35,8 +39,13 @@ class MailboxCarrier:
         self._partner_known = threading.Event()
         self._producers: dict[int, Address] = {}
 
-        settings = settings.model_copy(update={"host": hosts[0], "port": port if config.listens else 0})
-        self._mailbox = Mailbox(settings, config.kv_buffer_size, config.expiry_s, None, hosts[1:])
+        size, device = config.kv_buffer_size, _device(config, local_rank)
+        ours = {"port": settings.port if config.listens else 0}
+        if device and size == VLLM_BUFFER_SIZE:
+            size = _DEVICE_ARENA_BYTES
+        if device and "staging_bytes" not in settings.model_fields_set:
+            ours["staging_bytes"] = _DEVICE_STAGING_BYTES
+        self._mailbox = Mailbox(settings.model_copy(update=ours), size, config.expiry_s, device, hosts[1:])
         endpoint = self._mailbox.endpoint
         here = Address(net.resolve(endpoint.address.host), endpoint.address.port)
         self.cluster_id = clusters.producer_id(here) if config.listens else clusters.consumer_id(here)
@@ -82,3 +91,12 @@ class MailboxCarrier:
     def _meet(self, request: Introduce) -> None:
         self._partner = request.address
         self._partner_known.set()
+
+
+def _device(config: PipeConfig, local_rank: int) -> npu.Device | None:
+    """Where the mailbox's arena goes, if not on the host."""
+    if config.transport == "datadist":
+        library.load()
+    elif not (config.transport == "auto" and config.kv_buffer_device.startswith("npu") and npu.available()):
+        return None
+    return npu.Device(local_rank)

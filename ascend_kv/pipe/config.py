@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ascend_kv import config
 from ascend_kv.config import AnyCase, CommaSeparated, Config, Count, Port, Seconds
 from ascend_kv.errors import ConfigError
+from ascend_kv.net import Address
 from ascend_kv.settings import Settings
 
 _VLLM_FIELDS = ("kv_role", "kv_rank", "kv_ip", "kv_port", "kv_buffer_device", "kv_buffer_size")
@@ -22,6 +23,7 @@ _SHARED_KEYS = {
     "threads",
     "secret",
     "staging_bytes",
+    "datadist_mode",
 }
 _WAIT_VARIABLE = "LLMDATADIST_SYNC_CACHE_WAIT_TIME"
 
@@ -61,6 +63,15 @@ class PipeConfig(Config):
     def producer_ips(self) -> tuple[IPv4Address, ...]:
         """vllm-ascend's example scripts use the second spelling."""
         return self.prefill_device_ips or self.prompt_device_ips
+
+    def producer_address(self, rank: int) -> Address:
+        return self._device_address(self.producer_ips, rank)
+
+    def consumer_address(self, rank: int) -> Address:
+        return self._device_address(self.decode_device_ips, rank)
+
+    def _device_address(self, ips: tuple[IPv4Address, ...], rank: int) -> Address:
+        return Address(str(ips[rank % len(ips)]), self.llmdatadist_comm_port)
 
     @property
     def listens(self) -> bool:

@@ -14,6 +14,8 @@ from ascend_kv.pipe.by_mailbox import MailboxCarrier
 from ascend_kv.pipe.carrier import Carrier
 from ascend_kv.pipe.heartbeat import Heartbeat
 from ascend_kv.pipe.keys import Desc, Key
+from ascend_kv.pipe.pool.consumer import PoolConsumer
+from ascend_kv.pipe.pool.producer import PoolProducer
 from ascend_kv.pipe.vllm_bases import KVPipeBase
 
 
@@ -44,9 +46,16 @@ class AscendPipe(KVPipeBase):
         if config.registers:
             hostname = hostname or settings.host or net.default_host()
         hosts = [settings.host] if settings.host else _own_hosts(hostname, config.kv_ip)
+        settings = settings.model_copy(update={"host": hosts[0], "port": port})
 
         with ExitStack() as parts:
-            self._open: Carrier | None = MailboxCarrier(config, settings, hosts, port)
+            self._open: Carrier | None
+            if not config.uses_pool:
+                self._open = MailboxCarrier(config, settings, local_rank, hosts)
+            elif config.listens:
+                self._open = PoolProducer(config, settings, rank, local_rank, hosts)
+            else:
+                self._open = PoolConsumer(config, settings, rank, local_rank)
             parts.callback(self._open.close)
             if config.proxy_ip and config.proxy_port and config.http_port and port_offset == 0:
                 proxy = Address(config.proxy_ip.strip("[]"), config.proxy_port)
@@ -64,10 +73,10 @@ class AscendPipe(KVPipeBase):
     ) -> Buffer | None:
         """Copies the tensor, so it may be overwritten at once. Waits while the buffer is full."""
         if tensor_desc is None and tensor_key is None:
-            self._carrier.put(tensor, None)
+            self.carrier.put(tensor, None)
             return None
         key = Key.read(tensor_key)
-        self._carrier.put(Desc.read(tensor_desc).shaped(tensor), key.name)
+        self.carrier.put(Desc.read(tensor_desc).shaped(tensor), key.name)
         return Buffer(key.name)
 
     @overload
@@ -79,9 +88,9 @@ class AscendPipe(KVPipeBase):
     ) -> torch.Tensor | tuple[Buffer, torch.Tensor | None] | None:
         """Waits up to `timeout_s` for a tensor, which the caller then owns."""
         if tensor_desc is None and tensor_key is None:
-            return self._carrier.get(self.cluster_id, None, None)
+            return self.carrier.get(self.cluster_id, None, None)
         key = Key.read(tensor_key)
-        return Buffer(key.name), self._carrier.get(key.cluster_id, key.name, Desc.read(tensor_desc).accept)
+        return Buffer(key.name), self.carrier.get(key.cluster_id, key.name, Desc.read(tensor_desc).accept)
 
     def deallocate_buffer(self, buffer: Buffer) -> None:
         """Has nothing to free: a received tensor goes with its last reference."""
@@ -89,7 +98,7 @@ class AscendPipe(KVPipeBase):
     def cluster_id_at(self, zmq_address: str) -> int:
         """For xPyD: the id by which a key names our counterpart in the instance at that address."""
         instance = Address.parse(zmq_address)
-        return self._carrier.identify(instance._replace(port=instance.port + self._port_offset))
+        return self.carrier.identify(instance._replace(port=instance.port + self._port_offset))
 
     def close(self) -> None:
         self._open = None
@@ -102,7 +111,7 @@ class AscendPipe(KVPipeBase):
         self.close()
 
     @property
-    def _carrier(self) -> Carrier:
+    def carrier(self) -> Carrier:
         if (carrier := self._open) is None:
             raise ClosedError("the pipe has been closed")
         return carrier

@@ -1,0 +1,14 @@
+"""Registers the V0 connector through vLLM's plug-in entry point."""
+
+from contextlib import suppress
+
+
+def register() -> None:
+    """vLLM calls this in every process, perhaps twice, whatever its version."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    if hasattr(KVConnectorFactory, "create_connector_v0"):
+        with suppress(ValueError):  # already registered
+            KVConnectorFactory.register_connector(
+                "AscendPipeConnector", "ascend_kv.pipe.v0_connector", "AscendPipeConnector"
+            )

@@ -1,0 +1,160 @@
+"""The producer's end of a pool pipe: publishes rows, and withdraws those that nobody pulls."""
+
+import logging
+import secrets
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.errors import (
+    CapacityError,
+    ConfigError,
+    DeadlineError,
+    DuplicateError,
+)
+from ascend_kv.net import Address
+from ascend_kv.parcel import wrap
+from ascend_kv.pipe import clusters
+from ascend_kv.pipe.carrier import Accept
+from ascend_kv.pipe.config import PipeConfig
+from ascend_kv.pipe.pool.rows import BUSY, SMALL, Header, numbered, open_pool, retry
+from ascend_kv.settings import Settings
+from ascend_kv.transports.datadist.library import StatusError
+
+log = logging.getLogger(__name__)
+
+_TOMBSTONES = 256
+_SWEEP_S = 0.25
+_LINGER_S = 2.0
+
+
+class _Sent(NamedTuple):
+    name: str
+    nonce: str
+    in_order: bool
+    expires_at: float
+
+
+class PoolProducer:
+    def __init__(
+        self, config: PipeConfig, settings: Settings, rank: int, device: int, hosts: list[str]
+    ) -> None:
+        """Only xPyD needs `hosts` and `settings.port`, where consumers ask for our cluster id."""
+        here = config.producer_address(rank)
+        self.cluster_id = clusters.producer_id(here)
+        self._config = config
+        self._timeout_s = settings.timeout_s
+        self._pool = open_pool(self.cluster_id, here, config, settings, device)
+        self._sending = threading.Lock()
+        self._sent_in_order = 0
+        self._records = threading.Lock()
+        self._sent: deque[_Sent] = deque()
+        self._latest: dict[str, str] = {}  # the nonce that each name was last sent with
+        self._tombstones: deque[_Sent] = deque()
+        self._endpoint: Endpoint | None = None
+        try:
+            self._endpoint = Endpoint(settings, hosts[1:])
+            self._endpoint.server.handle(clusters.Identify, lambda _: self.cluster_id)
+        except ConfigError as error:
+            if config.registers:
+                self._pool.close()
+                raise
+            log.warning("only a consumer with our device IP in its config can find us: %s", error)
+        self._closing = threading.Event()
+        self._sweeper = threading.Thread(target=self._sweep, name="ascend_kv-expiry", daemon=True)
+        self._sweeper.start()
+
+    def put(self, tensor: torch.Tensor | None, key: str | None) -> None:
+        parcel, data = wrap(tensor)
+        if parcel.size > self._config.kv_buffer_size:
+            raise CapacityError(
+                f"a tensor of {parcel.size} bytes cannot fit the pool of {self._config.kv_buffer_size}; "
+                "raise kv_buffer_size on both sides"
+            )
+        with self._sending:
+            name = numbered(self._sent_in_order) if key is None else key
+            header = Header(parcel, secrets.token_hex(16))
+            try:
+                retry(partial(self._publish, name, header, data, in_order=key is None), self._timeout_s, BUSY)
+            except StatusError as error:
+                if error.name == "DEVICE_OUT_OF_MEMORY":
+                    raise DeadlineError(
+                        f"timed out: the pool stayed full of unread tensors for {self._timeout_s:g} s; "
+                        "read faster or raise kv_buffer_size"
+                    ) from error
+                raise error.explained(f"sending from {self._pool.description}") from error
+            self._sent_in_order += key is None
+
+    def get(self, producer: int, key: str | None, accept: Accept | None) -> None:
+        raise ConfigError("a kv_producer cannot receive: LLMDataDist's pool carries one way only")
+
+    def identify(self, producer: Address) -> int:
+        raise ConfigError("a kv_producer has no use for another's cluster id")
+
+    def close(self) -> None:
+        """Gives the consumer a moment to take what is still waiting, for as long as it keeps taking."""
+        self._closing.set()
+        self._sweeper.join()
+        with self._sending, suppress(StatusError):
+            for sent in self._sent:
+                # Publishing is the only way to ask whether a key is still there.
+                seal = f"seal {sent.nonce}"
+                retry(partial(self._pool.publish, seal, SMALL, None), _LINGER_S, BUSY | {"FAILED"})
+                self._pool.withdraw(seal)
+        if self._endpoint:
+            self._endpoint.close()
+        self._pool.close()
+
+    def _publish(self, name: str, header: Header, data: torch.Tensor, *, in_order: bool) -> None:
+        rows = [
+            (f"seal {header.nonce}", SMALL, None),
+            (f"data {header.nonce}", header.parcel, data),
+            (f"header {name}", SMALL, header.as_row(name)),
+            (f"ready {name}", SMALL, None),
+        ]
+        published = []
+        with self._records:
+            try:
+                for row_name, parcel, content in rows:
+                    if parcel.size:
+                        self._pool.publish(row_name, parcel, content)
+                        published.append(row_name)
+            except StatusError as error:
+                for published_name in published:
+                    self._pool.withdraw(published_name)
+                if error.name == "FAILED" and row_name == f"header {name}":
+                    raise DuplicateError(f"a tensor is still waiting under the key {name}") from error
+                raise
+            self._latest[name] = header.nonce
+            self._sent.append(_Sent(name, header.nonce, in_order, time.monotonic() + self._config.expiry_s))
+
+    def _sweep(self) -> None:
+        while not self._closing.wait(_SWEEP_S):
+            try:
+                with self._records:
+                    while self._sent and self._sent[0].expires_at <= time.monotonic():
+                        self._expire(self._sent[0])
+                        self._sent.popleft()
+            except StatusError as error:
+                log.warning("%s", error.explained("expiring a key"))
+
+    def _expire(self, sent: _Sent) -> None:
+        """Withdrawing a row that was pulled does nothing."""
+        self._pool.withdraw(f"seal {sent.nonce}")
+        self._pool.withdraw(f"data {sent.nonce}")
+        if sent.in_order:
+            # Its header stays for a while, so that the consumer learns of the gap and moves past it.
+            self._tombstones.append(sent)
+            if len(self._tombstones) <= _TOMBSTONES:
+                return
+            sent = self._tombstones.popleft()
+        if self._latest.get(sent.name) == sent.nonce:
+            self._pool.withdraw(f"ready {sent.name}")
+            self._pool.withdraw(f"header {sent.name}")
+            del self._latest[sent.name]

@@ -1,0 +1,83 @@
+"""What the two ends of a pool pipe agree on."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from msgspec import Struct
+
+from ascend_kv.control import wire
+from ascend_kv.errors import (
+    LayoutError,
+    ProtocolError,
+)
+from ascend_kv.net import Address
+from ascend_kv.parcel import Parcel
+from ascend_kv.pipe.config import PipeConfig
+from ascend_kv.settings import Settings
+from ascend_kv.transports.datadist.library import StatusError
+from ascend_kv.transports.datadist.pool import Pool
+
+T = TypeVar("T")
+
+SMALL = Parcel("int8", (1, 512))  # the pool's alignment
+BUSY = frozenset(
+    {"LINK_FAILED", "LINK_BUSY", "PROCESSING_LINK", "DEVICE_OUT_OF_MEMORY", "WAIT_PROCESS_TIMEOUT"}
+)
+"""Statuses that may pass by themselves."""
+
+_DIGEST_BYTES = 16
+
+
+class Header(Struct):
+    parcel: Parcel
+    nonce: str
+
+    def as_row(self, name: str) -> torch.Tensor:
+        body = wire.encode(self)
+        text = (len(body).to_bytes(2, "little") + body).ljust(SMALL.size - _DIGEST_BYTES, b"\0")
+        if len(text) + _DIGEST_BYTES > SMALL.size:
+            raise LayoutError(f"a tensor of {len(self.parcel.shape)} dimensions is too many for the pool")
+        return torch.frombuffer(bytearray(_digest(name, text) + text), dtype=torch.int8)
+
+    @staticmethod
+    def from_row(row: torch.Tensor, name: str) -> "Header":
+        content = row.cpu().numpy().tobytes()
+        digest, text = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+        if digest != _digest(name, text):
+            raise ProtocolError(f"the header of {name} is damaged, or was read before it was written")
+        return wire.decode(text[2 : 2 + int.from_bytes(text[:2], "little")], Header)
+
+
+def open_pool(cluster_id: int, here: Address, config: PipeConfig, settings: Settings, device: int) -> Pool:
+    return Pool(
+        cluster_id,
+        here,
+        listens=config.listens,
+        device_index=device,
+        size=config.kv_buffer_size,
+        timeout_s=settings.timeout_s,
+    )
+
+
+def retry(attempt: Callable[[], T], timeout_s: float, statuses: frozenset[str]) -> T:
+    """The library never waits, for a key, a producer or room in the pool."""
+    deadline, pause_s = time.monotonic() + timeout_s, 0.0005
+    while True:
+        try:
+            return attempt()
+        except StatusError as error:
+            if error.name not in statuses or time.monotonic() > deadline:
+                raise
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, 0.02)
+
+
+def numbered(position: int) -> str:
+    return f"tensor {position} in order"
+
+
+def _digest(name: str, text: bytes) -> bytes:
+    return hashlib.blake2b(name.encode() + text, digest_size=_DIGEST_BYTES).digest()
