@@ -55,7 +55,7 @@ class Child:
         self._unanswered += 1
 
     def finish(self) -> Any:
-        """Waits for the constructor and every call begun. Returns the last result, or raises the first error."""
+        """Waits for the constructor and every call begun. Gives the last result, or the first error."""
         result = None
         while self._unanswered:
             if not self._outcomes.poll(self._timeout_s):

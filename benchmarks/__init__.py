@@ -1,1 +1,1 @@
-"""Races against other libraries. Run them from the repository's root; docs/performance.md has the commands."""
+"""Races against other libraries. docs/performance.md has the commands."""

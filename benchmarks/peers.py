@@ -37,7 +37,7 @@ class _Peer(Contender):
 
     def serve(self, caches: list[torch.Tensor]) -> tuple[bytes, Blocks, int]:
         card = self._open(caches, initiates=self._push)
-        socket = zmq.Context.instance().socket(zmq.REP)
+        socket = zmq.Context().socket(zmq.REP)
         port = socket.bind_to_random_port("tcp://127.0.0.1")
         if self._push:
             threading.Thread(target=self._push_on_request, args=(socket,), daemon=True).start()
@@ -47,7 +47,7 @@ class _Peer(Contender):
         card = self._open(caches, initiates=not self._push)
         if not self._push:
             return self.meet(*contact[:2])
-        self._producer = zmq.Context.instance().socket(zmq.REQ)
+        self._producer = zmq.Context().socket(zmq.REQ)
         self._producer.rcvtimeo = _TIMEOUT_S * 1000
         self._producer.connect(f"tcp://127.0.0.1:{contact[2]}")
         return self._ask(card, self.addresses.tobytes())
@@ -124,7 +124,7 @@ class Nixl(_Peer):
         if state != "DONE":
             raise KVError(f"NIXL's transfer ended in state {state}")
 
-    def _prepare(self, agent: str | bytes, addresses: Blocks) -> Any:
+    def _prepare(self, agent: str, addresses: Blocks) -> Any:
         sizes = np.broadcast_to(self.sizes[:, None], addresses.shape)
         rows = np.stack([addresses, sizes, np.zeros_like(addresses)], axis=-1).reshape(-1, 3)
         return self._agent.prep_xfer_dlist(agent, rows.astype(np.uint64), "DRAM")
@@ -161,7 +161,9 @@ class Mooncake(_Peer):
     def transfer(self, ours: Blocks, theirs: Blocks) -> None:
         call = self._engine.batch_transfer_sync_write if self._push else self._engine.batch_transfer_sync_read
         local, remote = self.addresses[:, ours].ravel(), self._peer_addresses[:, theirs].ravel()
-        _require_zero(call(self._peer, local.tolist(), remote.tolist(), self.sizes.repeat(len(ours)).tolist()))
+        _require_zero(
+            call(self._peer, local.tolist(), remote.tolist(), self.sizes.repeat(len(ours)).tolist())
+        )
 
 
 def _require_zero(status: int) -> None:

@@ -51,7 +51,9 @@ def race(contenders: list[Contender], chosen: list[Workload], rounds: int, pulls
     return results
 
 
-def tabulate(arena: str, us: list[Contender], them: list[Contender], chosen: list[Workload], results: Results) -> Table:
+def tabulate(
+    arena: str, us: list[Contender], them: list[Contender], chosen: list[Workload], results: Results
+) -> Table:
     def speed(contender: Contender, workload: Workload) -> float:
         return statistics.median(samples.gb_per_s for samples in results[contender.name, workload.name])
 

@@ -73,9 +73,15 @@ class Samples:
 
 
 def measure(
-    contender: Contender, workload: Workload, pulls: int, on_progress: Callable[[int], None] = lambda _: None
+    contender: Contender,
+    workload: Workload,
+    pulls: int,
+    on_progress: Callable[[float], None] = lambda _: None,
 ) -> Samples:
-    """Each pull moves other random blocks, and is verified in full after its timing has stopped."""
+    """Each pull moves other random blocks, and is verified in full after its timing has stopped.
+
+    `on_progress` gets the share of the pulls that has been done since its last call.
+    """
     random = np.random.default_rng()
     samples = Samples(workload.size, [], 0)
     with (
@@ -94,7 +100,7 @@ def measure(
             # Small pulls go in batches, so that our own messages do not come between them.
             batch = run(min(left, max(MIB // workload.size, 1)))
             samples += batch
-            on_progress(len(batch.seconds))
+            on_progress(len(batch.seconds) / pulls)
     return samples
 
 

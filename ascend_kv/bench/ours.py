@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from ascend_kv import npu
 from ascend_kv.bench.harness import Contender
 from ascend_kv.core.node import Node
 from ascend_kv.memory import empty
 from ascend_kv.plan import Blocks
+from ascend_kv.transports.datadist import library
 
 
 class NodeContender(Contender):
@@ -43,3 +45,27 @@ def on_host(transport: str, **settings: Any) -> list[Contender]:
     if transport == "local":
         contenders.append(NodeContender("local, empty()", mapped=True, transport=transport, **settings))
     return contenders
+
+
+class DatadistContender(NodeContender):
+    def __init__(self, devices: tuple[int, int], emulate: str | None, **settings: Any) -> None:
+        """`devices` are the producer's and the consumer's. `emulate` is a CANN release."""
+        super().__init__("datadist (emulated)" if emulate else "datadist", transport="datadist", **settings)
+        self._devices = devices
+        self._emulate = emulate
+        self._device: npu.Device
+
+    def prepare(self, *, producing: bool) -> None:
+        if self._emulate:
+            from ascend_kv import emulator
+
+            emulator.install(self._emulate)
+        library.load()
+        self._device = npu.Device(self._devices[0 if producing else 1])
+        self._device.select()
+
+    def allocate(self, blocks: int, words: int) -> torch.Tensor:
+        return npu.aligned_empty(self._device, blocks * words * 4).view(torch.int32).view(blocks, words)
+
+    def settle(self) -> None:
+        self._device.fence()()

@@ -38,6 +38,12 @@ PATTERNS = {
 }
 
 
+def segments(size: int) -> Workload:
+    """128 MiB in runs of exactly `size` bytes, as the vendor measures its links."""
+    pulled = 128 * MIB // size
+    return Workload(f"{size // KIB} KiB segments", (size,), blocks=2 * pulled, pulled=pulled, apart=True)
+
+
 class Geometry(Config):
     """The fields of a model's config.json that size its KV cache."""
 
@@ -86,7 +92,9 @@ def find(name: str, tokens: int, tp: int | None = None) -> Workload:
         return config.parse(Geometry, fields).workload(name.lower(), tokens, tp or usual_tp)
     path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
     if not path.is_file():
-        raise ConfigError(f"{name!r} is not one of {', '.join([*PATTERNS, *MODELS])}, nor a model's config.json")
+        raise ConfigError(
+            f"{name!r} is not one of {', '.join([*PATTERNS, *MODELS])}, nor a model's config.json"
+        )
     try:
         return config.parse(Geometry, _text_model(path)).workload(name, tokens, tp or 1)
     except (OSError, ValueError) as error:
