@@ -1,0 +1,27 @@
+import os
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+
+from ascend_kv.child import Child
+
+os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ.pop("ASCEND_KV_SECRET", None)
+
+
+@pytest.fixture
+def spawn():
+    """Builds `factory(*args, **kwargs)` in a child process that ends with the test."""
+    children = []
+
+    def start(factory, *args, env=None, **kwargs):
+        children.append(stack.enter_context(Child(partial(factory, *args, **kwargs), env=env, timeout_s=120)))
+        children[-1].finish()
+        return children[-1]
+
+    with ExitStack() as stack:
+        yield start
+        for child in children:
+            child.kill()

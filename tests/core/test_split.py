@@ -1,0 +1,157 @@
+"""A book and its stores in separate processes, as in vLLM."""
+
+import json
+
+import pytest
+import torch
+
+from ascend_kv import Node, empty
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.core.book import Book
+from ascend_kv.core.claims import Claims
+from ascend_kv.core.follower import Follower
+from ascend_kv.core.store import Source, Store
+from ascend_kv.core.ticket import Ticket
+from ascend_kv.errors import BlockError, DeadlineError, LeaseError, TicketError
+from ascend_kv.memory import Memory
+from ascend_kv.plan import as_blocks, axis_slice, whole_blocks
+from ascend_kv.settings import Settings
+from tests.support import eventually
+
+GROUPS = [0, 0, 1]
+LEASED = [[7, 2, 9, 4], [11]]
+
+
+def stamped(rank):
+    """Three caches of [block, token, head, dim], in which no element repeats, on any rank."""
+    return (torch.arange(3 * 12 * 8 * 4 * 16, dtype=torch.int32) + rank * 10**6 + 1).view(3, 12, 8, 4, 16)
+
+
+def as_groups(lists):
+    return [as_blocks(blocks) for blocks in lists]
+
+
+class Scheduler:
+    def __init__(self, **settings):
+        self.book = Book(Endpoint(Settings(**settings)), stores=2)
+
+    def offer(self, **terms):
+        self.lease = self.book.offer(as_groups(LEASED), first_term_s=60, **terms)
+        return self.lease.ticket
+
+    def wait(self, timeout):
+        return self.lease.wait(timeout)
+
+
+class Worker:
+    def __init__(self, rank, settings, allocate):
+        endpoint = Endpoint(Settings(**settings))
+        caches = allocate(stamped(rank).shape, dtype=torch.int32).copy_(stamped(rank))
+        self.follower = Follower(endpoint, Store(endpoint, Memory.of_caches(list(caches), GROUPS)), rank)
+        self.endings = []
+
+    def serve(self, ticket):
+        self.follower.serve(Ticket.parse(ticket, b""), as_groups(LEASED), lambda: self.endings.append(ticket))
+
+    def ended(self):
+        return self.endings
+
+
+class Reader:
+    def __init__(self, heads, settings):
+        endpoint = Endpoint(Settings(**settings))
+        self.caches = torch.zeros(3, 6, 8, heads, 16, dtype=torch.int32)
+        self.store = Store(endpoint, Memory.of_caches(list(self.caches), GROUPS))
+        self.claims = Claims(endpoint)
+
+    def claim(self, ticket, binding=b""):
+        self.hold = self.claims.claim(Ticket.parse(ticket, b""), binding).result()
+        return [blocks.tolist() for blocks in self.hold.grant.groups]
+
+    def read(self, rank, src, dst, **heads):
+        source = Source.of(self.hold.grant, rank)
+        sides = source.card.layout, self.store.caches.layout, as_groups(src), as_groups(dst)
+        self.store.read(source, axis_slice(*sides, axis=1, **heads) if heads else whole_blocks(*sides))
+        self.claims.confirm(self.hold.grant.ticket).result()
+        return self.caches.numpy()
+
+    def release(self):
+        self.claims.release(self.hold).result()
+
+
+@pytest.fixture(
+    params=[
+        ({"transport": "local"}, torch.empty),
+        ({"transport": "local"}, empty),
+        ({"transport": "tcp"}, torch.empty),
+        ({"transport": "tcp", "route": "packed"}, torch.empty),
+    ],
+    ids=["local", "mapped", "tcp", "packed"],
+)
+def fleet(request, spawn):
+    settings, allocate = request.param
+    workers = [spawn(Worker, rank, settings, allocate) for rank in range(2)]
+    return spawn(Scheduler, lease_s=1), workers, lambda heads, **more: spawn(Reader, heads, settings | more)
+
+
+def offer_on_all(scheduler, workers, **terms):
+    ticket = scheduler.offer(**terms)
+    for worker in workers:
+        worker.serve(ticket)
+    return ticket
+
+
+def test_two_stores_serve_parts_of_one_lease_to_two_readers(fleet):
+    scheduler, workers, start_reader = fleet
+    whole, sliced = start_reader(4), start_reader(3)
+    ticket = offer_on_all(scheduler, workers)
+    assert whole.claim(ticket) == sliced.claim(ticket) == LEASED
+
+    expected = torch.zeros(3, 6, 8, 4, 16, dtype=torch.int32)
+    expected[:2, [5, 0]], expected[2, 3] = stamped(1)[:2, [9, 4]], stamped(1)[2, 11]
+    assert (whole.read(1, [LEASED[0][2:], LEASED[1]], [[5, 0], [3]]) == expected.numpy()).all()
+    whole.release()
+    assert not scheduler.wait(2.5)  # well over a term: the other reader keeps renewing
+
+    joined = torch.cat([stamped(0)[..., 3:, :], stamped(1)[..., :2, :]], dim=3)
+    expected = torch.zeros(3, 6, 8, 3, 16, dtype=torch.int32)
+    expected[:2, :4], expected[2, 5] = joined[:2, LEASED[0]], joined[2, 11]
+    sliced.read(0, LEASED, [range(4), [5]], count=1, src_start=3)
+    assert (sliced.read(1, LEASED, [range(4), [5]], count=2, dst_start=1) == expected.numpy()).all()
+    with pytest.raises(BlockError, match="block 7 of group 1 is not in the lease"):
+        sliced.read(0, [[7], [7]], [[0], [0]], count=1)
+    sliced.release()
+    assert scheduler.wait(5)
+    assert eventually(lambda: [worker.ended() for worker in workers] == [[ticket]] * 2)
+
+
+def test_a_claim_waits_until_every_store_is_ready(fleet):
+    scheduler, workers, start_reader = fleet
+    ticket = offer_on_all(scheduler, workers[:1])
+    with pytest.raises(DeadlineError, match=r"pending on stores \[1\]"):
+        start_reader(4, timeout_s=1).claim(ticket)
+    reader = start_reader(4)
+    reader.begin("claim", ticket)
+    workers[1].serve(ticket)
+    assert reader.finish() == LEASED
+
+
+def test_a_dead_holder_lapses_and_a_late_store_hears_of_it(fleet):
+    scheduler, workers, start_reader = fleet
+    reader, ticket = start_reader(4), offer_on_all(scheduler, workers, binding=b"prompt")
+    with pytest.raises(TicketError, match="bound to other content"):
+        reader.claim(ticket, b"another prompt")
+    reader.claim(ticket, b"prompt")
+    reader.kill()
+    assert scheduler.wait(10)
+    with pytest.raises(LeaseError, match="expired"):
+        start_reader(4).claim(ticket, b"prompt")
+    assert eventually(lambda: workers[0].ended() == [ticket])
+    workers[0].serve(ticket)
+    assert eventually(lambda: workers[0].ended() == [ticket] * 2)
+
+
+def test_a_ticket_does_not_grow_with_its_blocks():
+    with Node([torch.zeros(10_000, 4)]) as node:
+        one, many = (json.dumps(node.offer(range(count)).ticket) for count in (1, 10_000))
+    assert len(many) == len(one) < 200

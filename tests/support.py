@@ -1,0 +1,56 @@
+"""Small tools for tests that run real processes."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, timeout_s=15):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return result
+
+
+@contextmanager
+def frozen(child):
+    os.kill(child.pid, signal.SIGSTOP)
+    assert eventually(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        os.kill(child.pid, signal.SIGCONT)
+
+
+def resources(pid):
+    """A process's threads, descriptors and mappings of our shared memory."""
+    process = psutil.Process(pid)
+    mappings = Path(f"/proc/{pid}/maps").read_text().count("memfd:ascend_kv")
+    return process.num_threads(), process.num_fds(), mappings
+
+
+class Hosted:
+    """The base of objects that tests build in a child."""
+
+    def run(self, function, *args):
+        return function(self, *args)
+
+    def emulator(self, control, *args, **kwargs):
+        from ascend_kv import emulator
+
+        return getattr(emulator, control)(*args, **kwargs)
+
+    def take_out_synchronisation(self):
+        from ascend_kv import npu
+
+        npu.Device.fence = lambda device: lambda: None
