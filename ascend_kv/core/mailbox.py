@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -79,11 +79,12 @@ class Mailbox:
         self._page_bytes = max(1 << (size // _MAX_PAGES).bit_length(), _MIN_PAGE_BYTES)
         self._free = np.ones(-(-size // self._page_bytes), dtype=bool)
         size = len(self._free) * self._page_bytes
-        arena = device.empty(size) if device else memory.empty(size, torch.int8)
+        arena = npu.aligned_empty(device, size) if device else memory.empty(size, torch.int8)
         self._changed = threading.Condition()
         self._queue: dict[_Entry, None] = {}  # in order of sending
         self._keyed: dict[str, _Entry] = {}
         self._lost = 0
+        self._in_doubt: dict[Address, Waiting] = {}  # in order, and perhaps taken by a pull that then failed
         self._closed = False
         self._station = Station(settings, Memory([arena.view(-1, self._page_bytes)], device), also_at)
         self.endpoint = self._station.endpoint
@@ -137,7 +138,10 @@ class Mailbox:
                     if accept:
                         accept(waiting.parcel)
                     # The entry has just expired or gone to another reader; the next peek tells which.
-                    with suppress(LeaseError):
+                    with (
+                        self._noticing_a_gap(sender, waiting) if key is None else nullcontext(),
+                        suppress(LeaseError),
+                    ):
                         return self._fetch(waiting)
             except (PeerError, DeadlineError, futures.TimeoutError) as error:
                 cause = str(error) or "the peer did not answer"
@@ -186,6 +190,8 @@ class Mailbox:
 
     def _remove(self, entry: _Entry, ending: Ending) -> None:
         with self._changed:
+            if entry not in self._queue and self._keyed.get(entry.key or "") is not entry:
+                return  # an interrupted put and its lease both remove it
             self._free[entry.pages] = True
             if entry.key is None:
                 del self._queue[entry]
@@ -210,6 +216,17 @@ class Mailbox:
         if entry and entry.waiting and self._station.book.is_unheld(entry.waiting.ticket["id"]):
             return entry.waiting
         return NotYet(request.key, None)
+
+    @contextmanager
+    def _noticing_a_gap(self, sender: Address, waiting: Waiting) -> Iterator[None]:
+        """A release whose answer never came may still have removed its entry from the sender's queue."""
+        if self._in_doubt.pop(sender, waiting) != waiting:
+            raise LeaseError(f"a tensor from {sender} was lost when its pull failed; later ones follow")
+        try:
+            yield
+        except (PeerError, DeadlineError):
+            self._in_doubt[sender] = waiting
+            raise
 
     def _fetch(self, waiting: Waiting) -> torch.Tensor | None:
         parcel = waiting.parcel

@@ -1,13 +1,11 @@
 """A book and a store in one process, with the threads that pull. Node and Mailbox are built on it."""
 
-import atexit
-import os
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 
 from ascend_kv import npu
+from ascend_kv.closing import Closer
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.lanes import Lanes
 from ascend_kv.core.book import Book, Lease
@@ -37,14 +35,11 @@ class Station:
         self.book = Book(self.endpoint)
         self._claims = Claims(self.endpoint)
         self._pulls = Lanes("ascend_kv-pull", _PULLS_PER_PEER)
-        self._closing = threading.RLock()
-        self._closed = False
-        self._pid = os.getpid()
-        atexit.register(self.close)
+        self.close = Closer(self._close)
 
     @property
     def store(self) -> Store:
-        if self._closed:
+        if self.close.was_called:
             raise ClosedError("this side has been closed")
         return self._store
 
@@ -83,18 +78,10 @@ class Station:
         pull.add_done_callback(abandon_if_cancelled)
         return pull
 
-    def close(self) -> None:
-        # A forked child has none of the threads, and the sockets are still its parent's.
-        if os.getpid() != self._pid:
-            return
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-            atexit.unregister(self.close)
-            self.book.close()
-            self._store.interrupt()
-            self.endpoint.close()
+    def _close(self) -> None:
+        self.book.close()
+        self._store.interrupt()
+        self.endpoint.close()
         self._pulls.close()
         self._store.close()
 

@@ -7,6 +7,7 @@ from typing import Any, overload
 import torch
 
 from ascend_kv import net
+from ascend_kv.closing import Closer
 from ascend_kv.errors import ClosedError, ConfigError
 from ascend_kv.net import Address
 from ascend_kv.pipe import config as pipe_config
@@ -49,20 +50,20 @@ class AscendPipe(KVPipeBase):
         settings = settings.model_copy(update={"host": hosts[0], "port": port})
 
         with ExitStack() as parts:
-            self._open: Carrier | None
+            self._carrier: Carrier
             if not config.uses_pool:
-                self._open = MailboxCarrier(config, settings, local_rank, hosts)
+                self._carrier = MailboxCarrier(config, settings, local_rank, hosts)
             elif config.listens:
-                self._open = PoolProducer(config, settings, rank, local_rank, hosts)
+                self._carrier = PoolProducer(config, settings, rank, local_rank, hosts)
             else:
-                self._open = PoolConsumer(config, settings, rank, local_rank)
-            parts.callback(self._open.close)
+                self._carrier = PoolConsumer(config, settings, rank, local_rank)
+            parts.callback(self._carrier.close)
             if config.proxy_ip and config.proxy_port and config.http_port and port_offset == 0:
                 proxy = Address(config.proxy_ip.strip("[]"), config.proxy_port)
                 http, control = Address(hostname, config.http_port), Address(hostname, port)
                 parts.callback(Heartbeat(proxy, "P" if config.listens else "D", http, control).close)
-            self._parts = parts.pop_all()
-        self.cluster_id: int = self._open.cluster_id
+            self._close = Closer(parts.pop_all().close)
+        self.cluster_id: int = self._carrier.cluster_id
 
     @overload
     def send_tensor(self, tensor: torch.Tensor | None) -> None: ...
@@ -101,8 +102,7 @@ class AscendPipe(KVPipeBase):
         return self.carrier.identify(instance._replace(port=instance.port + self._port_offset))
 
     def close(self) -> None:
-        self._open = None
-        self._parts.close()
+        self._close()
 
     def __enter__(self) -> "AscendPipe":
         return self
@@ -112,9 +112,9 @@ class AscendPipe(KVPipeBase):
 
     @property
     def carrier(self) -> Carrier:
-        if (carrier := self._open) is None:
+        if self._close.was_called:
             raise ClosedError("the pipe has been closed")
-        return carrier
+        return self._carrier
 
 
 SimplePipe = AscendPipe

@@ -12,7 +12,7 @@ from ascend_kv.errors import (
     LayoutError,
     LeaseError,
 )
-from tests.pipe.pipes import MAILBOXES, POOLS, Site, desc, fingerprint, key, over, samples
+from tests.pipe.pipes import MAILBOXES, POOLS, TCP, Site, desc, fingerprint, key, over, samples
 from tests.support import eventually, free_port, resources
 
 MIB_OF_FLOATS = (1, 1 << 18)
@@ -161,8 +161,29 @@ def test_a_lookup_needs_the_same_request_and_tokens(site):
     assert consumer.drop_select([5, 6], "aca") == [None] * 3
 
 
-@over([MAILBOXES[1], POOLS[-1]])
+@over([TCP, POOLS[-1]])
 def test_an_id_that_names_no_producer_means_the_default_one(site):
     request = f"___prefill_addr_127.0.0.1:{free_port()}___decode_addr_127.0.0.1:1_{'ab' * 16}"
     site.producer().insert([1], 4, request)
     assert site.consumer().drop_select([1], request) == [4, 5, 6]
+
+
+def _lose_the_next_confirmation(host):
+    claims = host.pipe.carrier._mailbox._station._claims
+
+    def release_unheard(hold):
+        del claims.release
+        claims.release(hold).result()
+        raise DeadlineError("the answer was lost")
+
+    claims.release = release_unheard
+
+
+@over([TCP])
+def test_a_tensor_whose_confirmation_was_lost_is_not_skipped_silently(site):
+    producer, consumer = site.producer(), site.consumer()
+    producer.send(1, 2)
+    consumer.run(_lose_the_next_confirmation)
+    with pytest.raises(LeaseError, match="was lost"):
+        consumer.receive()
+    assert consumer.receive() == [2]

@@ -1,0 +1,26 @@
+"""Closing things exactly once."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+
+
+class Closer:
+    """Calls `close` the first time that it is called itself, or else when the interpreter exits."""
+
+    def __init__(self, close: Callable[[], object]) -> None:
+        self._close = close
+        self._pid = os.getpid()
+        self._first = threading.Lock()
+        atexit.register(self)
+
+    @property
+    def was_called(self) -> bool:
+        return self._first.locked()
+
+    def __call__(self) -> None:
+        # A forked child has none of the threads, and the sockets are still its parent's.
+        if os.getpid() == self._pid and self._first.acquire(blocking=False):
+            atexit.unregister(self)
+            self._close()
