@@ -16,7 +16,7 @@ def spawn():
     """Builds `factory(*args, **kwargs)` in a child process that ends with the test."""
     children = []
 
-    def start(factory, *args, env=None, **kwargs):
+    def start(factory, /, *args, env=None, **kwargs):
         children.append(stack.enter_context(Child(partial(factory, *args, **kwargs), env=env, timeout_s=120)))
         children[-1].finish()
         return children[-1]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pytest
@@ -9,11 +10,31 @@ import torch
 
 from ascend_kv import emulator
 
-from .processes import ChildError
-
 PORT = 26000
 BLOCKS, BLOCK_BYTES = 8, 3000  # not whole pages, so that blocks share them
 OK, ALREADY = "LLM_SUCCESS", "LLM_ALREADY_LINK"
+
+
+class ChildError(Exception):
+    """An exception in the child. The message starts with its status, or else its class."""
+
+
+class Reporting:
+    """Wraps a child's object, because the stand-ins' exceptions do not exist in the test's process."""
+
+    def __init__(self, factory: Callable[..., object], *args: object, **kwargs: object) -> None:
+        self._subject = _reported(factory, *args, **kwargs)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(_reported, getattr(self._subject, method))
+
+
+def _reported(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except BaseException as error:  # pytest's failures are not Exceptions
+        kind = error.status_code.name if hasattr(error, "status_code") else type(error).__name__
+        raise ChildError(f"{kind}: {error}") from error
 
 
 def fails(kind: str, text: str = "") -> Any:

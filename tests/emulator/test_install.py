@@ -221,6 +221,6 @@ def test_transformers_generates_the_same_whether_imported_before_or_after(spawn)
     children = [spawn(Caller) for _ in range(2)]
     for child, install_first in zip(children, (True, False), strict=True):
         child.begin("run", generate, install_first)
-    after, before = (child.result() for child in children)
+    after, before = (child.finish() for child in children)
     assert after == before
     assert len(after[0]) == 7

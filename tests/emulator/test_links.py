@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from ascend_kv import emulator
+from tests.support import frozen
 
 from .peers import ALREADY, OK, BlockPeer, fails
 
@@ -109,10 +110,8 @@ def test_a_frozen_peer_times_out_and_leaves_the_link_dead(start, mode):
     owner, reader = start(1, mode), start(2, mode, timeout_ms=700)
     assert reader.link(1) == OK
     reader.pull(1, [4], [0])
-    owner.freeze()
-    with fails("TIMEOUT"):
+    with frozen(owner), fails("TIMEOUT"):
         reader.pull(1, [5], [0])
-    owner.thaw()
     with fails("TIMEOUT", "dead"):
         reader.pull(1, [5], [0])
     assert reader.values()[0] not in (4, 5)
@@ -123,9 +122,8 @@ def test_a_frozen_peer_times_out_and_leaves_the_link_dead(start, mode):
 
 def test_an_abandoned_link_request_leaves_no_link(start):
     owner, impatient, patient = start(1), start(2), start(3)
-    owner.freeze()
-    assert impatient.link(1, timeout=50) == LINK_FAILED
-    owner.thaw()
+    with frozen(owner):
+        assert impatient.link(1, timeout=50) == LINK_FAILED
     assert patient.link(1) == OK
     assert (owner.counters().live_links, impatient.counters().live_links) == (1, 0)
 

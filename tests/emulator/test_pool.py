@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ascend_kv import emulator
+from tests.support import frozen
 
 from .peers import ALREADY, OK, PoolPeer, fails, fatal
 
@@ -105,10 +106,8 @@ def test_a_prompt_knows_decoders_by_device_ip(linked, spawn):
 def test_a_frozen_prompt_times_out_and_keeps_its_key(linked):
     prompt, decoder = linked(timeout_ms=700)
     prompt.publish(7, ROW)
-    prompt.freeze()
-    with fails("WAIT_PROCESS_TIMEOUT"):
+    with frozen(prompt), fails("WAIT_PROCESS_TIMEOUT"):
         decoder.fetch(1, 7, 4)
-    prompt.thaw()
     assert (decoder.unlink(1, force=True), decoder.link(1)) == (OK, OK)
     assert decoder.fetch(1, 7, 4) == ROW
     prompt.kill()

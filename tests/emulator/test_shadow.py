@@ -138,4 +138,4 @@ def test_refreshes_do_not_disturb_readers_of_neighbouring_blocks(pair):
     for _ in range(50):
         reader.pull(1, [2, 4], [0, 1])
         assert reader.values()[:2] == [2, 4]
-    owner.result()
+    owner.finish()
