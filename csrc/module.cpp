@@ -132,9 +132,10 @@ void bind_memory(py::module_& module) {
       });
 
   module.def("streaming_kernel", &streaming_kernel);
-  module.def("measure", [](const std::vector<py::tuple>& copies, const RegionTable& from, const RegionTable& to) {
-    return measure(to_plan(copies), from.regions, to.regions);
-  });
+  module.def("measure",
+             [](const std::vector<py::tuple>& copies, const RegionTable& from, const RegionTable& to) {
+               return measure(to_plan(copies), from.regions, to.regions);
+             });
   module.def("copy", [](const std::vector<py::tuple>& copies, const RegionTable& from, const RegionTable& to,
                         unsigned threads) {
     const Plan plan = to_plan(copies);
