@@ -5,11 +5,11 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <sched.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <cstring>
+#include <thread>
 
 namespace ascend_kv {
 namespace {
@@ -18,22 +18,28 @@ constexpr size_t kBatchSpans = 1024;  // IOV_MAX
 constexpr uint64_t kBatchBytes = 1 << 20;
 // Pinning pages costs more than copying them for spans smaller than this.
 constexpr uint64_t kSpliceFrom = 16 << 10;
-// A long queue is sent from the handler of each acknowledgement, which on one host takes the reader's
-// core. A short one keeps that work on the sending thread. It does not limit the bytes in flight.
-constexpr int kUnsentBytes = 128 << 10;
-// Waking a reader costs more than the usual gap between two packets of a stream.
-constexpr std::chrono::microseconds kSpin{100};
+// A queue of several packets is sent from timers and acknowledgements, which on one host take the
+// reader's core. A shorter one keeps that work on the sending thread. It does not limit the bytes in flight.
+constexpr int kUnsentBytes = 16 << 10;
+// Longer than the usual gap between two packets of a stream. Sleeping through each gap is slow, and on
+// one host the kernel tends to wake a thread on the core that its peer is using.
+constexpr std::chrono::microseconds kSpin{300};
 
 template <class Value>
-void set_option(const Fd& fd, int level, int name, Value value) {
-  setsockopt(fd.get(), level, name, &value, sizeof value);
+void set_option(int fd, int level, int name, Value value) {
+  setsockopt(fd, level, name, &value, sizeof value);
 }
 
-// Repeats a system call until it moves some bytes, and returns how many.
+bool is_ready(int fd, short event, int within_ms) {
+  pollfd watched{fd, event, 0};
+  return poll(&watched, 1, within_ms) > 0;
+}
+
+// Repeats a system call until it moves some bytes, and returns how many. It can go on after `event`.
 template <class Call>
-uint64_t move_some(Patience& patience, const Call& call) {
+uint64_t move_some(int fd, short event, Patience& patience, const Call& call) {
   patience.require_wanted();
-  for (;;) {
+  for (const auto spin_until = Clock::now() + kSpin;;) {
     const ssize_t moved = call();
     if (moved > 0) {
       patience.progressed();
@@ -41,7 +47,14 @@ uint64_t move_some(Patience& patience, const Call& call) {
     }
     if (moved == 0) throw Error(Fault::Peer, "the peer closed the connection");
     if (errno != EAGAIN && errno != EINTR) throw_errno(Fault::Peer, "the connection to the peer broke");
-    patience.waited();
+    // splice() can leave a part of a packet corked, which would count as unsent until the reader's
+    // delayed acknowledgement, 40 ms later. Setting this option again sends it now.
+    if (event == POLLOUT) set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    // Polling takes no lock, whereas repeating the call would hold up the packets that it waits for.
+    while (!is_ready(fd, event, Clock::now() < spin_until ? 0 : kNapMs)) {
+      patience.waited();
+      std::this_thread::yield();
+    }
   }
 }
 
@@ -50,14 +63,6 @@ msghdr message_of(Batch& batch) {
   message.msg_iov = batch.spans();
   message.msg_iovlen = batch.count();
   return message;
-}
-
-ssize_t receive_soon(int fd, msghdr& message) {
-  for (const auto spin_until = Clock::now() + kSpin; Clock::now() < spin_until; sched_yield()) {
-    const ssize_t received = recvmsg(fd, &message, MSG_DONTWAIT);
-    if (received >= 0 || errno != EAGAIN) return received;
-  }
-  return recvmsg(fd, &message, 0);
 }
 
 // One byte of data, with room for one descriptor beside it.
@@ -130,15 +135,14 @@ Socket::Socket(Fd fd) : fd_(std::move(fd)) {
   socklen_t size = sizeof domain;
   getsockopt(fd_.get(), SOL_SOCKET, SO_DOMAIN, &domain, &size);
   local_ = domain == AF_UNIX;
-  set_option(fd_, SOL_SOCKET, SO_RCVTIMEO, timeval{0, kNapMs * 1000});
-  set_option(fd_, SOL_SOCKET, SO_SNDTIMEO, timeval{0, kNapMs * 1000});
+  fcntl(fd_.get(), F_SETFL, O_NONBLOCK);
   if (local_) return;
-  set_option(fd_, IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(fd_, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
+  set_option(fd_.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(fd_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
   // A host that lost power sends no reset; without probes its connections would be kept for ever.
-  set_option(fd_, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd_, IPPROTO_TCP, TCP_KEEPIDLE, 30);
-  set_option(fd_, IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  set_option(fd_.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd_.get(), IPPROTO_TCP, TCP_KEEPIDLE, 30);
+  set_option(fd_.get(), IPPROTO_TCP, TCP_KEEPINTVL, 5);
 }
 
 Socket Socket::connect(const std::string& host, uint16_t port, Patience& patience) {
@@ -146,21 +150,21 @@ Socket Socket::connect(const std::string& host, uint16_t port, Patience& patienc
   Fd fd(::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!fd) throw_errno(Fault::Capacity, "cannot open a socket");
   Socket socket(std::move(fd));
-  // The send timeout cuts each attempt short; calling again goes on waiting for the same one.
+  // Calling again reports how the same attempt is going.
   while (::connect(socket.fd(), reinterpret_cast<const sockaddr*>(&address.storage), address.size) < 0) {
     if (errno == EISCONN) break;
     if (errno != EINPROGRESS && errno != EALREADY && errno != EAGAIN && errno != EINTR) {
       throw_errno(Fault::Peer, "cannot connect to the peer");
     }
+    // A Unix socket whose listener's backlog is full has nothing to poll for.
+    if (errno == EAGAIN) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    is_ready(socket.fd(), POLLOUT, kNapMs);
     patience.waited();
   }
   return socket;
 }
 
-bool Socket::readable(int within_ms) const {
-  pollfd watched{fd(), POLLIN, 0};
-  return poll(&watched, 1, within_ms) > 0;
-}
+bool Socket::readable(int within_ms) const { return is_ready(fd(), POLLIN, within_ms); }
 
 void Socket::shut_down() const { shutdown(fd(), SHUT_RDWR); }
 
@@ -194,12 +198,12 @@ void Socket::send_file(const Fd& file, Patience& patience) {
   rights->cmsg_len = CMSG_LEN(sizeof(int));
   const int number = file.get();
   std::memcpy(CMSG_DATA(rights), &number, sizeof number);
-  move_some(patience, [&] { return sendmsg(fd(), &message.header, MSG_NOSIGNAL); });
+  move_some(fd(), POLLOUT, patience, [&] { return sendmsg(fd(), &message.header, MSG_NOSIGNAL); });
 }
 
 Fd Socket::receive_file(Patience& patience) {
   FileMessage message;
-  move_some(patience, [&] { return recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC); });
+  move_some(fd(), POLLIN, patience, [&] { return recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC); });
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (!rights || rights->cmsg_type != SCM_RIGHTS || rights->cmsg_len != CMSG_LEN(sizeof(int))) {
     throw Error(Fault::Capacity, "the peer's shared memory did not arrive; is `ulimit -n` too low?");
@@ -212,14 +216,14 @@ Fd Socket::receive_file(Patience& patience) {
 void Socket::send_all(Batch& batch, Patience& patience) {
   while (batch.count()) {
     const msghdr message = message_of(batch);
-    batch.consume(move_some(patience, [&] { return sendmsg(fd(), &message, MSG_NOSIGNAL); }));
+    batch.consume(move_some(fd(), POLLOUT, patience, [&] { return sendmsg(fd(), &message, MSG_NOSIGNAL); }));
   }
 }
 
 void Socket::receive_all(Batch& batch, Patience& patience) {
   while (batch.count()) {
     msghdr message = message_of(batch);
-    batch.consume(move_some(patience, [&] { return receive_soon(fd(), message); }));
+    batch.consume(move_some(fd(), POLLIN, patience, [&] { return recvmsg(fd(), &message, 0); }));
   }
 }
 
@@ -237,7 +241,8 @@ void Socket::splice_while_possible(Batch& batch, Patience& patience) {
     if (lent <= 0) return;
     batch.consume(static_cast<uint64_t>(lent));
     for (auto left = static_cast<uint64_t>(lent); left;) {
-      left -= move_some(patience, [&] { return splice(pipe_out_.get(), nullptr, fd(), nullptr, left, 0); });
+      left -= move_some(fd(), POLLOUT, patience,
+                        [&] { return splice(pipe_out_.get(), nullptr, fd(), nullptr, left, 0); });
     }
   }
 }

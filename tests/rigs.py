@@ -40,6 +40,7 @@ _RIGS = [
     MAPPED,
     TCP,
     Rig("local-threads", {"transport": "local", "threads": 6}),
+    Rig("tcp-threads", {"transport": "tcp", "threads": 6}),
     Rig("local-packed", {"transport": "local", **_PACKED}),
     Rig("tcp-packed", {"transport": "tcp", **_PACKED}),
     Rig("tcp-staged", {"transport": "tcp", "staging_bytes": 4 * MIB}, "npu", "9.1"),

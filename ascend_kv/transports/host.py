@@ -105,7 +105,10 @@ class HostTransport:
         contact = wire.decode(card.contacts[name], _Contact)
         host = _socket_name(card.boot) if name == "local" else net.resolve(card.address.host)
         remote = native_regions((*card.layout, card.arena))
-        native = _native.Link(host, contact.port, remote, self._settings.threads, self._settings.timeout_s)
+        threads = self._settings.threads
+        if name == "tcp" and net.is_ours(host):
+            threads = max(threads // 2, 1)  # each connection keeps a core busy at both ends
+        native = _native.Link(host, contact.port, remote, threads, self._settings.timeout_s)
         log.info("reading from %s over %s", card.address, name)
         return HostLink(name, native, contact.serves_caches)
 

@@ -1,7 +1,6 @@
 """What does not depend on the transport, or belongs to local and tcp alone."""
 
 import ctypes
-import fcntl
 import gc
 import logging
 import mmap
@@ -200,7 +199,8 @@ def test_shared_caches_are_sealed_against_their_readers():
         for link in links
         if "memfd:ascend_kv" in str(link.readlink()) and link.stat().st_size == 4096
     )
-    assert fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    with pytest.raises(PermissionError):
+        os.ftruncate(fd, 0)
     with pytest.raises(PermissionError):
         mmap.mmap(fd, 4096)
     tensor[0] = 7
