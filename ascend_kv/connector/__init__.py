@@ -1,0 +1,28 @@
+"""The vLLM connector. docs/vllm.md is its manual.
+
+    connector            vLLM's hooks, passed on to the three parts below
+    producer, consumer   in the scheduler: offer finished prefills; claim tickets and order loads
+    worker               in each worker: serve leases, and carry out loads
+    params               what travels in `kv_transfer_params`
+    caches               what the bytes of each cache tensor mean
+    shards, tables       which rank holds which heads, and which block pairs with which
+    route                those three, combined into plans
+    versions             every difference between vLLM versions
+
+Only `connector`, `metrics` and `versions` import vLLM.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ascend_kv.connector.connector import AscendKVConnector
+
+__all__ = ["AscendKVConnector"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ascend_kv.connector.connector import AscendKVConnector
+
+    return AscendKVConnector

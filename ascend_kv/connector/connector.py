@@ -1,0 +1,225 @@
+"""AscendKVConnector: vLLM's hooks, each passed on to the part that it concerns."""
+
+from ascend_kv.connector import versions  # isort: skip (first, because it refuses a vLLM that lacks the rest)
+
+import atexit
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorWorkerMetadata,
+    SupportsHMA,
+)
+
+from ascend_kv.connector import config, metrics, tables
+from ascend_kv.connector.consumer import Consumer
+from ascend_kv.connector.journal import Entries, Journal
+from ascend_kv.connector.orders import Load, Report, Serve
+from ascend_kv.connector.producer import Producer
+from ascend_kv.connector.worker import Worker
+
+Finished = tuple[bool, dict[str, Any] | None]
+"""Whether the blocks stay held, and the `kv_transfer_params` of the answer."""
+
+
+@dataclass
+class Orders(KVConnectorMetadata):  # type: ignore[misc]
+    serves: list[Serve]
+    loads: list[Load]
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    reports: list[Report]
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.reports + other.reports)
+
+
+class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    """vLLM makes one in the scheduler and one in each worker."""
+
+    _cache_hit_source = versions.peer_hit_source()
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_through_vllm()
+        transfer = vllm_config.kv_transfer_config
+        self._settings = config.read(transfer, vllm_config.parallel_config.data_parallel_index)
+        self._engine = engine = versions.describe_engine(vllm_config, kv_cache_config)
+        self._fails_by_block = not versions.FAILS_BY_REQUEST and len(engine.groups) == 1
+        self._journal = Journal()
+        self._producer: Producer | None = None
+        self._consumer: Consumer | None = None
+        self._worker: Worker | None = None
+        self._obeyed: Orders | None = None
+        self._reports: list[Report] = []
+        self._bad_blocks: set[int] = set()
+        if role == KVConnectorRole.SCHEDULER and transfer.is_kv_producer:
+            self._producer = Producer(self._settings, engine, self._journal)
+        if role == KVConnectorRole.SCHEDULER and transfer.is_kv_consumer:
+            expects_tickets = not transfer.is_kv_producer
+            self._consumer = Consumer(self._settings, engine, self._journal, expects_tickets=expects_tickets)
+        self._pid = os.getpid()
+        atexit.register(self.shutdown)
+
+    def shutdown(self) -> None:
+        # A forked child has none of the threads, and the sockets are still its parent's.
+        if os.getpid() != self._pid:
+            return
+        atexit.unregister(self.shutdown)
+        parts = self._producer, self._consumer, self._worker
+        self._producer = self._consumer = self._worker = None
+        for part in filter(None, parts):
+            part.close()
+
+    # In the scheduler
+
+    def on_new_request(self, request: Any) -> None:
+        computes_all = versions.skips_external_kv(request)
+        if self._producer and not computes_all and self._producer.cut_prompt(request):
+            versions.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
+        if self._consumer:
+            self._consumer.admit(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        if not self._consumer:
+            return 0, False
+        wanted = 0 if versions.skips_external_kv(request) else request.num_prompt_tokens - 1
+        count = self._consumer.loadable(request.request_id, num_computed_tokens, wanted)
+        return count, bool(count)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(index for index, group in enumerate(self._engine.groups) if group.keeps != "nothing")
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if self._consumer:
+            self._consumer.allocated(request, blocks.blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return Orders(
+            self._producer.take_orders() if self._producer else [],
+            self._consumer.take_orders() if self._consumer else [],
+        )
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        heard, finished = connector_output.kv_connector_worker_meta, connector_output.finished_recving
+        if self._consumer and (heard or finished):
+            for request in self._consumer.hear(heard.reports if heard else (), finished or ()):
+                if not (versions.FAILS_BY_REQUEST or self._fails_by_block):
+                    versions.recompute(request)
+
+    def request_finished(self, request: Any, block_ids: Sequence[int]) -> Finished:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(self, request: Any, block_ids: Sequence[Sequence[int]]) -> Finished:
+        if self._consumer:
+            self._consumer.finish(request.request_id)
+        if not self._producer:
+            return False, None
+        held, handover = self._producer.finish(request, block_ids)
+        return held, handover.as_params(request, self._kv_transfer_config.engine_id) if handover else None
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        """Workers introduce themselves with each lease. The default would refuse pipeline stages."""
+
+    # In each worker
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        if self._worker:
+            self._worker.close()
+        rank = get_pp_group().rank_in_group * self._engine.tensor_parallel + get_tensor_model_parallel_rank()
+        self._worker = Worker(self._settings, self._engine, rank, kv_caches)
+
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        """Transfers start here, because `start_load_kv` may come only after a long forward pass."""
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker and connector_metadata is not self._obeyed:
+            self._obeyed = connector_metadata
+            for serve in connector_metadata.serves:
+                self._worker.serve(serve)
+            for load in connector_metadata.loads:
+                self._worker.load(load)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_save(self) -> None:
+        pass
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str], set[str]]:
+        return self._progress()[:2]
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        return versions.transfer_results(*self._progress())
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        blocks, self._bad_blocks = self._bad_blocks, set()
+        return blocks
+
+    def build_connector_worker_meta(self) -> Reports | None:
+        reports, self._reports = self._reports, []
+        return Reports(reports) if reports else None
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        return versions.registered_access()
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    def _progress(self) -> tuple[set[str], set[str], set[str]]:
+        """The requests newly served, those newly loaded, and those of the latter that failed."""
+        served, loads = self._worker.progress() if self._worker else (set(), [])
+        loaded, failed = set(), set()
+        for load, report in loads:
+            self._reports.append(report)
+            loaded.add(load.request_id)
+            if report.failure:
+                failed.add(load.request_id)
+                if self._fails_by_block:
+                    self._bad_blocks |= set(load.tables[0].tolist()) - {tables.NULL_BLOCK}
+        return served, loaded, failed
+
+    # Statistics
+
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        entries = self._journal.take()
+        prompts_scheduler = self._worker and not versions.POLLS_SCHEDULER_STATS
+        return metrics.Stats(entries) if entries or prompts_scheduler else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: Entries | None = None) -> metrics.Stats:
+        return metrics.Stats({}).aggregate(metrics.Stats(data or {}))
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
+    ) -> metrics.Prometheus:
+        return metrics.Prometheus(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _log_through_vllm() -> None:
+    """vLLM sets up only its own logger."""
+    ours, theirs = logging.getLogger("ascend_kv"), logging.getLogger("vllm")
+    if theirs.handlers and not ours.hasHandlers():
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.level)

@@ -1,0 +1,12 @@
+"""The entry point that makes the connector known to vLLM by name."""
+
+from contextlib import suppress
+
+
+def register() -> None:
+    """vLLM calls this in every process, whether it uses us or not. So it loads nothing, and never fails."""
+    # A second call finds the name taken. A vLLM that is too old is refused when it loads the class.
+    with suppress(ImportError, ValueError):
+        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+        KVConnectorFactory.register_connector("AscendKVConnector", "ascend_kv.connector", "AscendKVConnector")

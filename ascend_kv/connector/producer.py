@@ -1,0 +1,132 @@
+"""P's scheduler: leases the blocks of each finished prefill."""
+
+import hmac
+import logging
+import secrets
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ascend_kv.connector import params, tables
+from ascend_kv.connector.config import ConnectorSettings
+from ascend_kv.connector.engine import Engine
+from ascend_kv.connector.journal import Journal
+from ascend_kv.connector.orders import Serve
+from ascend_kv.connector.params import Contents, FindPrompt, Handover
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.core.book import Book
+from ascend_kv.core.leases import Ending
+from ascend_kv.core.ticket import Ticket
+from ascend_kv.errors import KVError, LeaseError
+
+log = logging.getLogger(__name__)
+
+_COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
+
+
+class _Offered(NamedTuple):
+    handover: Handover
+    binding: bytes
+
+
+class Producer:
+    def __init__(self, settings: ConnectorSettings, engine: Engine, journal: Journal) -> None:
+        self._settings = settings
+        self._engine = engine
+        self._journal = journal
+        self._orders: list[Serve] = []
+        self._batch_key = secrets.token_bytes(16)
+        self._lock = threading.Lock()
+        self._live: dict[str | tuple[str | None, int], _Offered] = {}  # by parent id, and by place in a batch
+        self._endpoint = Endpoint(settings)
+        self._book = Book(self._endpoint, stores=engine.workers)
+        self._endpoint.server.handle(FindPrompt, self._find)
+        log.info("leasing KV at %s", self._endpoint.address)
+
+    def cut_prompt(self, request: Any) -> bool:
+        """D must run the last prompt token to sample. Where that cannot be undone, P stops before it.
+
+        Returns whether the prompt was cut.
+        """
+        kept = request.num_prompt_tokens - 1
+        if self._engine.rewinds or not _is_for_remote_decode(request) or not _can_cut(request, kept):
+            return False
+        if request.prompt_token_ids is not None:
+            request.prompt_token_ids = request.prompt_token_ids[:kept]
+        if request.prompt_embeds is not None:
+            request.prompt_embeds = request.prompt_embeds[:kept]
+        request.num_prompt_tokens = kept
+        request.max_tokens = 1  # a second token would move the state on
+        return True
+
+    def finish(self, request: Any, block_ids: Sequence[Sequence[int]]) -> tuple[bool, Handover | None]:
+        """Whether a lease now holds the request's blocks, and what to tell D."""
+        if not _is_for_remote_decode(request) or request.status.name not in _COMPLETED:
+            return False, None
+        count = min(request.num_computed_tokens, request.num_prompt_tokens)
+        if not count or (count != request.num_computed_tokens and not self._engine.rewinds):
+            return False, None
+        completion, index = params.place_in_batch(request.request_id)
+        batch = hmac.digest(self._batch_key, completion.encode(), "sha256")[:16].hex() if completion else None
+        contents = Contents(count, params.media_of(request), batch)
+        binding = params.binding(request, contents)
+        parent = params.parent_id(request.request_id)
+        # The samples of one request share a lease, because only one of their tickets is returned.
+        sibling = self._live.get(parent)
+        if parent != request.request_id and sibling and sibling.binding == binding:
+            return False, sibling.handover
+
+        keys = [parent, (batch, index)] if index else [parent]
+        groups = tables.covering(count, self._engine.groups, block_ids)
+        with self._lock:
+            try:
+                lease = self._book.offer(
+                    groups,
+                    first_term_s=self._settings.first_lease_s,
+                    binding=binding,
+                    on_end=partial(self._ended, request.request_id, keys),
+                )
+            except KVError as error:
+                log.warning("cannot offer the KV of request %r: %s", request.request_id, error)
+                return False, None
+            handover = Handover(Ticket.parse(lease.ticket, self._settings.secret_bytes), contents)
+            self._live.update(dict.fromkeys(keys, _Offered(handover, binding)))
+            self._journal.note("leases", len(self._book))
+        self._orders.append(Serve(request.request_id, handover.ticket, groups))
+        return True, handover
+
+    def take_orders(self) -> list[Serve]:
+        orders, self._orders = self._orders, []
+        return orders
+
+    def close(self) -> None:
+        self._book.close()
+        self._endpoint.close()
+
+    def _find(self, request: FindPrompt) -> Handover:
+        if offered := self._live.get((request.batch, request.index)):
+            return offered.handover
+        raise LeaseError(f"prompt {request.index} of the ticket's list has no lease")
+
+    def _ended(self, request_id: str, keys: Sequence[Any], transfer_id: str, ending: Ending) -> None:
+        with self._lock:
+            for key in keys:
+                if key in self._live and self._live[key].handover.ticket.id == transfer_id:
+                    del self._live[key]
+            self._journal.note("leases", len(self._book))
+        if ending == "expired":
+            self._journal.note("expired", 1)
+            log.warning(
+                "the lease of request %r expired: no decoder claimed it, or its decoder died", request_id
+            )
+
+
+def _is_for_remote_decode(request: Any) -> bool:
+    return bool(params.params_of(request).get("do_remote_decode"))
+
+
+def _can_cut(request: Any, kept: int) -> bool:
+    """An image cannot lose a placeholder."""
+    places = [item.mm_position for item in request.mm_features]
+    return kept > 0 and all(place.offset + place.length <= kept for place in places)

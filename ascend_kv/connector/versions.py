@@ -1,0 +1,174 @@
+"""Every difference between vLLM versions, told apart by feature. Importing it refuses those too old."""
+
+import inspect
+import platform
+from typing import Any, Literal
+
+import torch
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from ascend_kv.connector.engine import Attention, Engine, Group, State
+from ascend_kv.errors import ConfigError, KVError
+from ascend_kv.memory import dtype_name
+
+_NEEDED_HOOKS = ("on_new_request", "build_connector_worker_meta", "set_xfer_handshake_metadata_pp_aware")
+if _missing := [hook for hook in _NEEDED_HOOKS if not hasattr(base.KVConnectorBase_V1, hook)]:
+    raise ConfigError(
+        f"AscendKVConnector needs vLLM 0.23 or later; vLLM {vllm.__version__} lacks {', '.join(_missing)}"
+    )
+
+FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
+"""Before this, a failed load is reported by its blocks, which kills an engine with several cache groups."""
+
+POLLS_SCHEDULER_STATS = hasattr(base.KVConnectorBase_V1, "has_pending_push_work")
+"""Before this, the scheduler's statistics are collected only in steps in which a worker has some."""
+
+# By the stem of a spec's class name, or from 0.35 of its manager's. The nearest ancestor decides.
+_KEEPS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
+    "FullAttention": "all",
+    "SlidingWindow": "window",
+    "ChunkedLocalAttention": "window",
+    "Mamba": "state",
+    "EncoderOnlyAttention": "nothing",
+    "CircularBuffer": None,
+    "HiSparse": None,
+}
+
+
+def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
+        if getattr(parallel, size) > 1:
+            raise ConfigError(
+                f"context parallelism is not supported, and {size} is {getattr(parallel, size)}"
+            )
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise ConfigError("the external_launcher backend is not supported: it runs a scheduler on every rank")
+    dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
+    groups = kv_cache_config.kv_cache_groups
+    extra = vllm_config.additional_config
+    return Engine(
+        identity={
+            "the served model name": str(model.served_model_name),
+            "the dtype": dtype,
+            "the KV cache dtype": dtype if cache_dtype == "auto" else cache_dtype,
+        },
+        groups=tuple(_group(group) for group in groups),
+        layers={
+            name: _layer(name, spec, index)
+            for index, group in enumerate(groups)
+            for name, spec in _specs(group).items()
+        },
+        tensor_parallel=parallel.tensor_parallel_size,
+        pipeline_parallel=parallel.pipeline_parallel_size,
+        cpu_packing=_cpu_packing(model.dtype) if vllm_config.device_config.device_type == "cpu" else None,
+        latent_nz=isinstance(extra, dict) and bool(extra.get("enable_kv_nz")),
+    )
+
+
+def shorten_token_history(request: Any, vllm_config: Any, kv_cache_config: Any) -> None:
+    """Brings a request's private records in line with a prompt that was cut."""
+    del request._all_token_ids[request.num_prompt_tokens :]
+    if hasattr(request, "truncate_block_hashes"):
+        request.truncate_block_hashes(kv_cache_config.hash_block_size, vllm_config.num_hash_lookahead_tokens)
+    else:
+        del request.block_hashes[-1:]
+        request.update_block_hashes()
+
+
+def skips_external_kv(request: Any) -> bool:
+    """As when it asks for prompt log-probabilities, which only computing the prompt gives."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
+
+
+def transfer_results(served: set[str], loaded: set[str], failed: set[str]) -> Any:
+    return base.KVConnectorTransferResults(served, loaded, failed)
+
+
+def registered_access() -> Any:
+    from vllm.config.kv_transfer import KVCacheAccess
+
+    return KVCacheAccess.REGISTERS
+
+
+def peer_hit_source() -> Any:
+    """None where vLLM does not label hits by their source."""
+    return base.CacheHitSource.P2P if hasattr(base, "CacheHitSource") else None
+
+
+def recompute(request: Any) -> None:
+    """Fails one request's load where vLLM has no hook for that. Call it from `update_connector_output`.
+
+    It leaves the two marks that later versions leave for `failed_recving`. The scheduler then frees
+    the request's blocks uncached, and starts it again. No hook hands the scheduler over, but it is
+    our caller.
+    """
+    frame = inspect.currentframe()
+    while frame:
+        scheduler = frame.f_locals.get("self")
+        if hasattr(scheduler, "failed_recving_kv_req_ids"):
+            request.num_computed_tokens = 0
+            scheduler.failed_recving_kv_req_ids.add(request.request_id)
+            return
+        frame = frame.f_back
+    raise KVError(
+        f"the KV of request {request.request_id!r} was not loaded, and the scheduler of vLLM "
+        f"{vllm.__version__} cannot redo one request with several cache groups; "
+        "stopping, so as to serve nothing wrong"
+    )
+
+
+def _specs(group: Any) -> dict[str, Any]:
+    holder = group if hasattr(group, "kv_cache_specs") else group.kv_cache_spec
+    by_layer = getattr(holder, "kv_cache_specs", None)
+    if by_layer is None:
+        return dict.fromkeys(group.layer_names, holder)
+    return {name: by_layer[name] for name in group.layer_names if name in by_layer}
+
+
+def _group(group: Any) -> Group:
+    if hasattr(group, "manager_cls"):
+        kind, block_size = group.manager_cls, group.block_size
+    else:
+        spec = group.kv_cache_spec
+        kind, block_size = (
+            type(next(iter(getattr(spec, "kv_cache_specs", {0: spec}).values()))),
+            spec.block_size,
+        )
+    known = (keeps for name in _lineage(kind) for stem, keeps in _KEEPS.items() if name.startswith(stem))
+    keeps = next(known, None) if getattr(group, "enable_kv_transfer", True) else "nothing"
+    if keeps is None:
+        raise ConfigError(f"caches of the kind {kind.__name__} are not supported")
+    return Group(keeps, block_size)
+
+
+def _layer(name: str, spec: Any, group: int) -> Attention | State:
+    lineage = " ".join(_lineage(type(spec)))
+    if "MambaSpec" in lineage:
+        from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+        return State(
+            group,
+            spec.mamba_type.name,
+            tuple(map(tuple, spec.shapes)),
+            tuple(map(dtype_name, spec.dtypes)),
+            channels_first=is_conv_state_dim_first(),
+            replicated=getattr(spec, "tp_replicated", False),
+            alignment=getattr(spec, "state_alignment", 1),
+        )
+    rows = spec.num_states if hasattr(spec, "num_states") else spec.storage_block_size
+    indexer = "Indexer" in lineage or ".indexer" in name
+    return Attention(group, spec.num_kv_heads, rows, latent="MLA" in lineage, indexer=indexer)
+
+
+def _lineage(kind: type) -> list[str]:
+    return [ancestor.__name__ for ancestor in kind.__mro__]
+
+
+def _cpu_packing(dtype: torch.dtype) -> str:
+    """The kernels arrange a head to suit the instructions that they use."""
+    uses_amx = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    return "AMX" if uses_amx else platform.machine()

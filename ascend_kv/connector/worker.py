@@ -1,0 +1,146 @@
+"""One rank: serves the blocks that its scheduler has leased, and carries out its loads."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from ascend_kv import npu
+from ascend_kv.connector.caches import About, describe
+from ascend_kv.connector.engine import Engine
+from ascend_kv.connector.orders import Load, Report, Serve, cause_of
+from ascend_kv.connector.route import Route
+from ascend_kv.control import wire
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.core.claims import Claims, Grant
+from ascend_kv.core.follower import Follower
+from ascend_kv.core.lanes import Lanes
+from ascend_kv.core.store import Receipt, Source, Store
+from ascend_kv.errors import DeadlineError, KVError
+from ascend_kv.memory import Memory
+from ascend_kv.plan import Plan
+from ascend_kv.settings import Settings
+from ascend_kv.transports.base import Card
+
+log = logging.getLogger(__name__)
+
+_LOADS_PER_PEER = 4
+_PEERS_KEPT = 512
+
+
+class Progress(NamedTuple):
+    """What has ended since the last look."""
+
+    served: set[str]
+    loads: list[tuple[Load, Report]]
+
+
+class _Peer:
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.timed_out_at = 0.0
+
+
+class Worker:
+    def __init__(self, settings: Settings, engine: Engine, rank: int, kv_caches: Mapping[str, Any]) -> None:
+        """`rank` counts through the tensor parallel ranks of one pipeline stage after another."""
+        self._about, tensors = describe(engine, kv_caches)
+        self._tensor_rank = rank % engine.tensor_parallel
+        self._caches = Memory.of_caches(tensors, [cache.group for cache in self._about.caches])
+        self._served: deque[str] = deque()
+        self._loaded: deque[tuple[Load, Report]] = deque()
+        self._peer = lru_cache(_PEERS_KEPT)(self._meet)
+        self._endpoint = Endpoint(settings.model_copy(update={"port": 0}))  # kv_port is the scheduler's
+        try:
+            self._store = Store(self._endpoint, self._caches, wire.encode(self._about))
+        except Exception:
+            self._endpoint.close()
+            raise
+        self._follower = Follower(self._endpoint, self._store, rank)
+        self._claims = Claims(self._endpoint)
+        self._loads = Lanes("ascend_kv-load", _LOADS_PER_PEER)
+        self._reads = Lanes("ascend_kv-read", _LOADS_PER_PEER)
+
+    def serve(self, order: Serve) -> None:
+        # A pipeline stage may have no layer of some group.
+        counts = enumerate(self._caches.block_counts)
+        ours = [order.tables[group] if count else order.tables[group][:0] for group, count in counts]
+        self._follower.serve(order.ticket, ours, partial(self._served.append, order.request_id))
+
+    def load(self, order: Load) -> None:
+        """Call it on the model's thread: work queued there may still touch blocks that are now the load's."""
+        work = partial(self._load, order, self._caches.fence(), time.monotonic())
+        try:
+            self._loads.submit(order.grant.ticket.boot, work).add_done_callback(partial(self._report, order))
+        except KVError as error:
+            self._fail(order, error)
+
+    def progress(self) -> Progress:
+        return Progress(
+            {self._served.popleft() for _ in range(len(self._served))},
+            [self._loaded.popleft() for _ in range(len(self._loaded))],
+        )
+
+    def close(self) -> None:
+        self._store.interrupt()
+        self._endpoint.close()
+        self._loads.close()
+        self._reads.close()
+        self._store.close()
+
+    def _meet(self, cards: tuple[bytes, ...]) -> _Peer:
+        def about(card: bytes) -> About:
+            return wire.decode(wire.decode(card, Card).about, About)
+
+        stages = [about(card) for card in cards[:: about(cards[0]).tensor_parallel]]
+        return _Peer(Route(stages, self._about, self._tensor_rank))
+
+    def _load(self, order: Load, idle: npu.Fence | None, ordered_at: float) -> Report:
+        grant = order.grant
+        peer = self._peer(tuple(grant.cards))
+        # Loads queued behind a frozen peer would otherwise each take their own timeout.
+        if peer.timed_out_at > ordered_at:
+            raise DeadlineError(
+                f"timed out: the peer at {grant.ticket.address} froze while this load was queued"
+            )
+        # Transfer ids are random, so requests spread evenly over the ranks that hold the same heads.
+        plans = peer.route.plans(grant.groups, order.tables, turn=int(grant.ticket.id[:8], 16))
+        if idle:
+            idle()
+        began = time.monotonic()
+        try:
+            receipts = self._read(grant, plans)
+            self._claims.confirm(grant.ticket).result()
+        except DeadlineError:
+            peer.timed_out_at = time.monotonic()
+            raise
+        link_s = max((receipt.link_s for receipt in receipts), default=0)
+        size = sum(receipt.size for receipt in receipts)
+        return Report(
+            order.request_id, None, size, began - ordered_at, link_s, time.monotonic() - began - link_s
+        )
+
+    def _read(self, grant: Grant, plans: Mapping[int, Plan]) -> list[Receipt]:
+        """Reads from all stores at once. It returns or raises only when no more bytes can land."""
+        reads = [(Source.of(grant, rank), plan) for rank, plan in plans.items()]
+        others = []
+        try:
+            for source, plan in reads[1:]:
+                others.append(self._reads.submit(source.card.boot, partial(self._store.read, source, plan)))
+            return [self._store.read(*read) for read in reads[:1]] + [other.result() for other in others]
+        finally:
+            wait(others)
+
+    def _report(self, order: Load, outcome: "Future[Report]") -> None:
+        if error := outcome.exception():
+            self._fail(order, error)
+        else:
+            self._loaded.append((order, outcome.result()))
+
+    def _fail(self, order: Load, error: BaseException) -> None:
+        trace = None if isinstance(error, KVError) else error
+        log.error("the KV of request %r was not loaded: %s", order.request_id, error, exc_info=trace)
+        self._loaded.append((order, Report(order.request_id, cause_of(error))))
