@@ -1,0 +1,129 @@
+"""A real vLLM engine, stepped by hand."""
+
+import itertools
+from collections import Counter
+from typing import Any
+
+import torch
+import vllm.v1.worker.cpu_worker  # noqa: F401 (loaded once here, and not in each fork)
+from vllm import LLM, SamplingParams, TokensPrompt
+from vllm.config import KVTransferConfig
+
+from ascend_kv.connector import AscendKVConnector
+
+_DEFAULTS = {
+    "dtype": "float32",
+    "block_size": 32,
+    "max_model_len": 1024,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 128 << 20,
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "disable_log_stats": False,
+    "worker_extension_cls": "tests.connector.inside.damage.Damage",
+}
+
+
+class Engine:
+    def __init__(self, model: str, transfer: dict[str, Any] | None = None, **options: Any) -> None:
+        config = transfer and KVTransferConfig(**{"kv_connector": "AscendKVConnector", **transfer})
+        torch.set_num_threads(1)
+        self._llm = LLM(model, kv_transfer_config=config, **_DEFAULTS | options)
+        self._engine = self._llm.llm_engine
+        self._core = self._engine.engine_core.engine_core
+        self._scheduler = self._core.scheduler
+        self._names = map(str, itertools.count())
+        self._finished: dict[str, Any] = {}
+        self._paused = False
+        self._record_every_step()
+
+    @property
+    def busy(self) -> bool:
+        return not self._paused and self._scheduler.has_requests()
+
+    def step(self) -> None:
+        self._finished |= {output.request_id: output for output in self._engine.step() if output.finished}
+
+    def pause(self, paused: bool = True) -> None:
+        self._paused = paused
+
+    def submit(
+        self, tokens: list[int], params: Any = None, salt: str | None = None, name: str = "", **sampling: Any
+    ) -> str:
+        name = name or next(self._names)
+        defaults = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "detokenize": False}
+        extra = {"kv_transfer_params": params} if params else None
+        prompt = TokensPrompt(prompt_token_ids=tokens, **{"cache_salt": salt} if salt else {})
+        self._engine.add_request(name, prompt, SamplingParams(**defaults | sampling, extra_args=extra))
+        return name
+
+    def collect(self, name: str) -> dict[str, Any]:
+        self._paused = False
+        while name not in self._finished:
+            self.step()
+        self.step()  # which brings the last statistics
+        output = self._finished.pop(name)
+        return {
+            "tokens": list(output.outputs[0].token_ids),
+            "reason": output.outputs[0].finish_reason,
+            "params": output.kv_transfer_params,
+        }
+
+    def generate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.collect(self.submit(*args, **kwargs))
+
+    def abort(self, name: str) -> None:
+        self._engine.abort_request([name])
+
+    def preempt_all(self) -> None:
+        assert self._scheduler.reset_prefix_cache(reset_running_requests=True)
+
+    def await_claims(self) -> None:
+        """Raises unless every waiting request now holds its lease."""
+        connectors = getattr(self._scheduler.connector, "_connectors", [self._scheduler.connector])
+        (ours,) = (connector for connector in connectors if isinstance(connector, AscendKVConnector))
+        assert [expected.claim.result() for expected in ours._consumer._expected.values()]
+
+    def step_until(self, status: str) -> None:
+        while status not in [request.status.name for request in self._scheduler.requests.values()]:
+            self.step()
+
+    def used_blocks(self) -> int:
+        pool = self._scheduler.kv_cache_manager.block_pool
+        return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+
+    def damage(self, kind: str) -> None:
+        """Zeroes the one held request's blocks, in the groups whose spec is named like `kind`."""
+        (held,) = self._scheduler.requests
+        tables = self._scheduler.kv_cache_manager.get_block_ids(held)
+        groups = zip(self._scheduler.kv_cache_config.kv_cache_groups, tables, strict=True)
+        blocks = {
+            name: table
+            for group, table in groups
+            for name in group.layer_names
+            if kind in type(group.kv_cache_spec).__name__
+        }
+        assert blocks
+        self._llm.collective_rpc("zero_blocks", args=(blocks,))
+
+    def metrics(self) -> Counter[str]:
+        """Counters and gauges, as "name" or "name:label"."""
+        found: Counter[str] = Counter()
+        for metric in self._llm.get_metrics():
+            labels = [value for key, value in metric.labels.items() if key in ("source", "cause", "stage")]
+            value = metric.count if hasattr(metric, "count") else getattr(metric, "value", 0)
+            found[":".join([metric.name.removeprefix("vllm:"), *labels])] += value
+        return found
+
+    def _record_every_step(self) -> None:
+        """A server records each step's statistics, but `LLM` skips the steps that yield no token."""
+        client, get_output = self._engine.engine_core, self._engine.engine_core.get_output
+
+        def recording() -> Any:
+            outputs = get_output()
+            if outputs.scheduler_stats and not outputs.outputs:
+                self._engine.logger_manager.record(outputs.scheduler_stats, None)
+                outputs.scheduler_stats = None
+            return outputs
+
+        client.get_output = recording
