@@ -22,15 +22,17 @@ _VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # even an eager engine would compile parts of its sampler
 }
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-def eventually(condition: Callable[[], object], patience_s: float = 30) -> None:
+def eventually(condition: Callable[[], object], patience_s: float = 30) -> Any:
     deadline = time.monotonic() + patience_s
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+    return value
 
 
 class Process:
@@ -108,6 +110,7 @@ class Nursery:
     """Builds the objects of `inside/`, in forks of one process that has done the imports."""
 
     def __init__(self, version: str, folder: Path, preloaded: Sequence[str] = ()) -> None:
+        self.version = version
         self._folder = folder
         self._sockets = tempfile.TemporaryDirectory()  # pytest's paths can be too long for one
         self._address = f"{self._sockets.name}/nursery"

@@ -11,6 +11,8 @@ from vllm.config import KVTransferConfig
 
 from ascend_kv.connector import AscendKVConnector
 
+from .metrics import by_name
+
 _DEFAULTS = {
     "dtype": "float32",
     "block_size": 32,
@@ -20,7 +22,7 @@ _DEFAULTS = {
     "enforce_eager": True,
     "skip_tokenizer_init": True,
     "disable_log_stats": False,
-    "worker_extension_cls": "tests.connector.inside.damage.Damage",
+    "worker_extension_cls": "tests.connector.inside.extension.Extension",
 }
 
 
@@ -29,6 +31,7 @@ class Engine:
         config = transfer and KVTransferConfig(**{"kv_connector": "AscendKVConnector", **transfer})
         torch.set_num_threads(1)
         self._llm = LLM(model, kv_transfer_config=config, **_DEFAULTS | options)
+        self._llm.collective_rpc("prepare_pipeline")
         self._engine = self._llm.llm_engine
         self._core = self._engine.engine_core.engine_core
         self._scheduler = self._core.scheduler
@@ -92,13 +95,13 @@ class Engine:
         pool = self._scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
 
-    def damage(self, kind: str) -> None:
+    def damage(self, kind: str, first: int | None = None) -> None:
         """Zeroes the one held request's blocks, in the groups whose spec is named like `kind`."""
         (held,) = self._scheduler.requests
         tables = self._scheduler.kv_cache_manager.get_block_ids(held)
         groups = zip(self._scheduler.kv_cache_config.kv_cache_groups, tables, strict=True)
         blocks = {
-            name: table
+            name: table[:first]
             for group, table in groups
             for name in group.layer_names
             if kind in type(group.kv_cache_spec).__name__
@@ -106,14 +109,11 @@ class Engine:
         assert blocks
         self._llm.collective_rpc("zero_blocks", args=(blocks,))
 
+    def spoil_next_read(self, rank: int) -> None:
+        self._llm.collective_rpc("spoil_next_read", args=(rank,))
+
     def metrics(self) -> Counter[str]:
-        """Counters and gauges, as "name" or "name:label"."""
-        found: Counter[str] = Counter()
-        for metric in self._llm.get_metrics():
-            labels = [value for key, value in metric.labels.items() if key in ("source", "cause", "stage")]
-            value = metric.count if hasattr(metric, "count") else getattr(metric, "value", 0)
-            found[":".join([metric.name.removeprefix("vllm:"), *labels])] += value
-        return found
+        return by_name(self._llm.get_metrics())
 
     def _record_every_step(self) -> None:
         """A server records each step's statistics, but `LLM` skips the steps that yield no token."""

@@ -1,0 +1,126 @@
+"""Whole hand-overs between workers that hold vllm-ascend's layouts, on emulated NPUs."""
+
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from ascend_kv import emulator
+from ascend_kv.connector.orders import Load, Serve
+from ascend_kv.connector.worker import Worker
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.core.book import Book
+from ascend_kv.core.claims import Claims
+from ascend_kv.core.ticket import Ticket
+from ascend_kv.settings import Settings
+from tests.emulator.processes import Child
+
+from .processes import eventually
+from .stamped import LAYOUTS, Rank, Scenario, Side, scenarios
+
+
+class Instance:
+    """All ranks of one engine, and its scheduler's endpoint."""
+
+    def __init__(self) -> None:
+        emulator.install()
+        self._open = ExitStack()
+
+    def start(self, scenario: Scenario, side: Side, transport: str) -> None:
+        self._open.close()
+        options = Settings(transport=transport, host="127.0.0.1", staging_bytes=1 << 20)
+        self._tables = [np.array(table) for table in scenario.tables(side)]
+        self._ranks = [Rank(scenario, side, rank) for rank in range(side.ranks * side.stages)]
+        self._workers = [
+            self._open.enter_context(closing(Worker(options, rank.engine, index, rank.kv_caches)))
+            for index, rank in enumerate(self._ranks)
+        ]
+        self._endpoint = self._open.enter_context(closing(Endpoint(options)))
+
+    def offer(self) -> Ticket:
+        self._lease = Book(self._endpoint, len(self._workers)).offer(self._tables, first_term_s=60)
+        ticket = Ticket.parse(self._lease.ticket, b"")
+        for worker in self._workers:
+            worker.serve(Serve("request", ticket, self._tables))
+        return ticket
+
+    def claim(self, ticket: Ticket) -> None:
+        self._claims = Claims(self._endpoint)
+        self._hold = self._claims.claim(ticket).result()
+
+    def load(self) -> list[str | None]:
+        for worker in self._workers:
+            worker.load(Load("request", self._hold.grant, self._tables))
+        return [report.failure for progress in self._progress() for _, report in progress.loads]
+
+    def check(self) -> None:
+        for rank in self._ranks:
+            rank.check()
+        self._claims.release(self._hold).result()
+
+    def revoke(self) -> None:
+        self._lease.revoke()
+
+    def served(self) -> list[set[str]]:
+        return [progress.served for progress in self._progress()]
+
+    def _progress(self):
+        return [eventually(lambda w=worker: any(news := w.progress()) and news) for worker in self._workers]
+
+
+@pytest.fixture(scope="module")
+def instances():
+    pair = Child(Instance), Child(Instance)
+    for child in pair:
+        child.result()
+    yield pair
+    for child in pair:
+        child.kill()
+
+
+def claimed(instances, scenario: Scenario, transport: str):
+    p, d = instances
+    p.start(scenario, scenario.p, transport)
+    d.start(scenario, scenario.d, transport)
+    d.claim(p.offer())
+    return p, d
+
+
+def hand_over(instances, scenario: Scenario, transport: str) -> None:
+    p, d = claimed(instances, scenario, transport)
+    assert d.load() == [None] * scenario.d.ranks
+    d.check()
+    assert p.served() == [{"request"}] * scenario.p.ranks * scenario.p.stages
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("transport", ["datadist", "tcp"])
+def test_each_layout_between_unequal_ranks(instances, layout, transport):
+    heads = 4 if layout in ("gqa", "gqa-int8", "window", "gdn", "mamba2") else 1
+    sides = Side(4, 2, 4, decodes=False), Side(2, 1, 4, decodes=True)
+    hand_over(instances, Scenario(layout, *sides, heads, cached_blocks=1, state_groups=4), transport)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(
+    max_examples=10,
+    deadline=None,
+    derandomize=True,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_every_rank_gets_exactly_its_share(instances, layout, data):
+    hand_over(instances, data.draw(scenarios(layout)), "datadist")
+
+
+@pytest.mark.parametrize("transport", ["datadist", "tcp"])
+def test_no_rank_reports_success_once_the_lease_has_ended(instances, transport):
+    scenario = Scenario("gqa", Side(1, 1, 4, decodes=False), Side(2, 1, 4, decodes=True), heads=2)
+    p, d = claimed(instances, scenario, transport)
+    p.revoke()
+    assert d.load() == ["lease", "lease"]
