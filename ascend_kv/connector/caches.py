@@ -101,7 +101,7 @@ def _attention(engine: Engine, layer: Attention, views: Sequence[torch.Tensor]) 
         if heads != layer.heads or max(layer.rows, tokens) % min(layer.rows, tokens):
             raise LayoutError(f"its layer has {layer.heads} heads, and {layer.rows} token rows in a block")
         pages = max(layer.rows // tokens, 1)
-        blocks = view[: len(view) // pages * pages].unflatten(0, (-1, pages))
+        blocks = view[: len(view) // pages * pages].view(-1, pages, *view.shape[1:])
         _, page, *inner, _ = (_axis(blocks, dim) for dim in range(5))
         head, token = inner if on_cpu else reversed(inner)
         sharing: Sharing = "replicated" if layer.latent else "heads"

@@ -77,8 +77,9 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         atexit.unregister(self.shutdown)
         parts = self._producer, self._consumer, self._worker
         self._producer = self._consumer = self._worker = None
-        for part in filter(None, parts):
-            part.close()
+        for part in parts:
+            if part:
+                part.close()
 
     # In the scheduler
 
@@ -121,7 +122,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def request_finished_all_groups(self, request: Any, block_ids: Sequence[Sequence[int]]) -> Finished:
         if self._consumer:
-            self._consumer.finish(request.request_id)
+            self._consumer.finish(request)
         if not self._producer:
             return False, None
         held, handover = self._producer.finish(request, block_ids)

@@ -115,7 +115,7 @@ class Consumer:
         return orders
 
     def hear(self, reports: Iterable[Report], finished: Iterable[str]) -> list[Any]:
-        """`finished` are the loads that every worker has ended. Returns the requests whose load failed."""
+        """`finished` are the loads that every worker has ended. Returns live requests whose load failed."""
         for report in reports:
             if loading := self._loading.get(report.request_id):
                 loading.reports.append(report)
@@ -123,15 +123,19 @@ class Consumer:
         for request_id in finished:
             if loading := self._loading.pop(request_id, None):
                 self._claims.release(loading.hold)
-                if not self._account(loading.reports):
+                if not self._account(loading.reports) and not loading.request.is_finished():
                     failed.append(loading.request)
         return failed
 
-    def finish(self, request_id: str) -> None:
+    def finish(self, request: Any) -> None:
         """However the request ended, P is told. That also cuts a running load short."""
+        request_id = request.request_id
         self._forgo(request_id)
-        if loading := self._loading.pop(request_id, None):
+        if loading := self._loading.get(request_id):
             self._claims.release(loading.hold)
+            # vLLM ends a request whose load failed before we hear why. An abort is no failure.
+            if request.status.name != "FINISHED_ERROR":
+                del self._loading[request_id]
         if ticket := self._unused.pop(request_id, None):
             with suppress(KVError):
                 self._lanes.submit(ticket.address, partial(self._claims.discard, ticket))

@@ -19,7 +19,7 @@ class Attention(NamedTuple):
     heads: int  # on this rank
     rows: int  # token rows in a block; fewer than its tokens where the model compresses them
     latent: bool = False  # MLA and its kin: every rank holds the same bytes
-    indexer: bool = False
+    indexer: bool = False  # it holds the keys of a sparse attention indexer
 
 
 class State(NamedTuple):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import prometheus_client
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 from ascend_kv.connector.journal import Entries
@@ -49,17 +48,15 @@ class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
     ) -> None:
         super().__init__(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
-        def metric(kind: type, name: str, text: str, *labels: str, **options: Any) -> Any:
+        def metric(kind: Any, name: str, text: str, *labels: str, **options: Any) -> Any:
             # vLLM clears only metrics with its own prefix before it makes them again.
             names = [*labelnames, *labels]
-            return metric_types[kind](
-                name=f"vllm:ascend_kv_{name}", documentation=text, labelnames=names, **options
-            )
+            return kind(name=f"vllm:ascend_kv_{name}", documentation=text, labelnames=names, **options)
 
-        counter, gauge = prometheus_client.Counter, prometheus_client.Gauge
+        counter, gauge = self._counter_cls, self._gauge_cls
         self._bytes = metric(counter, "loaded_bytes", "KV loaded from producers.")
         self._seconds = metric(
-            prometheus_client.Histogram, "load_seconds", "A load's slowest rank.", "stage", buckets=_BUCKETS_S
+            self._histogram_cls, "load_seconds", "A load's slowest rank.", "stage", buckets=_BUCKETS_S
         )
         self._by_cause = {
             "misses": metric(

@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 
 _COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
 
+_Key = str | tuple[str | None, int]
+"""A lease is found by its request's parent id, and by its place in a batch."""
+
 
 class _Offered(NamedTuple):
     handover: Handover
@@ -38,7 +41,7 @@ class Producer:
         self._orders: list[Serve] = []
         self._batch_key = secrets.token_bytes(16)
         self._lock = threading.Lock()
-        self._live: dict[str | tuple[str | None, int], _Offered] = {}  # by parent id, and by place in a batch
+        self._live: dict[_Key, _Offered] = {}
         self._endpoint = Endpoint(settings)
         self._book = Book(self._endpoint, stores=engine.workers)
         self._endpoint.server.handle(FindPrompt, self._find)
@@ -77,7 +80,7 @@ class Producer:
         if parent != request.request_id and sibling and sibling.binding == binding:
             return False, sibling.handover
 
-        keys = [parent, (batch, index)] if index else [parent]
+        keys: list[_Key] = [parent, (batch, index)] if index else [parent]
         groups = tables.covering(count, self._engine.groups, block_ids)
         with self._lock:
             try:
@@ -109,7 +112,7 @@ class Producer:
             return offered.handover
         raise LeaseError(f"prompt {request.index} of the ticket's list has no lease")
 
-    def _ended(self, request_id: str, keys: Sequence[Any], transfer_id: str, ending: Ending) -> None:
+    def _ended(self, request_id: str, keys: Sequence[_Key], transfer_id: str, ending: Ending) -> None:
         with self._lock:
             for key in keys:
                 if key in self._live and self._live[key].handover.ticket.id == transfer_id:

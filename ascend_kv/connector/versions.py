@@ -56,7 +56,7 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
         },
         groups=tuple(_group(group) for group in groups),
         layers={
-            name: _layer(name, spec, index)
+            name: _layer(spec, index)
             for index, group in enumerate(groups)
             for name, spec in _specs(group).items()
         },
@@ -108,7 +108,7 @@ def recompute(request: Any) -> None:
     """
     frame = inspect.currentframe()
     while frame:
-        scheduler = frame.f_locals.get("self")
+        scheduler: Any = frame.f_locals.get("self")
         if hasattr(scheduler, "failed_recving_kv_req_ids"):
             request.num_computed_tokens = 0
             scheduler.failed_recving_kv_req_ids.add(request.request_id)
@@ -145,7 +145,7 @@ def _group(group: Any) -> Group:
     return Group(keeps, block_size)
 
 
-def _layer(name: str, spec: Any, group: int) -> Attention | State:
+def _layer(spec: Any, group: int) -> Attention | State:
     lineage = " ".join(_lineage(type(spec)))
     if "MambaSpec" in lineage:
         from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -160,7 +160,8 @@ def _layer(name: str, spec: Any, group: int) -> Attention | State:
             alignment=getattr(spec, "state_alignment", 1),
         )
     rows = spec.num_states if hasattr(spec, "num_states") else spec.storage_block_size
-    indexer = "Indexer" in lineage or ".indexer" in name
+    # vllm-ascend 0.23 keeps the indexer's keys with the attention layer's, and later versions apart.
+    indexer = "Indexer" in lineage or getattr(spec, "sparse_head_dim", None) is not None
     return Attention(group, spec.num_kv_heads, rows, latent="MLA" in lineage, indexer=indexer)
 
 

@@ -68,7 +68,12 @@ class Worker:
         # A pipeline stage may have no layer of some group.
         counts = enumerate(self._caches.block_counts)
         ours = [order.tables[group] if count else order.tables[group][:0] for group, count in counts]
-        self._follower.serve(order.ticket, ours, partial(self._served.append, order.request_id))
+        try:
+            self._follower.serve(order.ticket, ours, partial(self._served.append, order.request_id))
+        except KVError as error:
+            # Without this rank the lease stays pending, so nobody can read the blocks that vLLM frees.
+            log.error("the KV of request %r cannot be served: %s", order.request_id, error)
+            self._served.append(order.request_id)
 
     def load(self, order: Load) -> None:
         """Call it on the model's thread: work queued there may still touch blocks that are now the load's."""

@@ -39,10 +39,12 @@ ATTENTION = {
     "mla-int8": [Tensor(_INT8, 64, nz=32), Tensor(_BF16, 32, nz=16)],
     "sparse": [Tensor(_BF16, 64), Tensor(_BF16, 16)],
     "sparse-int8": [Tensor(_INT8, 82)],
+    "sparse-0.23": [Tensor(_BF16, 64), Tensor(_BF16, 16), Tensor(_INT8, 32), Tensor(torch.float16, 1)],
+    "sparse-int8-0.23": [Tensor(_INT8, 82), Tensor(_BF16, 32)],
     "compressed": [Tensor(_INT8, 32), Tensor(torch.float16, 2)],
 }
 LAYOUTS = list(ATTENTION)
-_LATENT = {"mla", "mla-nz", "mla-int8", "sparse", "sparse-int8", "compressed"}
+_LATENT = {layout for layout in LAYOUTS if layout.startswith(("mla", "sparse", "compressed"))}
 _HYBRID = {"gdn", "mamba2"}
 _INDEXER = [Tensor(_INT8, 32), Tensor(torch.float16, 1)]
 _WINDOW = 8
@@ -161,7 +163,7 @@ class Rank:
         )
         if layout == "gqa":
             self.kv_caches[f"{name}.sharing"] = self.kv_caches[f"{name}.attn"]
-        if layout.startswith("sparse"):
+        if layout in ("sparse", "sparse-int8"):
             self._add_attention(f"{name}.indexer", _INDEXER, group=0, indexer=True)
         if layout in _HYBRID and layer != 1:  # so that some pipeline stage lacks the second group
             self._add_state(f"{name}.mixer", keys)
@@ -187,7 +189,9 @@ class Rank:
             raws = [self._allocate(size) for size in sizes]
         views = [raw.view(t.dtype).view(shape) for raw, t, shape in zip(raws, tensors, shapes, strict=True)]
         self.kv_caches[name] = (*views, *extra)
-        self._layers[name] = Attention(group, len(heads), rows, layout in _LATENT, indexer)
+        self._layers[name] = Attention(
+            group, len(heads), rows, layout in _LATENT, indexer or layout.endswith("0.23")
+        )
         for index, (view, tensor) in enumerate(zip(views, tensors, strict=True)):
             stamps = _stamps(f"{name} {index}", (64, self._scenario.heads, tensor.channels), tensor.dtype)
             if width := tensor.nz or (tensor.nz_on_d if self._side.decodes else 0):

@@ -28,7 +28,7 @@ class Pair(NamedTuple):
         """The body to send to D."""
         body = body | {"cache_salt": new_salt()}
         answer = self.p.post(
-            path, body | {"max_tokens": 1, "min_tokens": 1, "kv_transfer_params": TO_PREFILL}
+            path, body | {"max_tokens": 1, "min_tokens": 1, "stream": False, "kv_transfer_params": TO_PREFILL}
         )
         return body | {"kv_transfer_params": answer["kv_transfer_params"]}
 

@@ -4,9 +4,10 @@ The caches are in vllm-ascend's layout. They start as random numbers, and nothin
 """
 
 import inspect
+import os
 import pickle
-import tempfile
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Modelless:
         self._cache_config = specs.KVCacheConfig(_BLOCKS, [], _groups(hybrid))
         self._cache_config.hash_block_size = _BLOCK_SIZE
         with set_current_vllm_config(config):
-            init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp(dir='.')}/store", 0, "gloo")
+            init_distributed_environment(1, 0, Path(f"store-{os.getpid()}").absolute().as_uri(), 0, "gloo")
             ensure_model_parallel_initialized(1, 1)
             ensure_kv_transfer_initialized(config, self._cache_config)
             self._runner = ActiveKVConnector(config, self._caches)
