@@ -69,11 +69,8 @@ class Route:
         plans: dict[int, list[Copy]] = defaultdict(list)
         paired = {pairing: self._pair(pairing, src, dst) for pairing in {key[1] for key in self._stencils}}
         for (stores, pairing), stencils in self._stencils.items():
-            for src_blocks, dst_blocks, src_part, dst_part in paired[pairing]:
-                plans[stores[(turn + self._rank) % len(stores)]] += [
-                    Copy(there, here, src_blocks, dst_blocks, length, starts[src_part], ends[dst_part], *rest)
-                    for there, here, length, starts, ends, *rest in stencils
-                ]
+            for pairs in paired[pairing]:
+                plans[stores[(turn + self._rank) % len(stores)]] += _copies(stencils, pairs)
         return plans
 
     def _pair(self, pairing: _Pairing, src: Groups, dst: Groups) -> list[tables.Pairs]:
@@ -118,6 +115,15 @@ class Route:
         if dst.sharing == "unknown":
             _require_equal("it cannot be split, and the tensor parallel size", their_ranks, our_ranks)
         return shares(Split(their_ranks, src.heads.size), Split(our_ranks, dst.heads.size), self._rank)
+
+
+def _copies(stencils: list[_Stencil], pairs: tables.Pairs) -> list[Copy]:
+    src, dst, src_part, dst_part = pairs
+    new = tuple.__new__  # twice as fast as Copy(), and NZ takes thousands
+    return [
+        new(Copy, (there, here, src, dst, length, src_at[src_part], dst_at[dst_part], repeat, src_by, dst_by))
+        for there, here, length, src_at, dst_at, repeat, src_by, dst_by in stencils
+    ]
 
 
 def _parts(src: Piece, dst: Piece, theirs: Group, ours: Group) -> tuple[list[_Loop], list[int], list[int]]:

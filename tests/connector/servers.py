@@ -21,11 +21,12 @@ _SAMPLE = re.compile(r"^vllm:(\w+?)(?:_total)?\{(.*)\} (\S+)$", re.MULTILINE)
 
 
 class Server:
-    def __init__(self, transfer: dict[str, Any], log: Path) -> None:
+    def __init__(self, transfer: dict[str, Any], log: Path, *more_flags: str) -> None:
+        self.headers = {"Content-Type": "application/json"}
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         flags = [*_FLAGS.split(), "--port", str(self._port), "--kv-transfer-config", json.dumps(transfer)]
-        arguments = ["vllm.entrypoints.cli.main", "serve", MODEL, *flags]
+        arguments = ["vllm.entrypoints.cli.main", "serve", MODEL, *flags, *more_flags]
         self.process = Process(CURRENT, arguments, log, VLLM_LOG_STATS_INTERVAL="1")
 
     def is_up(self) -> bool:
@@ -37,7 +38,7 @@ class Server:
         """Closing the connection is a client that leaves."""
         connection = HTTPConnection("127.0.0.1", self._port, timeout=120)
         data = body and json.dumps({"model": MODEL, "temperature": 0, **body})
-        connection.request("POST" if body else "GET", path, data, {"Content-Type": "application/json"})
+        connection.request("POST" if body else "GET", path, data, self.headers)
         return connection
 
     def post(self, path: str, body: dict[str, Any], status: int = 200) -> dict[str, Any]:

@@ -75,14 +75,15 @@ def test_output_equals_one_engines_and_the_prefill_is_skipped(trio, case, length
 def test_a_longer_prompt_after_a_prefix_hit(trio, case):
     """One engine is given the same history, because a hit changes how a prefill is rounded."""
     whole, salt = prompt_of(900), new_salt()
-    for prompt in (whole[:600], whole):
+    for prompt in (whole[:576], whole):
         first, *rest = trio.single.generate(prompt, salt=salt)["tokens"]
         for_d = [*prompt, first] if case.appended else prompt
         for_p = for_d if "Mamba" in case.kinds else prompt
         decoded = trio.decode(for_d, trio.prefill(for_p, salt), salt, max_tokens=12 - case.appended)
         assert decoded.tokens == (rest if case.appended else [first, *rest])
         assert decoded.counted[COMPUTED] == 1
-    assert bool(decoded.counted[CACHED]) == (case.family != "mamba2")
+    # On CPU, these two have no prefix cache.
+    assert bool(decoded.counted[CACHED]) == (case.family not in ("mamba2", "mla"))
     trio.await_empty()
 
 

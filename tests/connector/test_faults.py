@@ -4,7 +4,7 @@ import pytest
 
 from .environments import CURRENT
 from .processes import RemoteError, eventually
-from .trio import CACHED, COMPUTED, LOADED, PRODUCER, Trio, new_salt, prompt_of
+from .trio import BLOCK_BYTES, CACHED, COMPUTED, LOADED, PRODUCER, Trio, new_salt, prompt_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -116,6 +116,15 @@ def test_inside_multi_connector(nursery):
     trio.p.kill()
     failed = trio.finish(name, before)
     assert (failed.tokens, failed.counted["ascend_kv_failures:peer"]) == (decoded.tokens, 1)
+
+
+def test_a_draft_models_layers_travel_too(nursery):
+    draft = {"method": "draft_model", "model": nursery.model("llama"), "num_speculative_tokens": 2}
+    trio = Trio.start(nursery, "llama", speculative_config=draft)
+    for length in (63, 64, 65):  # where the lookahead takes a block on one side only
+        decoded = trio.hand_over(prompt_of(length))
+        assert decoded.tokens == trio.alone(prompt_of(length))
+        assert decoded.counted["ascend_kv_loaded_bytes"] == 2 * 2 * BLOCK_BYTES
 
 
 def test_a_bad_setting_stops_the_start(nursery):

@@ -1,5 +1,6 @@
 """A real model behind two real servers, driven as a router drives them. CI runs the `local` pair."""
 
+import copy
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -115,3 +116,19 @@ def test_clients_that_leave_return_both_caches_to_zero(pair):
     for client in reversed(clients):
         client.close()
     pair.await_empty()
+
+
+@pytest.mark.slow
+def test_between_data_parallel_ranks(tmp_path):
+    config = {"kv_connector": "AscendKVConnector", "kv_role": "kv_both"}
+    server = Server(config, tmp_path / "log", "--data-parallel-size", "2", "--api-server-count", "1")
+    try:
+        server.process.await_ready(server.is_up)
+        ranks = [copy.copy(server) for _ in range(2)]
+        for rank, view in enumerate(ranks):
+            view.headers = server.headers | {"X-data-parallel-rank": str(rank)}
+        for pair in (Pair(*ranks), Pair(*reversed(ranks))):
+            length, counted = pair.compare(COMPLETE, {"prompt": STORY})
+            assert counted[LOADED] == length - 1
+    finally:
+        server.process.kill()

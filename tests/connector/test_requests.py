@@ -9,11 +9,10 @@ import ascend_kv
 
 from .environments import CURRENT
 from .processes import eventually
-from .trio import CACHED, COMPUTED, LOADED, TO_PREFILL, Trio, new_salt, prompt_of
+from .trio import BLOCK_BYTES, CACHED, COMPUTED, LOADED, TO_PREFILL, Trio, new_salt, prompt_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-BLOCK_BYTES = 4 * 2 * 4 * 64 * 32 * 4  # layers, K and V, heads, channels, tokens, float32
 PROMPT = prompt_of(230)
 
 

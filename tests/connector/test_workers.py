@@ -28,9 +28,9 @@ class Instance:
         emulator.install()
         self._open = ExitStack()
 
-    def start(self, scenario: Scenario, side: Side, transport: str) -> None:
+    def start(self, scenario: Scenario, side: Side, transport: str, timeout_s: float) -> None:
         self._open.close()
-        options = Settings(transport=transport, host="127.0.0.1", staging_bytes=1 << 20)
+        options = Settings(transport=transport, host="127.0.0.1", staging_bytes=1 << 20, timeout_s=timeout_s)
         self._tables = [np.array(table) for table in scenario.tables(side)]
         self._ranks = [Rank(scenario, side, rank) for rank in range(side.ranks * side.stages)]
         self._workers = [
@@ -54,6 +54,14 @@ class Instance:
         for worker in self._workers:
             worker.load(Load("request", self._hold.grant, self._tables))
         return [report.failure for progress in self._progress() for _, report in progress.loads]
+
+    def load_many(self, count: int) -> list[str | None]:
+        (worker,) = self._workers
+        for _ in range(count):
+            worker.load(Load("request", self._hold.grant, self._tables))
+        loads = []
+        eventually(lambda: loads.extend(worker.progress().loads) or len(loads) == count)
+        return [report.failure for _, report in loads]
 
     def check(self) -> None:
         for rank in self._ranks:
@@ -80,10 +88,10 @@ def instances():
         child.kill()
 
 
-def claimed(instances, scenario: Scenario, transport: str):
+def claimed(instances, scenario: Scenario, transport: str, timeout_s: float = 30):
     p, d = instances
-    p.start(scenario, scenario.p, transport)
-    d.start(scenario, scenario.d, transport)
+    p.start(scenario, scenario.p, transport, timeout_s)
+    d.start(scenario, scenario.d, transport, timeout_s)
     d.claim(p.offer())
     return p, d
 
@@ -124,3 +132,13 @@ def test_no_rank_reports_success_once_the_lease_has_ended(instances, transport):
     p, d = claimed(instances, scenario, transport)
     p.revoke()
     assert d.load() == ["lease", "lease"]
+
+
+def test_loads_queued_behind_a_frozen_producer_share_one_timeout(instances):
+    scenario = Scenario("gqa", Side(1, 1, 4, decodes=False), Side(1, 1, 4, decodes=True))
+    p, d = claimed(instances, scenario, "tcp", timeout_s=2)
+    p.freeze()
+    try:
+        assert d.load_many(400) == ["deadline"] * 400
+    finally:
+        p.thaw()

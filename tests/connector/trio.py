@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .processes import Nursery, Remote, eventually
 
+BLOCK_BYTES = 4 * 2 * 4 * 64 * 32 * 4  # of "llama": layers, K and V, heads, channels, tokens, float32
 COMPUTED = "prompt_tokens_by_source:local_compute"
 CACHED = "prompt_tokens_by_source:local_cache_hit"
 LOADED = "prompt_tokens_by_source:external_kv_transfer"

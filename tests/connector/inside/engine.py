@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from typing import Any
 
+import msgspec
 import torch
 import vllm.v1.worker.cpu_worker  # noqa: F401 (loaded once here, and not in each fork)
 from vllm import LLM, SamplingParams, TokensPrompt
@@ -116,13 +117,15 @@ class Engine:
         return by_name(self._llm.get_metrics())
 
     def _record_every_step(self) -> None:
-        """A server records each step's statistics, but `LLM` skips the steps that yield no token."""
+        """A server serialises and records each step's statistics. `LLM` skips steps that yield no token."""
         client, get_output = self._engine.engine_core, self._engine.engine_core.get_output
 
         def recording() -> Any:
             outputs = get_output()
-            if outputs.scheduler_stats and not outputs.outputs:
-                self._engine.logger_manager.record(outputs.scheduler_stats, None)
+            if stats := outputs.scheduler_stats:
+                stats.kv_connector_stats = msgspec.to_builtins(stats.kv_connector_stats)
+            if stats and not outputs.outputs:
+                self._engine.logger_manager.record(stats, None)
                 outputs.scheduler_stats = None
             return outputs
 
