@@ -16,8 +16,8 @@ from ascend_kv.connector.journal import Journal
 from ascend_kv.connector.orders import Load, Report, cause_of
 from ascend_kv.connector.params import FindPrompt, Handover
 from ascend_kv.control.endpoint import Caller
+from ascend_kv.control.lanes import Lanes
 from ascend_kv.core.claims import Claims, Hold
-from ascend_kv.core.lanes import Lanes
 from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import DeadlineError, KVError
 from ascend_kv.settings import Settings

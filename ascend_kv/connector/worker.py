@@ -15,9 +15,9 @@ from ascend_kv.connector.orders import Load, Report, Serve, cause_of
 from ascend_kv.connector.route import Route
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.control.lanes import Lanes
 from ascend_kv.core.claims import Claims, Grant
 from ascend_kv.core.follower import Follower
-from ascend_kv.core.lanes import Lanes
 from ascend_kv.core.store import Receipt, Source, Store
 from ascend_kv.errors import DeadlineError, KVError
 from ascend_kv.memory import Memory

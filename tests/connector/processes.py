@@ -4,12 +4,13 @@ import os
 import signal
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
+
+from tests.support import eventually
 
 from .environments import CACHE, environment
 
@@ -25,14 +26,6 @@ _VARIABLES = {
     "TORCHDYNAMO_DISABLE": "1",  # even an eager engine would compile parts of its sampler
 }
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-
-
-def eventually(condition: Callable[[], object], patience_s: float = 30) -> Any:
-    deadline = time.monotonic() + patience_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
 
 
 class Process:
@@ -57,7 +50,7 @@ class Process:
             )
 
     def await_ready(self, is_ready: Callable[[], object]) -> None:
-        eventually(lambda: self._process.poll() is not None or is_ready(), patience_s=400)
+        assert eventually(lambda: self._process.poll() is not None or is_ready(), timeout_s=400)
         assert self._process.poll() is None, self.log.read_text()[-8000:]
 
     def kill(self) -> None:

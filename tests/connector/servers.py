@@ -2,12 +2,13 @@
 
 import json
 import re
-import socket
 from collections import Counter
 from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
+
+from tests.support import free_port
 
 from .environments import CURRENT
 from .processes import Process
@@ -23,8 +24,7 @@ _SAMPLE = re.compile(r"^vllm:(\w+?)(?:_total)?\{(.*)\} (\S+)$", re.MULTILINE)
 class Server:
     def __init__(self, transfer: dict[str, Any], log: Path, *more_flags: str) -> None:
         self.headers = {"Content-Type": "application/json"}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        self._port = free_port()
         flags = [*_FLAGS.split(), "--port", str(self._port), "--kv-transfer-config", json.dumps(transfer)]
         arguments = ["vllm.entrypoints.cli.main", "serve", MODEL, *flags, *more_flags]
         self.process = Process(CURRENT, arguments, log, VLLM_LOG_STATS_INTERVAL="1")

@@ -2,8 +2,10 @@
 
 import pytest
 
+from tests.support import eventually
+
 from .environments import CURRENT
-from .processes import Nursery, RemoteError, eventually
+from .processes import Nursery, RemoteError
 from .trio import TO_PREFILL, prompt_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -56,7 +58,7 @@ def test_a_hand_over(start, hybrid):
     if hybrid:  # a window of 32 has left the first four blocks
         prefilled["kv"]["window"][:4] = [0] * 4
     assert decoded["kv"] == prefilled["kv"]
-    eventually(lambda: p.used_blocks() == d.used_blocks() == 0)
+    assert eventually(lambda: p.used_blocks() == d.used_blocks() == 0)
     assert d.metrics()["ascend_kv_loaded_bytes"] == (10 * 1024 + 416 if hybrid else 7 * 1024)
     assert "loads=1" in d.log_lines()[0]
 

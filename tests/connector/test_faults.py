@@ -2,8 +2,10 @@
 
 import pytest
 
+from tests.support import eventually
+
 from .environments import CURRENT
-from .processes import RemoteError, eventually
+from .processes import RemoteError
 from .trio import BLOCK_BYTES, CACHED, COMPUTED, LOADED, PRODUCER, Trio, new_salt, prompt_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -73,7 +75,7 @@ def test_an_idle_producer_frees_an_unclaimed_lease(nursery):
         "llama", role("kv_producer", kv_connector_extra_config={"first_lease_s": "1"})
     )
     Trio(producer, producer, producer).prefill(PROMPT, new_salt())
-    eventually(lambda: producer.used_blocks() == 0)
+    assert eventually(lambda: producer.used_blocks() == 0)
     assert producer.metrics()["ascend_kv_expired_leases"] == 1
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from .processes import eventually
+from tests.support import eventually
+
 from .servers import Server
 from .trio import COMPUTED, LOADED, TO_PREFILL, new_salt
 
@@ -44,7 +45,9 @@ class Pair(NamedTuple):
 
     def await_empty(self) -> None:
         gauges = "kv_cache_usage_perc", "ascend_kv_leases", "num_requests_running", "num_requests_waiting"
-        eventually(lambda: not any(found[name] for found in map(Server.metrics, self) for name in gauges))
+        assert eventually(
+            lambda: not any(found[name] for found in map(Server.metrics, self) for name in gauges)
+        )
         assert not self.p.metrics()["ascend_kv_expired_leases"]
 
 
@@ -84,7 +87,14 @@ def test_output_equals_one_engines_and_the_prefill_is_skipped(pair, transport, p
     assert (counted[LOADED], counted[COMPUTED]) == (length - 1, 1)
     assert counted["ascend_kv_loaded_bytes"] == -(-(length - 1) // 32) * 30 * 2 * 3 * 64 * 32 * 4
     assert f"over {transport}" in pair.d.process.log.read_text()
-    eventually(lambda: "KV Transfer metrics: loads=" in pair.d.process.log.read_text())
+
+
+def test_loads_reach_vllms_log(pair):
+    def is_logged() -> bool:
+        pair.compare(COMPLETE, {"prompt": RECIPE})
+        return "KV Transfer metrics: loads=" in pair.d.process.log.read_text()
+
+    assert eventually(is_logged, timeout_s=60)  # vLLM logs nothing for an interval that had no tokens
 
 
 def test_three_samples(pair):
@@ -110,9 +120,9 @@ def test_clients_that_leave_return_both_caches_to_zero(pair):
     endless = {"prompt": STORY, "stream": True, "max_tokens": 1900, "ignore_eos": True}
     bodies = [pair.prefill(COMPLETE, endless) for _ in range(5)]
     clients = [pair.d.send(COMPLETE, body) for body in bodies[:4]]
-    eventually(lambda: pair.d.metrics()["num_requests_running"] == 4)
+    assert eventually(lambda: pair.d.metrics()["num_requests_running"] == 4)
     clients.append(pair.d.send(COMPLETE, bodies[4]))
-    eventually(lambda: pair.d.metrics()["num_requests_waiting"] == 1)
+    assert eventually(lambda: pair.d.metrics()["num_requests_waiting"] == 1)
     for client in reversed(clients):
         client.close()
     pair.await_empty()

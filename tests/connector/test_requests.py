@@ -6,9 +6,9 @@ import signal
 import pytest
 
 import ascend_kv
+from tests.support import eventually
 
 from .environments import CURRENT
-from .processes import eventually
 from .trio import BLOCK_BYTES, CACHED, COMPUTED, LOADED, TO_PREFILL, Trio, new_salt, prompt_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -124,7 +124,7 @@ def test_prompt_log_probabilities_are_computed_locally(trio):
 
 def test_an_abort_in_the_queue_releases(trio):
     trio.d.abort(trio.claimed(PROMPT, new_salt()))
-    eventually(lambda: trio.p.used_blocks() == 0)
+    assert eventually(lambda: trio.p.used_blocks() == 0)
     trio.d.pause(False)
     trio.await_empty()
 
@@ -146,7 +146,7 @@ def test_a_preempted_request_is_recomputed_and_does_not_hold_the_producer(trio):
     name = trio.claimed(PROMPT, new_salt())
     trio.d.step_until("RUNNING")
     trio.d.preempt_all()
-    eventually(lambda: trio.p.used_blocks() == 0)
+    assert eventually(lambda: trio.p.used_blocks() == 0)
     decoded = trio.finish(name, before)
     assert (decoded.tokens, decoded.counted["num_preemptions"]) == (trio.alone(PROMPT), 1)
     trio.await_empty()

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ascend_kv import emulator
+from ascend_kv.child import Child
 from ascend_kv.connector.orders import Load, Serve
 from ascend_kv.connector.worker import Worker
 from ascend_kv.control.endpoint import Endpoint
@@ -15,9 +16,8 @@ from ascend_kv.core.book import Book
 from ascend_kv.core.claims import Claims
 from ascend_kv.core.ticket import Ticket
 from ascend_kv.settings import Settings
-from tests.emulator.processes import Child
+from tests.support import eventually, frozen
 
-from .processes import eventually
 from .stamped import LAYOUTS, Rank, Scenario, Side, scenarios
 
 
@@ -60,7 +60,7 @@ class Instance:
         for _ in range(count):
             worker.load(Load("request", self._hold.grant, self._tables))
         loads = []
-        eventually(lambda: loads.extend(worker.progress().loads) or len(loads) == count)
+        assert eventually(lambda: loads.extend(worker.progress().loads) or len(loads) == count, timeout_s=60)
         return [report.failure for _, report in loads]
 
     def check(self) -> None:
@@ -75,17 +75,15 @@ class Instance:
         return [progress.served for progress in self._progress()]
 
     def _progress(self):
-        return [eventually(lambda w=worker: any(news := w.progress()) and news) for worker in self._workers]
+        return [
+            eventually(lambda w=worker: any(news := w.progress()) and news, 60) for worker in self._workers
+        ]
 
 
 @pytest.fixture(scope="module")
 def instances():
-    pair = Child(Instance), Child(Instance)
-    for child in pair:
-        child.result()
-    yield pair
-    for child in pair:
-        child.kill()
+    with Child(Instance) as p, Child(Instance) as d:
+        yield p, d
 
 
 def claimed(instances, scenario: Scenario, transport: str, timeout_s: float = 30):
@@ -137,8 +135,5 @@ def test_no_rank_reports_success_once_the_lease_has_ended(instances, transport):
 def test_loads_queued_behind_a_frozen_producer_share_one_timeout(instances):
     scenario = Scenario("gqa", Side(1, 1, 4, decodes=False), Side(1, 1, 4, decodes=True))
     p, d = claimed(instances, scenario, "tcp", timeout_s=2)
-    p.freeze()
-    try:
+    with frozen(p):
         assert d.load_many(400) == ["deadline"] * 400
-    finally:
-        p.thaw()

@@ -5,7 +5,9 @@ import secrets
 from collections import Counter
 from typing import Any, NamedTuple
 
-from .processes import Nursery, Remote, eventually
+from tests.support import eventually
+
+from .processes import Nursery, Remote
 
 BLOCK_BYTES = 4 * 2 * 4 * 64 * 32 * 4  # of "llama": layers, K and V, heads, channels, tokens, float32
 COMPUTED = "prompt_tokens_by_source:local_compute"
@@ -80,7 +82,7 @@ class Trio(NamedTuple):
 
     def await_empty(self) -> None:
         """Waits for less than a lease's first term, so expiry cannot be what freed the blocks."""
-        eventually(lambda: self.p.used_blocks() == self.d.used_blocks() == 0, patience_s=30)
+        assert eventually(lambda: self.p.used_blocks() == self.d.used_blocks() == 0, timeout_s=30)
 
     def kill(self) -> None:
         for engine in self:
