@@ -62,32 +62,35 @@ _Described = tuple[torch.Tensor, tuple[Piece, ...]]
 def describe(engine: Engine, kv_caches: Mapping[str, Any]) -> tuple[About, list[torch.Tensor]]:
     """Also gives the tensor of each cache, with the scheduler's blocks on dim 0."""
     caches, tensors = [], []
-    owners: set[tuple[int, int]] = set()
-    for name, given in kv_caches.items():
-        views = [
-            require_plain(view, name) for view in (given if isinstance(given, list | tuple) else [given])
-        ]
-        layer = engine.layers.get(name)
-        address = views[0].data_ptr()
-        # Layers that share another's KV repeat its tensors, and may be in no group.
-        if layer is None and address not in {owned for _, owned in owners}:
-            raise LayoutError(f"the cache of {name} is in no cache group")
-        if layer is None or (layer.group, address) in owners:
-            continue
-        owners.add((layer.group, address))
+    for name, layer, views in _owners(engine, kv_caches):
         if engine.groups[layer.group].keeps == "nothing":
             continue
+        described = _state(layer, views) if isinstance(layer, State) else _attention(engine, layer, views)
         try:
-            found = list(
-                _state(layer, views) if isinstance(layer, State) else _attention(engine, layer, views)
-            )
+            for index, (tensor, pieces) in enumerate(described):
+                caches.append(Cache(f"{name}[{index}]", layer.group, _block_bytes(tensor), pieces))
+                tensors.append(tensor)
         except LayoutError as error:
             shapes = " and ".join(f"{dtype_name(view.dtype)} {tuple(view.shape)}" for view in views)
             raise LayoutError(f"unknown cache layout: {name} is {shapes}, but {error}") from None
-        for index, (tensor, pieces) in enumerate(found):
-            caches.append(Cache(f"{name}[{index}]", layer.group, _block_bytes(tensor), pieces))
-            tensors.append(tensor)
     return About(engine.identity, engine.tensor_parallel, engine.groups, tuple(caches)), tensors
+
+
+def _owners(
+    engine: Engine, kv_caches: Mapping[str, Any]
+) -> Iterator[tuple[str, Attention | State, list[torch.Tensor]]]:
+    """Leaves out the layers that share another's KV. They repeat its tensors, and may be in no group."""
+    groups_at: dict[tuple[int, ...], set[int]] = {}
+    for name, value in kv_caches.items():
+        given = value if isinstance(value, list | tuple) else [value]
+        views = [require_plain(view, name) for view in given]
+        groups = groups_at.setdefault(tuple(view.data_ptr() for view in views), set())
+        layer = engine.layers.get(name)
+        if layer is None and not groups:
+            raise LayoutError(f"the cache of {name} is in no cache group")
+        if layer is not None and layer.group not in groups:
+            groups.add(layer.group)
+            yield name, layer, views
 
 
 def _attention(engine: Engine, layer: Attention, views: Sequence[torch.Tensor]) -> Iterator[_Described]:
@@ -112,9 +115,7 @@ def _attention(engine: Engine, layer: Attention, views: Sequence[torch.Tensor]) 
             piece = replace(piece, format=packing, run_bytes=piece.run_bytes * tokens, tokens=Axis())
         elif in_shared_page:
             packing = f"{piece.format} in shared pages of {tokens} rows"
-            piece = Piece(
-                packing, "replicated" if layer.latent else "unknown", _block_bytes(view), pages=page
-            )
+            piece = Piece(packing, sharing if layer.latent else "unknown", _block_bytes(view), pages=page)
         elif width := _nz_width(engine, layer, view, views):
             piece = _in_nz_order(piece, width * view.itemsize)
         yield blocks, (piece,)

@@ -53,7 +53,7 @@ class Consumer:
         self._engine = engine
         self._journal = journal
         self._expects_tickets = expects_tickets
-        self._unused: dict[str, Ticket] = {}
+        self._unused: dict[str, Ticket] = {}  # discarded when their request ends
         self._expected: dict[str, _Expected] = {}
         self._loading: dict[str, _Loading] = {}
         self._orders: list[Load] = []
@@ -148,9 +148,8 @@ class Consumer:
         ticket, contents = handover
         _, index = params.place_in_batch(request.request_id)
         if index and contents.batch:
-            found, contents = self._caller.call(
-                ticket.address, FindPrompt(contents.batch, index), Handover
-            ).result()
+            question = FindPrompt(contents.batch, index)
+            found, contents = self._caller.call(ticket.address, question, Handover).result()
             ticket = replace(found, host=ticket.host, port=ticket.port)
         binding = params.binding(request, contents)
         while True:

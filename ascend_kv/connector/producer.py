@@ -120,9 +120,7 @@ class Producer:
             self._journal.note("leases", len(self._book))
         if ending == "expired":
             self._journal.note("expired", 1)
-            log.warning(
-                "the lease of request %r expired: no decoder claimed it, or its decoder died", request_id
-            )
+            log.warning("the lease of request %r expired: it was never claimed, or its D died", request_id)
 
 
 def _is_for_remote_decode(request: Any) -> bool:

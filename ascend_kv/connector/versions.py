@@ -70,6 +70,8 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
 def shorten_token_history(request: Any, vllm_config: Any, kv_cache_config: Any) -> None:
     """Brings a request's private records in line with a prompt that was cut."""
     del request._all_token_ids[request.num_prompt_tokens :]
+    if mask := getattr(request, "prompt_is_token_ids", None):
+        request.prompt_is_token_ids = mask[: request.num_prompt_tokens]
     if hasattr(request, "truncate_block_hashes"):
         request.truncate_block_hashes(kv_cache_config.hash_block_size, vllm_config.num_hash_lookahead_tokens)
     else:

@@ -23,6 +23,7 @@ _VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # or every process would compile all of vLLM again
     "TORCHDYNAMO_DISABLE": "1",  # even an eager engine would compile parts of its sampler
 }
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
