@@ -75,7 +75,8 @@ def test_output_equals_one_engines_and_the_prefill_is_skipped(trio, case, length
 def test_a_longer_prompt_after_a_prefix_hit(trio, case):
     """One engine is given the same history, because a hit changes how a prefill is rounded."""
     whole, salt = prompt_of(900), new_salt()
-    for prompt in (whole[:576], whole):
+    # D caches a state only at the end of a block, and a window only if it holds all of it there.
+    for prompt in (whole[: 576 if "Mamba" in case.kinds else 600], whole):
         first, *rest = trio.single.generate(prompt, salt=salt)["tokens"]
         for_d = [*prompt, first] if case.appended else prompt
         for_p = for_d if "Mamba" in case.kinds else prompt
