@@ -61,6 +61,8 @@ def test_one_failed_rank_fails_the_whole_load(nursery):
     assert (decoded.tokens, decoded.counted["ascend_kv_failures:peer"]) == (trio.alone(PROMPT), 1)
     again = trio.decode(PROMPT, None, salt)
     assert (again.tokens, again.counted[CACHED]) == (decoded.tokens, 224)
+    healthy = trio.hand_over(PROMPT)
+    assert (healthy.tokens, healthy.counted[COMPUTED]) == (decoded.tokens, 1)
 
 
 def test_another_model_fails_the_request_and_names_the_field(nursery):
