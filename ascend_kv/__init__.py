@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING
 from ascend_kv.errors import KVError
 
 if TYPE_CHECKING:
+    from ascend_kv.connector.connector import AscendKVConnector as AscendKVConnector
     from ascend_kv.core.claims import release
     from ascend_kv.core.node import Node
     from ascend_kv.memory import empty
     from ascend_kv.pipe.lookup import AscendLookupBuffer
     from ascend_kv.pipe.pipe import AscendPipe, SimplePipe
 
+# AscendKVConnector is left out, because it needs vLLM and `import *` must work without.
 __all__ = ["AscendLookupBuffer", "AscendPipe", "KVError", "Node", "SimplePipe", "empty", "release"]
 
 # Loaded on first use: the pipe imports vLLM for its base class, and on an NPU host torch imports CANN.
 _HOMES = {
+    "AscendKVConnector": "connector.connector",
     "AscendLookupBuffer": "pipe.lookup",
     "AscendPipe": "pipe.pipe",
     "Node": "core.node",

@@ -67,11 +67,17 @@ def parse(model: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
         raise ConfigError("; ".join(problems)) from None
 
 
-def warn_of_unknown_keys(values: Mapping[str, Any], known: set[str]) -> None:
+def extra_config(kv_transfer_config: Any, known: set[str]) -> dict[str, Any]:
+    """The free-form part of vLLM's KVTransferConfig. A key that is not `known` gets a warning."""
+    extra = getattr(kv_transfer_config, "kv_connector_extra_config", None) or {}
+    if not isinstance(extra, Mapping):
+        raise ConfigError(f"bad value {extra!r} for kv_connector_extra_config: expected a dict")
+    values = {str(key).strip(): value for key, value in extra.items()}
     for key in values.keys() - known:
-        nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
+        nearest = difflib.get_close_matches(key.lower(), known, n=1)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
         log.warning("ignoring the unknown config key %r%s", key, hint)
+    return values
 
 
 def _describe(location: tuple[int | str, ...], message: str, values: Mapping[str, Any]) -> str:

@@ -1,11 +1,9 @@
 """The connector's settings, from vLLM's KVTransferConfig."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ascend_kv import config
 from ascend_kv.config import Seconds
-from ascend_kv.errors import ConfigError
 from ascend_kv.settings import Settings
 
 _VLLM_DEFAULT_PORT = 14579
@@ -16,11 +14,7 @@ class ConnectorSettings(Settings):
 
 
 def read(kv_transfer_config: Any, data_parallel_rank: int) -> ConnectorSettings:
-    extra = kv_transfer_config.kv_connector_extra_config or {}
-    if not isinstance(extra, Mapping):
-        raise ConfigError(f"bad value {extra!r} for kv_connector_extra_config: expected a dict")
-    extra = {str(key).strip(): value for key, value in extra.items()}
-    config.warn_of_unknown_keys(extra, ConnectorSettings.model_fields.keys() - {"port"})
+    extra = config.extra_config(kv_transfer_config, ConnectorSettings.model_fields.keys() - {"port"})
     kv_port = kv_transfer_config.kv_port
     port = 0 if kv_port in (None, 0, _VLLM_DEFAULT_PORT) else int(kv_port) + data_parallel_rank
     return config.parse(ConnectorSettings, {**extra, "port": port})

@@ -2,9 +2,7 @@
 
 from ascend_kv.connector import versions  # isort: skip (first, because it refuses a vLLM that lacks the rest)
 
-import atexit
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from ascend_kv.closing import Closer
 from ascend_kv.connector import config, metrics, tables
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.journal import Entries, Journal
@@ -67,14 +66,12 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if role == KVConnectorRole.SCHEDULER and transfer.is_kv_consumer:
             expects_tickets = not transfer.is_kv_producer
             self._consumer = Consumer(self._settings, engine, self._journal, expects_tickets=expects_tickets)
-        self._pid = os.getpid()
-        atexit.register(self.shutdown)
+        self._close = Closer(self._close_parts)
 
     def shutdown(self) -> None:
-        # A forked child has none of the threads, and the sockets are still its parent's.
-        if os.getpid() != self._pid:
-            return
-        atexit.unregister(self.shutdown)
+        self._close()
+
+    def _close_parts(self) -> None:
         parts = self._producer, self._consumer, self._worker
         self._producer = self._consumer = self._worker = None
         for part in parts:

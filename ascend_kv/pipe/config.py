@@ -1,7 +1,6 @@
 """A pipe's settings, from a KVTransferConfig or any object with its fields."""
 
 import os
-from collections.abc import Mapping
 from ipaddress import IPv4Address
 from typing import Annotated, Any, Literal
 
@@ -9,7 +8,6 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ascend_kv import config
 from ascend_kv.config import AnyCase, CommaSeparated, Config, Count, Port, Seconds
-from ascend_kv.errors import ConfigError
 from ascend_kv.net import Address
 from ascend_kv.settings import Settings
 
@@ -103,11 +101,9 @@ class PipeConfig(Config):
 
 
 def read(kv_transfer_config: Any) -> tuple[PipeConfig, Settings]:
-    extra = getattr(kv_transfer_config, "kv_connector_extra_config", None) or {}
-    if not isinstance(extra, Mapping):
-        raise ConfigError(f"bad value {extra!r} for kv_connector_extra_config: expected a dict")
-    extra = {str(key).strip(): value for key, value in extra.items()}
-    config.warn_of_unknown_keys(extra, _SHARED_KEYS | PipeConfig.model_fields.keys() - {"sync_wait_ms"})
+    extra = config.extra_config(
+        kv_transfer_config, _SHARED_KEYS | PipeConfig.model_fields.keys() - {"sync_wait_ms"}
+    )
     fields = {name: getattr(kv_transfer_config, name, None) for name in _VLLM_FIELDS}
     pipe = config.parse(PipeConfig, {_WAIT_VARIABLE: os.environ.get(_WAIT_VARIABLE), **fields, **extra})
 
