@@ -2,14 +2,17 @@
 
 import errno
 import ipaddress
+import logging
 import os
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ascend_kv.errors import ConfigError, PeerError
+
+log = logging.getLogger(__name__)
 
 
 class Address(NamedTuple):
@@ -66,6 +69,17 @@ def is_ours(host: str) -> bool:
     except OSError:
         return False
     return True
+
+
+@cache
+def warn_if_exposed(ip: str) -> None:
+    """For a listener without a secret. It warns once a process."""
+    if not ipaddress.ip_address(ip).is_loopback:
+        log.warning(
+            "listening at %s without a secret, so that whoever reaches it is trusted; "
+            "set ASCEND_KV_SECRET or ASCEND_KV_SECRET_FILE",
+            ip,
+        )
 
 
 def family_of(ip: str) -> socket.AddressFamily:

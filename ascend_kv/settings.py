@@ -1,17 +1,24 @@
 """The settings that a Node, a pipe and a connector have in common. docs/configuration.md explains each."""
 
+import codecs
 import os
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretBytes
+from pydantic import BeforeValidator, Field, SecretBytes, model_validator
 
 from ascend_kv.config import AnyCase, Config, Count, PortOrZero, PortRange, Seconds
 
 
-def _secret_from_environment() -> SecretBytes | None:
-    secret = os.environ.get("ASCEND_KV_SECRET", "").strip()
-    return SecretBytes(secret.encode()) if secret else None
+def _read_secret(path: str) -> bytes:
+    try:
+        secret = Path(path).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8).strip()
+    except OSError as error:
+        raise ValueError(f"cannot read the secret file {path}: {error.strerror}") from None
+    if not secret:
+        raise ValueError(f"the secret file {path} is empty")
+    return secret
 
 
 def _usable_cores() -> int:
@@ -28,7 +35,8 @@ class Settings(Config):
     max_lease_s: Seconds = 3600.0
     timeout_s: Seconds = 10.0
     threads: Annotated[Count, Field(le=256)] = Field(default_factory=_usable_cores)
-    secret: SecretBytes | None = Field(default_factory=_secret_from_environment)
+    secret: SecretBytes | None = None
+    secret_file: Annotated[str, BeforeValidator(str)] | None = None
     route: Annotated[Literal["auto", "direct", "packed"], AnyCase] = "auto"
     staging_bytes: Annotated[Count, Field(ge=1 << 20)] = 128 << 20
     datadist_mode: Annotated[Literal["listen", "hixl"], AnyCase] = "listen"
@@ -43,3 +51,13 @@ class Settings(Config):
     def secret_bytes(self) -> bytes:
         """Empty when there is no secret."""
         return self.secret.get_secret_value() if self.secret else b""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_secret(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """What is given comes before the environment, and in each a secret before a file."""
+        secret, path = given.get("secret"), given.get("secret_file")
+        if secret is None and path is None:
+            secret = os.environ.get("ASCEND_KV_SECRET", "").strip() or None
+            path = os.environ.get("ASCEND_KV_SECRET_FILE", "").strip()
+        return {**given, "secret": _read_secret(str(path)) if secret is None and path else secret}

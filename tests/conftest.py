@@ -9,6 +9,7 @@ from ascend_kv.child import Child
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ.pop("ASCEND_KV_SECRET", None)
+os.environ.pop("ASCEND_KV_SECRET_FILE", None)
 
 
 @pytest.fixture

@@ -41,6 +41,9 @@ class Endpoint(Caller):
             raise ConfigError(str(error)) from None
         self.ips = [ip for ip in self.ips if net.is_wildcard(ip)][:1] or self.ips
         listeners = net.listen(self.ips, [settings.port] if settings.port else settings.free_ports)
+        if not settings.secret_bytes:
+            for ip in self.ips:
+                net.warn_if_exposed(ip)
         advertised = net.default_host() if net.is_wildcard(host) else host
         self.address = net.Address(advertised, listeners[0].getsockname()[1])
         self.boot = secrets.token_hex(16)

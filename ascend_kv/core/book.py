@@ -1,7 +1,9 @@
 """The book: holds leases and no tensors, and answers on the control thread."""
 
+import hashlib
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,12 +13,14 @@ from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.server import NotYet
 from ascend_kv.core import messages
-from ascend_kv.core.leases import Ending, Leases
+from ascend_kv.core.leases import MAX_HOLDERS, Ending, Leases
 from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import ClosedError, DeadlineError, LeaseError, ProtocolError, TicketError
 from ascend_kv.plan import Groups
 
 T = TypeVar("T")
+
+_READERS_KEPT = 4096
 
 
 class Lease:
@@ -45,6 +49,10 @@ class _Offer:
     on_end: Callable[[str, Ending], None] | None
     cards: dict[int, bytes] = field(default_factory=dict)  # of the stores that are ready
     watched: bool = False
+    opened_at: float = field(default_factory=time.monotonic)
+    claimants: dict[str, tuple[str, float]] = field(
+        default_factory=dict
+    )  # by holder: its name, and since when
     ended: threading.Event = field(default_factory=threading.Event)
 
 
@@ -55,6 +63,7 @@ class Book:
         self._stores = stores
         self._lock = threading.Lock()
         self._just_ended: list[tuple[_Offer, Ending]] = []
+        self._readers: dict[str, tuple[int, float]] = {}  # by name: its claims, and the time of the last
         self._closed = False
         self._leases: Leases[_Offer] = Leases(
             settings.lease_s, settings.max_lease_s, lambda *ended: self._just_ended.append(ended)
@@ -68,6 +77,8 @@ class Book:
             messages.Discard: lambda m: self._leases.discard(m.id),
             messages.Ready: lambda m: self._ready(self._ours(m), m.rank, m.card),
             messages.AwaitEnd: self._await_end,
+            messages.Survey: self._survey,
+            messages.ListReaders: self._list_readers,
         }
         for kind, handler in handlers.items():
             endpoint.server.handle(kind, partial(self._locked, handler))
@@ -158,6 +169,7 @@ class Book:
         if offer.exclusive and self._leases.holders(offer.id) - {request.holder}:
             raise LeaseError("another reader holds the lease")
         self._leases.claim(offer.id, request.holder)
+        self._note_claim(offer, request.holder, request.reader)
         cards = [offer.cards[rank] for rank in range(self._stores)]
         return messages.Granted(self._settings.lease_s, offer.groups, cards)
 
@@ -182,3 +194,35 @@ class Book:
             return True
         offer.watched = True
         return NotYet(offer.id, False)
+
+    def _note_claim(self, offer: _Offer, holder: str, name: str) -> None:
+        now = time.monotonic()
+        offer.claimants.setdefault(holder, (name, now))
+        if len(offer.claimants) > MAX_HOLDERS:  # claims can be abandoned without end
+            offer.claimants = {held: offer.claimants[held] for held in self._leases.holders(offer.id)}
+        claims, _ = self._readers.pop(name, (0, now))
+        self._readers[name] = claims + 1, now
+        if len(self._readers) > _READERS_KEPT:
+            del self._readers[next(iter(self._readers))]
+
+    def _survey(self, _: messages.Survey) -> list[messages.LeaseState]:
+        now = time.monotonic()
+        return [
+            messages.LeaseState(
+                hashlib.sha256(offer.id.encode()).hexdigest()[:8],
+                "claimed" if holders else "unclaimed" if len(offer.cards) == self._stores else "pending",
+                now - offer.opened_at,
+                left_s,
+                sum(len(messages.blocks_from(group)) for group in offer.groups),
+                [
+                    messages.HolderState(name, now - since)
+                    for holder, (name, since) in offer.claimants.items()
+                    if holder in holders
+                ],
+            )
+            for offer, left_s, holders in self._leases.oldest(messages.MAX_SURVEYED)
+        ]
+
+    def _list_readers(self, _: messages.ListReaders) -> list[messages.Reader]:
+        now = time.monotonic()
+        return [messages.Reader(name, claims, now - last) for name, (claims, last) in self._readers.items()]

@@ -1,7 +1,9 @@
 """The reader's side of a lease: claim it, keep it renewed, confirm it and let it go."""
 
 import math
+import os
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -54,6 +56,7 @@ class _Renewal:
 class Claims:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+        self._name = f"{socket.gethostname()} pid {os.getpid()}"
         self._lock = threading.Lock()
         self._renewals: dict[tuple[Address, str], _Renewal] = {}
         caller.loop.every(TICK_S, self._renew)
@@ -67,7 +70,7 @@ class Claims:
         except PeerError as error:
             held.set_exception(error)
             return held
-        request = messages.Claim(ticket.boot, ticket.id, holder, binding)
+        request = messages.Claim(ticket.boot, ticket.id, holder, binding, self._name)
         pending_s = max(self._caller.settings.timeout_s - 1, 0)
         self._caller.call(book, request, messages.Granted, pending_s).add_done_callback(
             lambda answer: settle(held, lambda: self._keep(ticket, holder, book, answer.result()))

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, Literal, TypeVar
 
 from ascend_kv.errors import CapacityError, LeaseError
@@ -71,6 +72,12 @@ class Leases(Generic[T]):
 
     def holders(self, lease_id: str) -> set[str]:
         return set(self._require(lease_id).holders)
+
+    def oldest(self, count: int) -> list[tuple[T, float, set[str]]]:
+        """Live leases' subjects, each with the seconds that it has left and its holders."""
+        now = self._clock()
+        found = filter(None, map(self._find, list(islice(self._live, count))))
+        return [(lease.subject, lease.deadline - now, set(lease.holders)) for lease in found]
 
     def claim(self, lease_id: str, holder: str) -> None:
         lease = self._require(lease_id)

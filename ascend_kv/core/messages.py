@@ -1,6 +1,6 @@
 """What readers and stores say to a book. A class's name is its kind on the wire; each is safe to repeat."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 from ascend_kv.core.ticket import Id
 from ascend_kv.errors import ProtocolError
 from ascend_kv.plan import Blocks
+
+MAX_SURVEYED = 4096
 
 
 class AboutLease(Struct):
@@ -20,6 +22,7 @@ class Claim(AboutLease):
 
     holder: Id
     binding: bytes = b""
+    reader: Annotated[str, Meta(max_length=300)] = ""  # what operators know the claimant by
 
 
 class Granted(Struct):
@@ -64,6 +67,34 @@ class Ready(AboutLease):
 
 class AwaitEnd(AboutLease):
     """Answered with whether the lease has ended."""
+
+
+class Survey(Struct):
+    """Answered with a LeaseState for each of the oldest MAX_SURVEYED leases."""
+
+
+class HolderState(Struct):
+    name: str
+    held_s: float
+
+
+class LeaseState(Struct):
+    label: str  # tells leases apart without giving their tickets away
+    state: Literal["pending", "unclaimed", "claimed"]
+    age_s: float
+    left_s: float  # unless it is renewed
+    blocks: int
+    holders: list[HolderState]
+
+
+class ListReaders(Struct):
+    """Answered with a Reader for each process that has claimed a lease, the latest last."""
+
+
+class Reader(Struct):
+    name: str
+    claims: int
+    idle_s: float
 
 
 def blocks_from(data: bytes) -> Blocks:

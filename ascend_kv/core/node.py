@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from os import PathLike
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class Node:
         port: int = 0,
         lease_s: float | None = None,
         secret: str | bytes | None = None,
+        secret_file: str | PathLike[str] | None = None,
         max_lease_s: float | None = None,
         timeout_s: float | None = None,
         threads: int | None = None,

@@ -20,6 +20,7 @@ _SHARED_KEYS = {
     "timeout_s",
     "threads",
     "secret",
+    "secret_file",
     "staging_bytes",
     "datadist_mode",
 }
