@@ -1,0 +1,69 @@
+"""Write a fleet's start scripts, Kubernetes manifests and secret from one topology file."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("topology", type=Path, help="a YAML file; docs/deployment.md has its fields")
+    parser.add_argument(
+        "--output", type=Path, metavar="FOLDER", help="default: the topology's path without its suffix"
+    )
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from ascend_kv.deploy import output
+    from ascend_kv.deploy.fleet import load
+
+    fleet = load(args.topology)
+    topology = fleet.topology
+    folder = args.output or output.default_folder(args.topology)
+    return {
+        "format_version": FORMAT_VERSION,
+        "ok": True,
+        "folder": str(folder),
+        "files": output.write(fleet, folder),
+        "url": f"http://{topology.proxy_host}:{topology.proxy.port}",
+        "scripts": [
+            {
+                "script": "proxy.sh",
+                "host": topology.proxy_host,
+                "devices": [],
+                "ports": [topology.proxy.port],
+            },
+            *(
+                {
+                    "script": f"{share.name}.sh",
+                    "host": share.host.address,
+                    "devices": list(share.devices),
+                    "ports": list(share.ports.http),
+                }
+                for share in fleet.shares
+            ),
+        ],
+    }
+
+
+def show(report: dict[str, Any], console: Console) -> None:
+    table = Table("Script", "Run it on", "Devices", "HTTP ports", box=box.SIMPLE_HEAD)
+    for row in report["scripts"]:
+        table.add_row(row["script"], row["host"], _spans(row["devices"]), _spans(row["ports"]))
+    console.print(table)
+    say = ["Wrote {folder}. Copy it to each host and start its scripts, in any order. Clients use {url}."]
+    if "secret" in report["files"]:
+        say.append("{folder}/secret admits its holder to the fleet: keep it private.")
+    if "kubernetes.yaml" in report["files"]:
+        say.append("On Kubernetes instead: kubectl apply -k {folder}")
+    console.print("\n".join(say).format_map(report), soft_wrap=True)
+
+
+def _spans(numbers: list[int]) -> str:
+    is_run = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[-1] + 1))
+    return f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))

@@ -1,0 +1,126 @@
+"""A YAML file as plain text values, each of which remembers its line.
+
+YAML's own typing is not used: it would make 8 and "8" differ, 0.10 a 0.1, and 010 an 8.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ascend_kv.errors import ConfigError
+
+Location = tuple[str | int, ...]
+
+_MAX_VALUES = 100_000  # aliases can multiply a small file
+_TAB_WIDTHS = 2, 4, 8
+
+
+class FieldError(ValueError):
+    """A mistake in the value at `location`. `Source.explain` adds its line."""
+
+    def __init__(self, location: Location, message: str) -> None:
+        super().__init__(message)
+        self.location = location
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    values: Any
+    lines: dict[Location, int]
+
+    def explain(self, *mistakes: FieldError) -> ConfigError:
+        ordered = sorted(mistakes, key=lambda mistake: self._line(mistake.location))
+        return ConfigError(
+            "\n".join(f"{self.path}:{self._line(m.location)}: {_name(m.location)}{m}" for m in ordered)
+        )
+
+    def _line(self, location: Location) -> int:
+        """A missing field gets the line of what should hold it."""
+        while location not in self.lines:
+            location = location[:-1]
+        return self.lines[location]
+
+
+def read(path: Path) -> Source:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
+    return _parse_with_tabs(path, text) if "\t" in text else _parse(path, text)
+
+
+def _parse_with_tabs(path: Path, text: str) -> Source:
+    """YAML forbids most tabs. They are harmless if the file means the same however wide they are."""
+    readings: list[Source | str] = []
+    for width in _TAB_WIDTHS:
+        try:
+            readings.append(_parse(path, text.replace("\t", " " * width)))
+        except ConfigError as error:
+            readings.append(str(error))
+    if any(reading != readings[0] for reading in readings):
+        line = text.count("\n", 0, text.index("\t")) + 1
+        raise ConfigError(
+            f"{path}:{line}: the file's meaning depends on how wide a tab is, and its first tab is here; "
+            "use spaces"
+        )
+    if isinstance(readings[0], str):
+        raise ConfigError(readings[0])
+    return readings[0]
+
+
+def _parse(path: Path, text: str) -> Source:
+    lines: dict[Location, int] = {(): 1}
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        return Source(path, root and _plain(root, (), lines), lines)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        context = f", {error.context} on line {error.context_mark.line + 1}" if error.context_mark else ""
+        raise ConfigError(f"{path}:{line}: not valid YAML: {error.problem}{context}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{path}:{line}: a control character; save the file as plain UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: it nests too deeply, or an alias contains itself") from None
+    except FieldError as mistake:
+        raise Source(path, None, lines).explain(mistake) from None
+
+
+def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
+    lines.setdefault(at, node.start_mark.line + 1)
+    if len(lines) > _MAX_VALUES:
+        raise FieldError((), f"the file has more than {_MAX_VALUES:,} values")
+    if isinstance(node, yaml.MappingNode):
+        return _plain_mapping(node, at, lines)
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, (*at, index), lines) for index, item in enumerate(node.value)]
+    return None if node.tag.endswith(":null") else node.value
+
+
+def _plain_mapping(node: yaml.MappingNode, at: Location, lines: dict[Location, int]) -> dict[str, Any]:
+    own: dict[str, Any] = {}
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise FieldError(at, "a key must be plain text")
+        here = (*at, key.value)
+        earlier, lines[here] = lines.get(here), key.start_mark.line + 1
+        if earlier:
+            raise FieldError(here, f"given twice, first on line {earlier}")
+        own[key.value] = _plain(value, here, lines)
+    merged = own.pop("<<", [])
+    for parent in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(parent, dict):
+            raise FieldError((*at, "<<"), "only a mapping can be merged")
+        own = parent | own
+    return own
+
+
+def _name(location: Location) -> str:
+    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    return name and f"{name[1:] if name[0] == '.' else name}: "

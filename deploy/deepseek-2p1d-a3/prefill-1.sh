@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Written by `ascend-kv deploy`. Change the topology file, not this one.
+# Prefill instance 1 of deepseek-2p1d, data parallel ranks 0-1. Run it on 192.0.2.2.
+set -euo pipefail
+
+if [[ -z ${ASCEND_KV_SECRET:-} ]]; then
+  export ASCEND_KV_SECRET_FILE=${ASCEND_KV_SECRET_FILE:-$(dirname "$(realpath "$0")")/secret}
+  if [[ ! -r $ASCEND_KV_SECRET_FILE ]]; then
+    echo "cannot read $ASCEND_KV_SECRET_FILE: ascend-kv deploy makes it, and every host needs a copy" >&2
+    exit 2
+  fi
+fi
+
+export VLLM_HOST_IP=192.0.2.2
+export GLOO_SOCKET_IFNAME=eth0
+export HCCL_IF_IP=192.0.2.2
+export HCCL_SOCKET_IFNAME=eth0
+export TP_SOCKET_IFNAME=eth0
+export OMP_PROC_BIND=false
+export OMP_NUM_THREADS=10
+export PYTORCH_NPU_ALLOC_CONF=expandable_segments:True
+export TASK_QUEUE_ENABLE=1
+export HCCL_OP_EXPANSION_MODE=AIV
+export HCCL_BUFFSIZE=256
+
+serve() {
+  local port=$1 rank=$2 devices=$3
+  shift 3
+  export ASCEND_RT_VISIBLE_DEVICES=$devices
+  exec vllm serve /models/DeepSeek-R1-w8a8-mtp \
+    --host "$VLLM_HOST_IP" \
+    --port "$port" \
+    --data-parallel-size 2 \
+    --data-parallel-rank "$rank" \
+    --data-parallel-address 192.0.2.2 \
+    --data-parallel-rpc-port 7102 \
+    --tensor-parallel-size 8 \
+    --served-model-name deepseek \
+    --quantization ascend \
+    --trust-remote-code \
+    --enable-expert-parallel \
+    --no-enable-prefix-caching \
+    --max-model-len 40000 \
+    --seed 1024 \
+    --speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 1}' \
+    --enforce-eager \
+    --max-num-batched-tokens 16384 \
+    --max-num-seqs 8 \
+    --gpu-memory-utilization 0.9 \
+    --additional-config '{"enable_shared_expert_dp": true}' \
+    --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "192.0.2.1", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+    "$@"
+}
+
+# The ranks step together, so when one ends the others are stopped.
+trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+serve 7100 0 0,1,2,3,4,5,6,7 "$@" &
+serve 7101 1 8,9,10,11,12,13,14,15 "$@" &
+wait -n
