@@ -3,6 +3,7 @@
     connector            vLLM's hooks, passed on to the three parts below
     producer, consumer   in the scheduler: offer finished prefills; claim tickets and order loads
     worker               in each worker: serve leases, and carry out loads
+    membership           in the scheduler: register with a proxy
     params               what travels in `kv_transfer_params`
     caches               what the bytes of each cache tensor mean
     shards, tables       which rank holds which heads, and which block pairs with which

@@ -4,12 +4,13 @@ from typing import Any
 
 from ascend_kv import config
 from ascend_kv.config import Seconds
+from ascend_kv.registration import Registration
 from ascend_kv.settings import Settings
 
 _VLLM_DEFAULT_PORT = 14579
 
 
-class ConnectorSettings(Settings):
+class ConnectorSettings(Settings, Registration):
     first_lease_s: Seconds = 60.0
 
 

@@ -17,12 +17,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ascend_kv.closing import Closer
-from ascend_kv.connector import config, metrics, tables
+from ascend_kv.connector import config, membership, metrics, tables
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.journal import Entries, Journal
 from ascend_kv.connector.orders import Load, Report, Serve
 from ascend_kv.connector.producer import Producer
 from ascend_kv.connector.worker import Worker
+from ascend_kv.heartbeat import Heartbeat
 
 Finished = tuple[bool, dict[str, Any] | None]
 """Whether the blocks stay held, and the `kv_transfer_params` of the answer."""
@@ -58,6 +59,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._producer: Producer | None = None
         self._consumer: Consumer | None = None
         self._worker: Worker | None = None
+        self._heartbeat: Heartbeat | None = None
         self._obeyed: Orders | None = None
         self._reports: list[Report] = []
         self._bad_blocks: set[int] = set()
@@ -66,14 +68,17 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if role == KVConnectorRole.SCHEDULER and transfer.is_kv_consumer:
             expects_tickets = not transfer.is_kv_producer
             self._consumer = Consumer(self._settings, engine, self._journal, expects_tickets=expects_tickets)
+        if role == KVConnectorRole.SCHEDULER:
+            book = self._producer.address if self._producer else None
+            self._heartbeat = membership.join(self._settings, vllm_config, book)
         self._close = Closer(self._close_parts)
 
     def shutdown(self) -> None:
         self._close()
 
     def _close_parts(self) -> None:
-        parts = self._producer, self._consumer, self._worker
-        self._producer = self._consumer = self._worker = None
+        parts = self._heartbeat, self._producer, self._consumer, self._worker
+        self._heartbeat = self._producer = self._consumer = self._worker = None
         for part in parts:
             if part:
                 part.close()

@@ -15,10 +15,11 @@ from ascend_kv.connector.journal import Journal
 from ascend_kv.connector.orders import Serve
 from ascend_kv.connector.params import Contents, FindPrompt, Handover
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.book import Book
+from ascend_kv.core.book import Book, Lease
 from ascend_kv.core.leases import Ending
 from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import KVError, LeaseError
+from ascend_kv.registration import Withdraw
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _Key = str | tuple[str | None, int]
 class _Offered(NamedTuple):
     handover: Handover
     binding: bytes
+    lease: Lease
 
 
 class Producer:
@@ -45,7 +47,9 @@ class Producer:
         self._endpoint = Endpoint(settings)
         self._book = Book(self._endpoint, stores=engine.workers)
         self._endpoint.server.handle(FindPrompt, self._find)
-        log.info("leasing KV at %s", self._endpoint.address)
+        self._endpoint.server.handle(Withdraw, self._withdraw)
+        self.address = self._endpoint.address
+        log.info("leasing KV at %s", self.address)
 
     def cut_prompt(self, request: Any) -> bool:
         """D must run the last prompt token to sample. Where that cannot be undone, P stops before it.
@@ -94,7 +98,7 @@ class Producer:
                 log.warning("cannot offer the KV of request %r: %s", request.request_id, error)
                 return False, None
             handover = Handover(Ticket.parse(lease.ticket, self._settings.secret_bytes), contents)
-            self._live.update(dict.fromkeys(keys, _Offered(handover, binding)))
+            self._live.update(dict.fromkeys(keys, _Offered(handover, binding, lease)))
             self._journal.note("leases", len(self._book))
         self._orders.append(Serve(request.request_id, handover.ticket, groups))
         return True, handover
@@ -111,6 +115,15 @@ class Producer:
         if offered := self._live.get((request.batch, request.index)):
             return offered.handover
         raise LeaseError(f"prompt {request.index} of the ticket's list has no lease")
+
+    def _withdraw(self, message: Withdraw) -> None:
+        with self._lock:
+            named = [
+                each for key, each in self._live.items() if isinstance(key, str) and message.request in key
+            ]
+        for offered in named:
+            if self._book.is_unheld(offered.handover.ticket.id):  # claims run on this thread too
+                offered.lease.revoke()
 
     def _ended(self, request_id: str, keys: Sequence[_Key], transfer_id: str, ending: Ending) -> None:
         with self._lock:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from ascend_kv import config
-from ascend_kv.config import AnyCase, CommaSeparated, Config, Count, Port, Seconds
+from ascend_kv.config import AnyCase, CommaSeparated, Count, Port, Seconds
 from ascend_kv.net import Address
+from ascend_kv.registration import Registration
 from ascend_kv.settings import Settings
 
 _VLLM_FIELDS = ("kv_role", "kv_rank", "kv_ip", "kv_port", "kv_buffer_device", "kv_buffer_size")
@@ -40,7 +41,7 @@ def _whole_bytes(value: object) -> object:
 DeviceIps = Annotated[tuple[IPv4Address, ...], CommaSeparated]
 
 
-class PipeConfig(Config):
+class PipeConfig(Registration):
     kv_role: Annotated[Literal["kv_producer", "kv_consumer", "kv_both"], AnyCase]
     kv_rank: int | None = None
     kv_ip: str = "127.0.0.1"
@@ -54,9 +55,6 @@ class PipeConfig(Config):
     decode_device_ips: DeviceIps = ()
     llmdatadist_comm_port: Port = 26000
     sync_wait_ms: Count | None = Field(None, validation_alias=_WAIT_VARIABLE)
-    proxy_ip: str | None = None
-    proxy_port: Port | None = None
-    http_port: Port | None = None
 
     @property
     def producer_ips(self) -> tuple[IPv4Address, ...]:
@@ -82,10 +80,6 @@ class PipeConfig(Config):
         has_ips = bool(self.producer_ips or self.decode_device_ips)
         return self.transport == "pool" or (self.transport == "auto" and has_ips)
 
-    @property
-    def registers(self) -> bool:
-        return bool(self.proxy_ip and self.proxy_port)
-
     @model_validator(mode="after")
     def _require_consistency(self) -> "PipeConfig":
         if self.prompt_device_ips and self.prompt_device_ips != self.producer_ips:
@@ -96,8 +90,6 @@ class PipeConfig(Config):
             raise ValueError("LLMDataDist's pool needs both prefill_device_ips and decode_device_ips")
         if self.uses_pool and self.kv_role == "kv_both":
             raise ValueError("bad value 'kv_both' for kv_role: LLMDataDist's pool carries one way only")
-        if self.registers and not self.http_port:
-            raise ValueError("http_port must be set, to vLLM's --port, when proxy_ip and proxy_port are")
         return self
 
 

@@ -9,15 +9,16 @@ import torch
 from ascend_kv import net
 from ascend_kv.closing import Closer
 from ascend_kv.errors import ClosedError, ConfigError
+from ascend_kv.heartbeat import Heartbeat
 from ascend_kv.net import Address
 from ascend_kv.pipe import config as pipe_config
 from ascend_kv.pipe.by_mailbox import MailboxCarrier
 from ascend_kv.pipe.carrier import Carrier
-from ascend_kv.pipe.heartbeat import Heartbeat
 from ascend_kv.pipe.keys import Desc, Key
 from ascend_kv.pipe.pool.consumer import PoolConsumer
 from ascend_kv.pipe.pool.producer import PoolProducer
 from ascend_kv.pipe.vllm_bases import KVPipeBase
+from ascend_kv.registration import Beat
 
 
 @dataclass
@@ -44,7 +45,7 @@ class AscendPipe(KVPipeBase):
                 f"bad value {config.kv_port} for kv_port: with offset {port_offset} it is no port"
             )
         hostname = (hostname or "").strip().strip("[]")
-        if config.registers:
+        if config.proxy:
             hostname = hostname or settings.host or net.default_host()
         hosts = [settings.host] if settings.host else _own_hosts(hostname, config.kv_ip)
         settings = settings.model_copy(update={"host": hosts[0], "port": port})
@@ -58,10 +59,11 @@ class AscendPipe(KVPipeBase):
             else:
                 self._carrier = PoolConsumer(config, settings, rank, local_rank)
             parts.callback(self._carrier.close)
-            if config.proxy_ip and config.proxy_port and config.http_port and port_offset == 0:
-                proxy = Address(config.proxy_ip.strip("[]"), config.proxy_port)
+            if config.proxy and config.http_port and port_offset == 0:
                 http, control = Address(hostname, config.http_port), Address(hostname, port)
-                parts.callback(Heartbeat(proxy, "P" if config.listens else "D", http, control).close)
+                has_book = config.listens and not config.uses_pool
+                beat = Beat("P" if config.listens else "D", str(http), str(control), has_book=has_book)
+                parts.callback(Heartbeat(config.proxy, [beat], settings.secret_bytes).close)
             self._close = Closer(parts.pop_all().close)
         self.cluster_id: int = self._carrier.cluster_id
 

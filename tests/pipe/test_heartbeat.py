@@ -33,9 +33,20 @@ def test_it_beats_through_a_proxy_restart_until_closed(role, letter):
             with proxy_at(proxy_port) as proxy:
                 for _ in range(2):
                     identity, frame = proxy.recv_multipart()
-                    assert (identity.decode(), msgpack.unpackb(frame)) == (expected["zmq_address"], expected)
+                    assert identity.decode() == expected["zmq_address"]
+                    assert msgpack.unpackb(frame).items() >= expected.items()
     with proxy_at(proxy_port) as proxy:
         assert not proxy.poll(1500)
+
+
+def test_it_says_goodbye():
+    port = free_port()
+    with proxy_at(port) as proxy:
+        with open_pipe("kv_consumer", 41000, proxy_port=port):
+            assert "leaving" not in msgpack.unpackb(proxy.recv_multipart()[1])
+        while "leaving" not in (beat := msgpack.unpackb(proxy.recv_multipart()[1])):
+            pass
+        assert (beat["type"], beat["leaving"]) == ("D", True)
 
 
 def test_other_ranks_and_blank_settings_stay_silent():

@@ -62,7 +62,7 @@ class PoolProducer:
             self._endpoint = Endpoint(settings, hosts[1:])
             self._endpoint.server.handle(clusters.Identify, lambda _: self.cluster_id)
         except ConfigError as error:
-            if config.registers:
+            if config.proxy:
                 self._pool.close()
                 raise
             log.warning("only a consumer with our device IP in its config can find us: %s", error)

@@ -1,0 +1,32 @@
+"""Registers an engine with a proxy, if its settings name one."""
+
+from typing import Any
+
+from ascend_kv import net
+from ascend_kv.connector.config import ConnectorSettings
+from ascend_kv.heartbeat import Heartbeat
+from ascend_kv.net import Address
+from ascend_kv.registration import Beat
+
+
+def join(settings: ConnectorSettings, vllm_config: Any, book: Address | None) -> Heartbeat | None:
+    """`book` is None on an engine that only decodes."""
+    if not (settings.proxy and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
+        return None
+    host = (settings.host or "").strip("[]")
+    http = str(
+        Address(host if host and not net.is_wildcard(host) else net.default_host(), settings.http_port)
+    )
+    beats = [Beat("P", http, str(book), has_book=True)] if book else []
+    if vllm_config.kv_transfer_config.is_kv_consumer:
+        extra = vllm_config.additional_config
+        recomputes = isinstance(extra, dict) and bool(extra.get("recompute_scheduler_enable"))
+        beats.append(Beat("D", http, str(book or http), recomputes=recomputes))
+    return Heartbeat(settings.proxy, beats, settings.secret_bytes)
+
+
+def _speaks_for_api_server(parallel: Any) -> bool:
+    """Data parallel ranks may share an API server, and only the first is sure to be on its host."""
+    if parallel.data_parallel_hybrid_lb:
+        return not parallel.data_parallel_rank_local
+    return bool(parallel.data_parallel_external_lb or parallel.data_parallel_index == 0)
