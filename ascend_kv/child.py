@@ -3,11 +3,13 @@
 import multiprocessing
 import os
 import signal
+import threading
+import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ascend_kv.errors import DeadlineError, PeerError
@@ -59,7 +61,7 @@ class Child:
         result = None
         while self._unanswered:
             if not self._outcomes.poll(self._timeout_s):
-                raise DeadlineError(f"process {self.pid} did not answer in {self._timeout_s:g} s")
+                raise self._silence()
             try:
                 result, error, trace = self._outcomes.recv()
             except EOFError:
@@ -69,6 +71,17 @@ class Child:
             if error:
                 raise error from ChildProcessError(trace)
         return result
+
+    @staticmethod
+    def finish_all(children: Sequence["Child"]) -> list[Any]:
+        """Like `finish` on each, for children that wait for each other: the earliest error is raised."""
+        results: dict[int, Any] = {}
+        while busy := {child._outcomes: child for child in children if child.pid not in results}:
+            late = next(iter(busy.values()))
+            if not (answered := wait(list(busy), late._timeout_s)):
+                raise late._silence()
+            results |= {child.pid: child.finish() for pipe, child in busy.items() if pipe in answered}
+        return [results[child.pid] for child in children]
 
     def kill(self) -> None:
         self._process.kill()
@@ -84,12 +97,16 @@ class Child:
         self.kill()
         self._outcomes.close()
 
+    def _silence(self) -> DeadlineError:
+        return DeadlineError(f"process {self.pid} did not answer in {self._timeout_s:g} s")
+
 
 def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, outcomes: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     os.dup2(2, 1)  # CANN and others log to stdout, which is the parent's to use
     os.environ.clear()
     os.environ.update(env)
+    threading.Thread(target=_end_if_orphaned, name="ascend_kv-orphan", daemon=True).start()
     built: list[Any] = []
 
     def answer(function: Callable[[], object]) -> None:
@@ -106,3 +123,11 @@ def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, 
                 answer(partial(getattr(subject, method), *args, **kwargs))
         if hasattr(subject, "close"):
             subject.close()
+
+
+def _end_if_orphaned() -> None:
+    """A killed parent cannot end a busy child, which would keep its caches and its NPU."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        time.sleep(_CLOSE_S)
+        os._exit(1)

@@ -27,10 +27,15 @@ class Place(Config):
     rank: _Index = Field(alias="RANK")
     size: Count = Field(alias="WORLD_SIZE")
     local_rank: _Index = Field(0, alias="LOCAL_RANK")
+    local_size: Count | None = Field(None, alias="LOCAL_WORLD_SIZE")
     store_host: str = Field(alias="MASTER_ADDR")
     store_port: Port = Field(alias="MASTER_PORT")
     launcher_has_store: bool = Field(False, alias="TORCHELASTIC_USE_AGENT_STORE")
     attempt: _Index = Field(0, alias="TORCHELASTIC_RESTART_COUNT")
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.local_size != self.size
 
     @model_validator(mode="after")
     def _require_room(self) -> "Place":

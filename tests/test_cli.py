@@ -15,9 +15,9 @@ MIB = 1 << 20
 slow = pytest.mark.slow
 
 
-def cli(*arguments, status=0):
+def cli(*arguments, status=0, launcher=(sys.executable,)):
     finished = subprocess.run(
-        [sys.executable, "-m", "ascend_kv", *map(str, arguments)], capture_output=True, text=True
+        [*launcher, "-m", "ascend_kv", *map(str, arguments)], capture_output=True, text=True
     )
     assert finished.returncode == status, finished.stderr
     return json.loads(finished.stdout) if "--json" in arguments else finished.stdout

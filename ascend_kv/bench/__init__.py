@@ -1,1 +1,1 @@
-"""Timed, verified transfers between two processes."""
+"""Timed, verified transfers between prefill and decode processes."""

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from ascend_kv import npu
+from ascend_kv.bench import pools
 from ascend_kv.bench.harness import Contender
 from ascend_kv.core.node import Node
-from ascend_kv.memory import empty
 from ascend_kv.plan import Blocks
-from ascend_kv.transports.datadist import library
 
 
 class NodeContender(Contender):
@@ -17,10 +16,11 @@ class NodeContender(Contender):
         self.name = name
         self._mapped = mapped
         self._settings = {"host": "127.0.0.1", "lease_s": 600, **settings}
+        self._device: npu.Device | None = None
         self._node: Node
 
     def allocate(self, blocks: int, words: int) -> torch.Tensor:
-        return empty((blocks, words), torch.int32) if self._mapped else super().allocate(blocks, words)
+        return pools.allocate(self._device, self._mapped, blocks, words)
 
     def serve(self, caches: list[torch.Tensor]) -> None:
         self._node = Node(caches, **self._settings)
@@ -33,6 +33,10 @@ class NodeContender(Contender):
 
     def pull(self, offered: dict[str, Any], blocks: Blocks) -> None:
         self._node.pull(offered, blocks).result()
+
+    def settle(self) -> None:
+        if self._device:
+            self._device.fence()()
 
     def close(self) -> None:
         if hasattr(self, "_node"):
@@ -53,19 +57,6 @@ class DatadistContender(NodeContender):
         super().__init__("datadist (emulated)" if emulate else "datadist", transport="datadist", **settings)
         self._devices = devices
         self._emulate = emulate
-        self._device: npu.Device
 
     def prepare(self, *, producing: bool) -> None:
-        if self._emulate:
-            from ascend_kv import emulator
-
-            emulator.install(self._emulate)
-        library.load()
-        self._device = npu.Device(self._devices[0 if producing else 1])
-        self._device.select()
-
-    def allocate(self, blocks: int, words: int) -> torch.Tensor:
-        return npu.aligned_empty(self._device, blocks * words * 4).view(torch.int32).view(blocks, words)
-
-    def settle(self) -> None:
-        self._device.fence()()
+        self._device = pools.take_device(self._devices[0 if producing else 1], self._emulate)

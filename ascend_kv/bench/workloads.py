@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +23,37 @@ class Workload:
     blocks: int
     pulled: int
     apart: bool = False  # whether no two pulled blocks may be neighbours
+    tokens_per_block: int = 1
+    heads: int = 1  # of each token; tensor-parallel ranks divide them
 
     @property
     def size(self) -> int:
         return sum(self.block_bytes) * self.pulled
 
+    def heads_of(self, rank: int, tp: int) -> range:
+        """As vLLM deals them out. With more ranks than heads, neighbours repeat one."""
+        if max(self.heads, tp) % min(self.heads, tp):
+            raise ConfigError(f"{self.heads} KV heads cannot be shared among {tp} tensor-parallel ranks")
+        first = rank * self.heads // tp
+        return range(first, first + max(self.heads // tp, 1))
+
+    def narrowed(self, heads: int) -> "Workload":
+        sizes = tuple(size // self.heads * heads for size in self.block_bytes)
+        return replace(self, block_bytes=sizes, heads=heads)
+
+
+def _pattern(name: str, caches: int, block_bytes: int, blocks: int, pulled: int) -> Workload:
+    """Eight heads of 128 two-byte channels, as in most grouped-query models."""
+    tokens = block_bytes // (8 * 256)
+    return Workload(name, (block_bytes,) * caches, blocks, pulled, tokens_per_block=tokens, heads=8)
+
 
 PATTERNS = {
-    "W1": Workload("W1", (32 * KIB,) * 64, blocks=256, pulled=128),
-    "W2": Workload("W2", (256 * KIB,) * 64, blocks=32, pulled=16),
-    "W3": Workload("W3", (4 * KIB,) * 64, blocks=2048, pulled=256),
-    "W4": Workload("W4", (128 * MIB,), blocks=1, pulled=1),
-    "W5": Workload("W5", (4 * KIB,), blocks=1, pulled=1),
+    "W1": _pattern("W1", 64, 32 * KIB, blocks=256, pulled=128),
+    "W2": _pattern("W2", 64, 256 * KIB, blocks=32, pulled=16),
+    "W3": _pattern("W3", 64, 4 * KIB, blocks=2048, pulled=256),
+    "W4": _pattern("W4", 1, 128 * MIB, blocks=1, pulled=1),
+    "W5": _pattern("W5", 1, 4 * KIB, blocks=1, pulled=1),
 }
 
 
@@ -59,17 +78,19 @@ class Geometry(Config):
     def workload(self, name: str, tokens: int, tp: int) -> Workload:
         """One rank's share of one request, in vllm-ascend's layout: two tensors a layer."""
         if self.kv_lora_rank:
-            widths = self.kv_lora_rank, self.qk_rope_head_dim
+            heads, widths = 1, (self.kv_lora_rank, self.qk_rope_head_dim)
         else:
-            kv_heads = self.num_key_value_heads or self.heads
-            if max(kv_heads, tp) % min(kv_heads, tp):
-                raise ConfigError(f"{kv_heads} KV heads cannot be shared among {tp} tensor-parallel ranks")
-            width = max(kv_heads // tp, 1) * (self.head_dim or self.hidden_size // self.heads)
-            widths = width, width
+            width = self.head_dim or self.hidden_size // self.heads
+            heads, widths = self.num_key_value_heads or self.heads, (width, width)
         item_bytes = 4 if self.dtype == "float32" else 2
-        layer = tuple(width * item_bytes * TOKENS_PER_BLOCK for width in widths)
+        if any(not width or width * item_bytes % 4 for width in widths):
+            raise ConfigError(f"heads of {widths[0]} and {widths[1]} channels are not whole 32-bit words")
+        layer = tuple(TOKENS_PER_BLOCK * heads * width * item_bytes for width in widths)
         pulled = -(-tokens // TOKENS_PER_BLOCK)
-        return Workload(name, layer * self.layers, blocks=2 * pulled, pulled=pulled)
+        whole = Workload(
+            name, layer * self.layers, 2 * pulled, pulled, tokens_per_block=TOKENS_PER_BLOCK, heads=heads
+        )
+        return whole.narrowed(len(whole.heads_of(0, tp)))
 
 
 def _model(layers: int, heads: int, hidden_size: int, **others: int) -> dict[str, int]:
@@ -77,6 +98,7 @@ def _model(layers: int, heads: int, hidden_size: int, **others: int) -> dict[str
 
 
 MODELS = {  # each with its usual tensor-parallel size
+    "qwen2.5-0.5b": (_model(24, 14, 896, num_key_value_heads=2), 1),
     "llama-3-8b": (_model(32, 32, 4096, num_key_value_heads=8), 1),
     "qwen3-235b": (_model(94, 64, 4096, num_key_value_heads=4, head_dim=128), 8),
     "deepseek-v3": (_model(61, 128, 7168, kv_lora_rank=512, qk_rope_head_dim=64), 1),

@@ -1,27 +1,27 @@
-"""Time verified KV transfers between a prefill and a decode process."""
+"""Time verified KV transfers between prefill and decode processes, on one host or under torchrun."""
 
 import argparse
 import os
-import platform
-from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
-from rich.table import Table
 
-from ascend_kv.bench import workloads
-from ascend_kv.bench.workloads import MIB, Workload
+from ascend_kv import ranks
+from ascend_kv.bench import machine, tables, workloads
 from ascend_kv.cli import options
 from ascend_kv.errors import ConfigError
 
 if TYPE_CHECKING:
-    from ascend_kv.bench.harness import Contender, Samples
+    from ascend_kv.bench.heats import Heat
 
 FORMAT_VERSION = 1
+_PICTURES = ".svg", ".png", ".pdf"
+
+show = tables.show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,141 +29,122 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"W1 to W5 (default: all five), {', '.join(workloads.MODELS)}, or a model's config.json",
+        help=f"W1 to W5, segments, {', '.join(workloads.MODELS)}, or a model's config.json "
+        "(default: W1 to W5, or W2 in a topology)",
     )
     parser.add_argument(
         "--transport",
         action="append",
         type=str.lower,
-        choices=["local", "tcp", "datadist"],
-        help="can be repeated (default: local and tcp)",
+        choices=["local", "tcp", "datadist", "pool"],
+        help="can be repeated (default: local and tcp, or tcp across hosts)",
+    )
+    parser.add_argument(
+        "--api",
+        action="append",
+        type=str.lower,
+        choices=["node", "pipe"],
+        help="can be repeated (default: node)",
     )
     parser.add_argument(
         "--tokens", type=options.positive, default=2048, help="in a model's request (default: 2048)"
     )
-    parser.add_argument("--tp", type=options.positive, help="a model's tensor-parallel size")
     parser.add_argument(
-        "--pulls", type=options.positive, help="timed pulls (default: 8, or 1000 under 1 MiB)"
+        "--tp", type=options.positive, help="take one rank's share of a model of this TP size"
+    )
+    parser.add_argument(
+        "--pulls",
+        type=options.positive,
+        help="timed requests for each decode instance, or from a trace in all",
     )
     parser.add_argument("--threads", type=options.positive, help="for one pull (default: the cores, up to 4)")
     parser.add_argument("--route", choices=["auto", "direct", "packed"], default="auto")
-    parser.add_argument("--host", default="127.0.0.1", help="an address of this machine (default: 127.0.0.1)")
-    npus = options.add_npu_arguments(parser)
+    parser.add_argument(
+        "--host", help="an address of this machine (default: 127.0.0.1, or a Node's default across hosts)"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the results, as SVG, PNG or PDF")
+    _add_topology_arguments(parser.add_argument_group("in a topology"))
+    npus = options.add_npu_arguments(parser, by_rank=True)
+    npus.add_argument(
+        "--device-ips", nargs="+", metavar="IP", help="by rank, for the pool (default: from /etc/hccn.conf)"
+    )
     npus.add_argument(
         "--write-profile", type=Path, metavar="FILE", help="measure a link profile, and save it"
     )
 
 
+def _add_topology_arguments(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument(
+        "--topology", action="append", metavar="xPyD", help="such as 2p4d; can be repeated (default: 1p1d)"
+    )
+    for flag, meaning in {
+        "--prefill-tp": "ranks in each prefill instance",
+        "--decode-tp": "ranks in each decode instance",
+        "--concurrency": "requests in flight at each decode instance",
+    }.items():
+        group.add_argument(flag, type=options.positive, metavar="N", help=f"{meaning} (default: 1)")
+    group.add_argument(
+        "--trace", type=Path, metavar="FILE", help="replay the lengths and prefix hits of a Mooncake trace"
+    )
+
+
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    contenders = _contenders(args)
-    if args.write_profile:
-        chosen = _profile_workloads(args)
-    else:
-        chosen = [workloads.find(name, args.tokens, args.tp) for name in args.workloads or workloads.PATTERNS]
-    results = _measure(contenders[:1] if args.write_profile else contenders, chosen, args)
-    if args.write_profile:
-        _save_profile(args.write_profile, results)
-    return {
+    from ascend_kv.bench import heats  # numpy and more, which --help should not pay for
+
+    ranks.leave_stdout_to_rank_0()
+    place = ranks.place()
+    leads = not (place and place.rank)
+    if leads:
+        _require_writable_outputs(args)
+    report = {
         "format_version": FORMAT_VERSION,
         "ok": True,
         "emulated": bool(args.emulate),
-        "machine": {"architecture": platform.machine(), "cores": len(os.sched_getaffinity(0))},
-        "versions": {name: version(name) for name in ("ascend-kv", "torch")},
-        "results": results,
+        "machine": machine.hardware(),
+        "versions": machine.versions(),
+        "settings": {
+            name: str(value) if isinstance(value, Path) else value
+            for name, value in vars(args).items()
+            if name not in ("command", "json")
+        },
+        "results": (results := _measure(heats.plan(args), Console(stderr=True, quiet=not leads))),
     }
+    if args.write_profile:
+        _save_profile(args.write_profile, results)
+    if args.plot and leads:
+        from ascend_kv.bench import plots
+
+        plots.draw(report, args.plot)
+    return report
 
 
-def show(report: dict[str, Any], console: Console) -> None:
-    figures = {"GB/s": "gb_per_s", "p50 ms": "p50_ms", "p99 ms": "p99_ms", "CPU s/GB": "cpu_s_per_gb"}
-    table = Table("workload", "transport", box=box.SIMPLE_HEAD)
-    for heading in ("MiB", *figures):
-        table.add_column(heading, justify="right")
-    for result in report["results"]:
-        cells = ["-" if result[key] is None else f"{result[key]:.3g}" for key in figures.values()]
-        table.add_row(result["workload"], result["transport"], f"{result['bytes'] / MIB:.4g}", *cells)
-    console.print(table)
-    console.print("Every byte of every pull was verified.")
-    if report["emulated"]:
-        console.print("This run was emulated. No NPU took part, so it shows no speed.")
+def _require_writable_outputs(args: argparse.Namespace) -> None:
+    """Now, so that a mistake costs no measurements."""
+    for flag, path in ("--write-profile", args.write_profile), ("--plot", args.plot):
+        if path and args.emulate:
+            raise ConfigError(f"{flag} needs a real link; the emulator has no speed to measure")
+        if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise ConfigError(f"{flag} cannot write to {path}")
+    if args.plot and args.plot.suffix.lower() not in _PICTURES:
+        raise ConfigError(f"--plot takes a file that ends in one of {', '.join(_PICTURES)}")
+    if args.plot and not find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib: pip install 'ascend-kv[bench]'")
 
 
-def _contenders(args: argparse.Namespace) -> list["Contender"]:
-    from ascend_kv.bench import ours  # torch takes seconds to import, which --help should not pay
-
-    transports = list(dict.fromkeys(args.transport or (["datadist"] if args.emulate else ["local", "tcp"])))
-    if args.emulate and transports != ["datadist"]:
-        raise ConfigError("--emulate goes only with --transport datadist")
-    settings = {
-        "host": args.host,
-        "threads": args.threads,
-        "route": "direct" if args.write_profile else args.route,
-    }
-    on_npus = ours.DatadistContender(
-        tuple(args.devices), args.emulate, datadist_mode=args.datadist_mode, **settings
-    )
-    return [
-        c
-        for name in transports
-        for c in ([on_npus] if name == "datadist" else ours.on_host(name, **settings))
-    ]
-
-
-def _measure(
-    contenders: list["Contender"], chosen: list[Workload], args: argparse.Namespace
-) -> list[dict[str, Any]]:
-    from ascend_kv.bench.harness import measure
-
+def _measure(heats: list["Heat"], console: Console) -> list[dict[str, Any]]:
     results = []
-    console = Console(stderr=True)
     # A display that refreshed by itself would take a core from the pulls.
     with Progress(console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("", total=len(chosen) * len(contenders))
-        for workload in chosen:
-            pulls = args.pulls or (1 if args.emulate else 8 if workload.size >= MIB else 1000)
-            for contender in contenders:
-                label = f"{workload.name} over {contender.name}"
-                progress.update(task, description=escape(label), refresh=True)
-                if not console.is_terminal:
-                    console.print(label, markup=False)
-                samples = measure(
-                    contender,
-                    workload,
-                    pulls,
-                    lambda share: progress.update(task, advance=share, refresh=True),
-                )
-                results.append(_result(contender, workload, samples, emulated=bool(args.emulate)))
+        task = progress.add_task("", total=len(heats))
+        for known, measure in heats:
+            label = "{workload} by {api} over {transport}".format_map(known)
+            label += f", {known['topology']}" if "topology" in known else ""
+            progress.update(task, description=escape(label), refresh=True)
+            if not console.is_terminal:
+                console.print(label, markup=False)
+            measured = measure(lambda share: progress.update(task, advance=share, refresh=True))
+            results.append({**known, "verified": True, **measured})  # a wrong byte ends the run with an error
     return results
-
-
-def _result(
-    contender: "Contender", workload: Workload, samples: "Samples", *, emulated: bool
-) -> dict[str, Any]:
-    figures = {
-        "gb_per_s": samples.gb_per_s,
-        "p50_ms": samples.percentile_s(50) * 1e3,
-        "p99_ms": samples.percentile_s(99) * 1e3,
-        "cpu_s_per_gb": samples.cpu_s_per_gb,
-    }
-    return {
-        "workload": workload.name,
-        "transport": contender.name,
-        "bytes": workload.size,
-        "pulls": len(samples.seconds),
-        "verified": True,  # a wrong byte ends the run with an error
-        **(dict.fromkeys(figures) if emulated else figures),
-    }
-
-
-def _profile_workloads(args: argparse.Namespace) -> list[Workload]:
-    from ascend_kv.transports.datadist.profiles import SEGMENT_BYTES
-
-    if args.emulate:
-        raise ConfigError("--write-profile needs a real link; the emulator has no speed to measure")
-    if args.workloads or len(args.transport or ()) != 1:
-        raise ConfigError("--write-profile takes one --transport, and no workloads")
-    if not os.access(args.write_profile.parent, os.W_OK) or args.write_profile.is_dir():
-        raise ConfigError(f"cannot write the profile to {args.write_profile}")
-    return [workloads.segments(size) for size in SEGMENT_BYTES]
 
 
 def _save_profile(path: Path, results: list[dict[str, Any]]) -> None:

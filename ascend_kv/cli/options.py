@@ -9,11 +9,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_npu_arguments(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+def add_npu_arguments(parser: argparse.ArgumentParser, *, by_rank: bool = False) -> "argparse._ArgumentGroup":
+    """For one prefill and one decode process, or `by_rank` for any number."""
     group = parser.add_argument_group("on NPUs")
-    group.add_argument(
-        "--devices", type=int, nargs=2, default=[0, 1], metavar=("P", "D"), help="the two NPUs (default: 0 1)"
-    )
+    if by_rank:
+        group.add_argument(
+            "--devices", type=int, nargs="+", metavar="N", help="this host's NPUs, by rank (default: 0 1 ...)"
+        )
+    else:
+        group.add_argument(
+            "--devices",
+            type=int,
+            nargs=2,
+            default=[0, 1],
+            metavar=("P", "D"),
+            help="the two NPUs (default: 0 1)",
+        )
     group.add_argument("--datadist-mode", choices=["listen", "hixl"], default="listen")
     group.add_argument(
         "--emulate",
