@@ -134,6 +134,9 @@ class Topology(Section):
         return host.interface or self.interface or ("lo" if _is_loopback(host.address) else "")
 
 
+_SECTIONS: dict[object, type[Section]] = {"hosts": Host, "proxy": Proxy, "kubernetes": Kubernetes}
+
+
 class _PipeSettings(Config):
     """Those that matter on LLMDataDist's pool."""
 
@@ -175,8 +178,8 @@ def _mistake(error: Any) -> FieldError:
     if error["type"] == "missing":
         return FieldError(location, "this field is required")
     if error["type"] == "extra_forbidden":
-        section = {"hosts": Host, "proxy": Proxy, "kubernetes": Kubernetes}.get(str(location[0]), Side)
-        return _unknown(location, set((section if location[1:] else Topology).model_fields))
+        section = _SECTIONS.get(location[0], Side) if location[1:] else Topology
+        return _unknown(location, set(section.model_fields))
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] in ("model_type", "dict_type"):
         message = "expected fields of the form `name: value`"
