@@ -1,4 +1,4 @@
-"""Runs ascend_kv, NIXL and Mooncake on the same work, in interleaved rounds, and prints our ratios."""
+"""Runs ascend_kv and its peers on the same work, in interleaved rounds, and prints our ratios."""
 
 import argparse
 import random
@@ -16,9 +16,12 @@ from rich.table import Table
 from ascend_kv.bench import ours, workloads
 from ascend_kv.bench.harness import Contender, Samples, measure
 from ascend_kv.bench.workloads import MIB, Workload
-from benchmarks import peers
+from benchmarks import messengers, peers
 
-ARENAS = {"host": (ours.on_host("local"), peers.ON_ONE_HOST), "tcp": (ours.on_host("tcp"), peers.OVER_TCP)}
+ARENAS = {
+    "host": (ours.on_host("local"), peers.ON_ONE_HOST),
+    "tcp": (ours.on_host("tcp"), peers.OVER_TCP + messengers.OVER_TCP),
+}
 
 Results = dict[tuple[str, str], list[Samples]]  # a Samples a round, by contender and workload
 
