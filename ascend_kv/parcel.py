@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from msgspec import Struct
 
@@ -9,6 +10,9 @@ from ascend_kv import npu
 from ascend_kv.errors import LayoutError
 from ascend_kv.layout import Natural
 from ascend_kv.memory import dtype_name, require_plain
+
+_ALIGNMENT = 64
+_HUGE_FROM = 4 << 20
 
 
 class Parcel(Struct, frozen=True):
@@ -49,3 +53,16 @@ def wrap(tensor: torch.Tensor | None) -> tuple[Parcel, torch.Tensor]:
     dense = require_plain(tensor, "the tensor").resolve_conj().resolve_neg().contiguous()
     parcel = Parcel(dtype_name(dense.dtype), tuple(dense.shape), npu.holds(dense))
     return parcel, dense.as_strided((dense.numel(),), (1,)).view(torch.int8)
+
+
+def aligned(offset: int) -> int:
+    """The next place in a run of bytes at which a tensor may start."""
+    return offset + -offset % _ALIGNMENT
+
+
+def host_bytes(size: int) -> torch.Tensor:
+    """NumPy asks the kernel for huge pages and torch does not. Faulting small ones in outlasts a copy."""
+    if size < _HUGE_FROM:
+        return torch.empty(size, dtype=torch.int8, device="cpu")
+    room = np.empty(size + _ALIGNMENT, np.int8)
+    return torch.from_numpy(room[-room.ctypes.data % _ALIGNMENT :][:size])

@@ -8,37 +8,28 @@ from concurrent import futures
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from msgspec import Struct
 
-from ascend_kv import memory, npu
+from ascend_kv import npu
 from ascend_kv.control.server import NotYet
+from ascend_kv.core import messages
+from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
+from ascend_kv.core.claims import Grant
 from ascend_kv.core.leases import Ending
 from ascend_kv.core.station import Station
 from ascend_kv.core.store import Source
 from ascend_kv.core.ticket import Ticket
-from ascend_kv.errors import (
-    CapacityError,
-    ClosedError,
-    DeadlineError,
-    DuplicateError,
-    LeaseError,
-    PeerError,
-    ProtocolError,
-)
-from ascend_kv.memory import Memory
+from ascend_kv.errors import DeadlineError, DuplicateError, LeaseError, PeerError
 from ascend_kv.net import Address
-from ascend_kv.parcel import Parcel, wrap
-from ascend_kv.plan import Blocks, Copy, Plan
+from ascend_kv.parcel import Parcel, host_bytes, wrap
 from ascend_kv.settings import Settings
+from ascend_kv.transports.datadist import library
 
 log = logging.getLogger(__name__)
 
-_MAX_PAGES = 1 << 14
-_MIN_PAGE_BYTES = 256
 _RETRY_S = 0.05
 _LINGER_S = 2.0
 
@@ -54,15 +45,32 @@ class Waiting(Struct):
     parcel: Parcel
 
 
+class Whereabouts(Struct, array_like=True):
+    """What a claim on an entry would tell its reader."""
+
+    pages: bytes
+    card: bytes
+
+
+class Posted(NamedTuple):
+    ticket: dict[str, Any]
+    whereabouts: Whereabouts
+    revoke: Callable[[], None]
+
+
 @dataclass(slots=True, eq=False)
 class _Entry:
     key: str | None
-    pages: Blocks
     waiting: Waiting | None = None  # once its bytes are in the arena
+    ended: bool = False
 
 
 class Mailbox:
-    """An entry stays until one reader has all of it, or until it expires."""
+    """An entry stays until one reader has all of it, or until it expires.
+
+    `put` and `get` carry a tensor by key or in order. Beneath them, `post` and `fetch` carry any bytes,
+    and leave it to the caller to bring the ticket to the reader.
+    """
 
     def __init__(
         self,
@@ -71,51 +79,78 @@ class Mailbox:
         expiry_s: float,
         device: npu.Device | None = None,
         also_at: Sequence[str] = (),
+        size_setting: str = "kv_buffer_size",
     ) -> None:
-        """The arena of `size` bytes is on `device`, or else on the host."""
+        """The arena of `size` bytes is on `device`. By default that is the host, unless for datadist."""
+        if settings.transport == "datadist" and not device:
+            library.load()
+            device = npu.Device()
         self._settings = settings
         self._expiry_s = expiry_s
         self._device = device
-        self._page_bytes = max(1 << (size // _MAX_PAGES).bit_length(), _MIN_PAGE_BYTES)
-        self._free = np.ones(-(-size // self._page_bytes), dtype=bool)
-        size = len(self._free) * self._page_bytes
-        arena = npu.aligned_empty(device, size) if device else memory.empty(size, torch.int8)
-        self._changed = threading.Condition()
+        self._arena = Arena(settings, size, device, size_setting)
+        self._lock = threading.Lock()
         self._queue: dict[_Entry, None] = {}  # in order of sending
         self._keyed: dict[str, _Entry] = {}
         self._lost = 0
         self._in_doubt: dict[Address, Waiting] = {}  # in order, and perhaps taken by a pull that then failed
-        self._closed = False
-        self._station = Station(settings, Memory([arena.view(-1, self._page_bytes)], device), also_at)
+        self._station = Station(settings, self._arena.as_pages(), also_at)
         self.endpoint = self._station.endpoint
         self.endpoint.server.handle(Peek, self._peek)
 
     def __len__(self) -> int:
-        return len(self._queue) + len(self._keyed)
+        return self._arena.entries
+
+    def post(self, parts: Sequence[Part], on_end: Callable[[Ending], None] | None = None) -> Posted:
+        """Copies `parts` in, waiting for room. `on_end` is called before their pages can be reused."""
+        runs = self._arena.reserve(parts[-1].offset + parts[-1].data.numel())
+
+        def ended(ending: Ending) -> None:
+            try:
+                if on_end:
+                    on_end(ending)
+            finally:
+                self._arena.free(runs)
+
+        try:
+            self._arena.write(runs, parts)
+            pages = pages_of(runs)
+            whereabouts = Whereabouts(pages.tobytes(), self._station.store.card)
+            lease = self._station.offer([pages], first_term_s=self._expiry_s, exclusive=True, on_end=ended)
+        except BaseException:
+            self._arena.free(runs)
+            raise
+        return Posted(lease.ticket, whereabouts, lease.revoke)
+
+    def empty(self, size: int) -> torch.Tensor:
+        """Room to fetch an entry into, where the arena is."""
+        return self._device.empty(size) if self._device else host_bytes(size)
+
+    def fetch(self, ticket: dict[str, Any], into: torch.Tensor) -> "futures.Future[None]":
+        """Takes an entry. Call it on the thread that allocated `into`, whose queued work the pull awaits."""
+        return self._station.pull(Ticket.parse(ticket, self._settings.secret_bytes), partial(plan_read, into))
+
+    def read(self, ticket: dict[str, Any], whereabouts: Whereabouts, into: torch.Tensor) -> None:
+        """Copies an entry without a word to its book. The caller must then learn that it has not ended."""
+        parsed = Ticket.parse(ticket, self._settings.secret_bytes)
+        source = Source.of(Grant(parsed, [messages.blocks_from(whereabouts.pages)], [whereabouts.card]))
+        plan, memory = plan_read(into, source)
+        if idle := memory.fence():
+            idle()
+        self._station.store.read(source, plan, memory)
 
     def put(self, tensor: torch.Tensor | None, key: str | None = None) -> None:
         """Copies `tensor` in, waiting for room. Entries without a key are read in order."""
         parcel, data = wrap(tensor)
-        entry = self._reserve(parcel.size, key)
+        entry = _Entry(key)
+        self._require_unused(key)
+        posted = self.post([Part(0, data)], partial(self._remove, entry))
+        entry.waiting = Waiting(posted.ticket, parcel)
         try:
-            loose = _in_pages(
-                data, self._page_bytes, npu.Device(data.device.index) if parcel.from_npu else None
-            )
-            plan = [_reversed(copy) for copy in _from_pages(entry.pages, self._page_bytes, parcel.size)]
-            memory.copy(plan, loose, self._station.store.caches, self._settings.threads)
-            # The caller may overwrite its tensor from any stream as soon as we return.
-            if copied := loose.fence():
-                copied()
-            lease = self._station.offer(
-                [entry.pages],
-                first_term_s=self._expiry_s,
-                exclusive=True,
-                on_end=partial(self._remove, entry),
-            )
-        except BaseException:
-            self._remove(entry, "revoked")
+            self._add(entry)
+        except DuplicateError:
+            posted.revoke()
             raise
-        entry.waiting = Waiting(lease.ticket, parcel)
         self.endpoint.server.wake(key)
 
     def get(
@@ -142,7 +177,7 @@ class Mailbox:
                         self._noticing_a_gap(sender, waiting) if key is None else nullcontext(),
                         suppress(LeaseError),
                     ):
-                        return self._fetch(waiting)
+                        return self._open(waiting)
             except (PeerError, DeadlineError, futures.TimeoutError) as error:
                 cause = str(error) or "the peer did not answer"
                 time.sleep(_RETRY_S)
@@ -150,61 +185,38 @@ class Mailbox:
 
     def close(self) -> None:
         """Gives readers a moment to take what is still waiting, for as long as they keep taking."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-            while (unread := len(self)) and self._changed.wait_for(lambda: len(self) < unread, _LINGER_S):
-                pass
-        if unread:
+        if unread := self._arena.drain(_LINGER_S):
             log.warning("closing with %d unread tensors, which are dropped", unread)
         self._station.close()
 
-    def _reserve(self, size: int, key: str | None) -> _Entry:
-        count = max(-(-size // self._page_bytes), 1)
-        capacity = len(self._free) * self._page_bytes
-        if count > len(self._free):
-            raise CapacityError(
-                f"a tensor of {size} bytes cannot fit the buffer of {capacity}; raise kv_buffer_size"
-            )
-        with self._changed:
-            if not self._changed.wait_for(
-                lambda: self._closed or key in self._keyed or np.count_nonzero(self._free) >= count,
-                self._settings.timeout_s,
-            ):
-                raise DeadlineError(
-                    f"timed out: the buffer of {capacity} bytes stayed full of {len(self)} unread tensors "
-                    f"for {self._settings.timeout_s:g} s; read faster or raise kv_buffer_size"
-                )
-            if self._closed:
-                raise ClosedError("this side has been closed")
-            if key in self._keyed:
-                raise DuplicateError(f"a tensor is still waiting under the key {key}")
-            # The lowest pages first, so that memory is touched only as far as it is needed.
-            entry = _Entry(key, np.flatnonzero(self._free)[:count].copy())
-            self._free[entry.pages] = False
-            if key is None:
+    def _require_unused(self, key: str | None) -> None:
+        if key in self._keyed:
+            raise DuplicateError(f"a tensor is still waiting under the key {key}")
+
+    def _add(self, entry: _Entry) -> None:
+        with self._lock:
+            self._require_unused(entry.key)
+            if entry.ended:
+                return
+            if entry.key is None:
                 self._queue[entry] = None
             else:
-                self._keyed[key] = entry
-        return entry
+                self._keyed[entry.key] = entry
 
     def _remove(self, entry: _Entry, ending: Ending) -> None:
-        with self._changed:
-            if entry not in self._queue and self._keyed.get(entry.key or "") is not entry:
-                return  # an interrupted put and its lease both remove it
-            self._free[entry.pages] = True
+        with self._lock:
+            entry.ended = True
             if entry.key is None:
-                del self._queue[entry]
+                self._queue.pop(entry, None)
                 self._lost += ending == "expired"
-            else:
+            elif self._keyed.get(entry.key) is entry:
                 del self._keyed[entry.key]
-            self._changed.notify_all()
         if ending == "expired":
             log.warning("a tensor expired unread after %g s", self._expiry_s)
         self.endpoint.server.wake(entry.key)
 
     def _peek(self, request: Peek) -> Waiting | NotYet:
-        with self._changed:
+        with self._lock:
             if request.key is not None:
                 entry = self._keyed.get(request.key)
             elif self._lost:
@@ -228,36 +240,7 @@ class Mailbox:
             self._in_doubt[sender] = waiting
             raise
 
-    def _fetch(self, waiting: Waiting) -> torch.Tensor | None:
-        parcel = waiting.parcel
-        # On this thread, so that the pull waits for whatever the allocator's last user still has queued.
-        data = self._device.empty(parcel.size) if self._device else torch.empty(parcel.size, dtype=torch.int8)
-
-        def planner(source: Source) -> tuple[Plan, Memory]:
-            (arena,), (pages,) = source.card.layout, source.grant.groups
-            if parcel.size > len(pages) * arena.form.size:
-                raise ProtocolError(f"the peer describes {parcel.size} bytes, but leases fewer")
-            return _from_pages(pages, arena.form.size, parcel.size), _in_pages(
-                data, arena.form.size, self._device
-            )
-
-        self._station.pull(Ticket.parse(waiting.ticket, self._settings.secret_bytes), planner).result()
-        return parcel.open(data)
-
-
-def _in_pages(data: torch.Tensor, page_bytes: int, device: npu.Device | None) -> Memory:
-    """Bytes as a region of whole pages and one of the rest, where there are any."""
-    whole = len(data) // page_bytes * page_bytes
-    parts = data[:whole].view(whole // page_bytes, page_bytes), data[whole:].unsqueeze(0)
-    return Memory([part for part in parts if part.numel()], device)
-
-
-def _from_pages(pages: Blocks, page_bytes: int, size: int) -> Plan:
-    """From an arena's pages to the regions of `_in_pages`."""
-    whole, rest = divmod(size, page_bytes)
-    parts = [(pages[:whole], page_bytes)] * (whole > 0) + [(pages[whole:], rest)] * (rest > 0)
-    return [Copy(0, index, ids, np.arange(len(ids)), length) for index, (ids, length) in enumerate(parts)]
-
-
-def _reversed(copy: Copy) -> Copy:
-    return Copy(copy.dst_region, copy.src_region, copy.dst_blocks, copy.src_blocks, copy.length)
+    def _open(self, waiting: Waiting) -> torch.Tensor | None:
+        data = self.empty(waiting.parcel.size)
+        self.fetch(waiting.ticket, data).result()
+        return waiting.parcel.open(data)
