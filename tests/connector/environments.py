@@ -38,6 +38,7 @@ _LIVE = {
         ("vllm/utils/cpu_triton_utils.py",),
     ),
 }
+_OMNI = "0.30.0"
 _TRANSFORMERS = "transformers==5.19.0"
 _UNUSED = re.compile(r"extra ==|^torch(audio|vision|codec)?\b")
 
@@ -52,6 +53,11 @@ def environment(version: str) -> Environment:
     if version in _LIVE:
         return Environment(_once(version, _build_live) / "bin/python")
     return environment(CURRENT)._replace(overlay=_once(version, _unpack_vllm))
+
+
+def omni() -> Path:
+    """A folder that holds vllm-omni's package, without its dependencies."""
+    return _once(f"omni-{_OMNI}", _unpack_omni)
 
 
 def _once(version: str, build: Callable[[str, Path], None]) -> Path:
@@ -98,6 +104,11 @@ def _unpack_vllm(version: str, folder: Path) -> None:
     metadata.write_text(
         metadata.read_text().replace(f"\nVersion: {version}\n", f"\nVersion: {version}+cpu\n")
     )
+
+
+def _unpack_omni(_: str, folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as downloads:
+        shutil.unpack_archive(_download(f"vllm-omni=={_OMNI}", downloads), folder, "zip")
 
 
 def _requirements(wheel: zipfile.ZipFile) -> list[str]:

@@ -1,0 +1,166 @@
+"""AscendKVConnector for vllm-omni: its interface, passed on to an outbox and an inbox."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from vllm_omni.distributed.omni_connectors.connectors.base import OmniConnectorBase
+
+from ascend_kv.closing import Closer
+from ascend_kv.core.mailbox import Mailbox
+from ascend_kv.errors import KVError
+from ascend_kv.net import Address
+from ascend_kv.omni import codec
+from ascend_kv.omni import config as stage_config
+from ascend_kv.omni.inbox import Inbox, Received, warn_once
+from ascend_kv.omni.outbox import Outbox
+from ascend_kv.omni.shelf import Shelf
+
+log = logging.getLogger(__name__)
+
+Metadata = dict[str, Any] | None
+Got = tuple[Any, int] | None
+
+_POLL_S = 0.001
+
+
+@dataclass(slots=True)
+class _Edge:
+    puts: int = 0
+    gets: int = 0
+    errors: int = 0
+    put_bytes: int = 0
+    get_bytes: int = 0
+    put_seconds: float = 0
+    get_seconds: float = 0
+
+
+class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
+    """It sends and receives on any edge, whatever role it was given. Any thread may call it."""
+
+    supports_raw_data = True
+    _close: Closer | None = None  # the base class closes even a connector whose constructor failed
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+        self.stage_id = config.get("stage_id", -1)
+        self._settings = settings = stage_config.read(config)
+        self._lock = threading.Lock()
+        self._edges: dict[tuple[str, str], _Edge] = defaultdict(_Edge)
+        self._shelf = Shelf(settings.secret_bytes)
+        self._mailbox = Mailbox(
+            settings, settings.arena_bytes, settings.expiry_s, size_setting="buffer_bytes"
+        )
+        self._outbox = Outbox(settings, self._mailbox, self._shelf)
+        self._inbox = Inbox(settings, self._mailbox, self._shelf)
+        self._metadata = {"shelf": self._shelf.identity, "sender": str(self._mailbox.endpoint.address)}
+        self._close = Closer(partial(_close_in_order, self._mailbox, self._outbox, self._inbox))
+
+    def put(self, from_stage: str, to_stage: str, put_key: str, data: Any) -> tuple[bool, int, Metadata]:
+        began = time.perf_counter()
+        edge, name = self._locate(from_stage, to_stage, put_key)
+        try:
+            packed = codec.pack(data, self.serialize_obj)
+            self._outbox.put(name, packed)
+        except Exception as error:  # noqa: BLE001 (a payload may hold anything, and Omni expects no exception)
+            log.error("the payload %r was not sent to stage %s: %s", put_key, to_stage, error)
+            with self._lock:
+                edge.errors += 1
+            return False, 0, None
+        size = packed.size
+        with self._lock:
+            edge.puts += 1
+            edge.put_bytes += size
+            edge.put_seconds += time.perf_counter() - began
+        return True, size, dict(self._metadata)
+
+    def get(self, from_stage: str, to_stage: str, get_key: str, metadata: Metadata = None) -> Got:
+        edge, name = self._locate(from_stage, to_stage, get_key)
+
+        def receive() -> Received | None:
+            if sender := self._distant_sender(metadata):  # such a caller asks only once
+                return self._inbox.wait(name, sender, self._settings.max_lease_s)
+            return self._inbox.poll(name)
+
+        return self._receive(edge, get_key, receive)
+
+    def get_with_deadline(
+        self, from_stage: str, to_stage: str, get_key: str, metadata: Metadata = None, *, deadline: float
+    ) -> Got:
+        edge, name = self._locate(from_stage, to_stage, get_key)
+
+        def receive() -> Received | None:
+            sender = self._distant_sender(metadata)
+            while (left := deadline - time.monotonic()) > 0 and not self._is_closed:
+                if received := self._inbox.wait(name, sender, min(left, self._settings.timeout_s)):
+                    return received
+                time.sleep(_POLL_S)
+            return None
+
+        return self._receive(edge, get_key, receive)
+
+    def cleanup(self, request_id: str) -> None:
+        """Drops the payload with exactly this key, on each edge that this connector has used."""
+        for from_stage, to_stage in list(self._edges):
+            self._inbox.discard(self._locate(from_stage, to_stage, request_id)[1])
+        self._outbox.reap()
+
+    def health(self) -> dict[str, Any]:
+        self._outbox.reap()
+        with self._lock:
+            edges = {f"{start}->{end}": asdict(edge) for (start, end), edge in self._edges.items()}
+        return {
+            "status": "closed" if self._is_closed else "healthy",
+            **{name: sum(edge[name] for edge in edges.values()) for name in ("puts", "gets", "errors")},
+            "bytes_transferred": sum(edge["put_bytes"] + edge["get_bytes"] for edge in edges.values()),
+            "waiting": len(self._mailbox),
+            "expired": self._outbox.expired,
+            "edges": edges,
+        }
+
+    def close(self) -> None:
+        if self._close:
+            self._close()
+
+    @property
+    def _is_closed(self) -> bool:
+        return not self._close or self._close.was_called
+
+    def _locate(self, from_stage: str, to_stage: str, key: str) -> tuple[_Edge, str]:
+        with self._lock:
+            edge = self._edges[str(from_stage), str(to_stage)]
+        return edge, self._shelf.name_of(self._make_key(key, from_stage, to_stage))
+
+    def _distant_sender(self, metadata: Metadata) -> Address | None:
+        """Omni may pass hints that are meant for other connectors."""
+        if isinstance(metadata, dict) and metadata.get("shelf", self._shelf.identity) != self._shelf.identity:
+            return Address.parse(str(metadata.get("sender")))
+        return None
+
+    def _receive(self, edge: _Edge, key: str, receive: Callable[[], Received | None]) -> Got:
+        try:
+            if self._is_closed or not (received := receive()):
+                return None
+            began = time.perf_counter()
+            payload = codec.unpack(received.data, received.skeleton_at, self.deserialize_obj)
+        except (KVError, OSError) as error:
+            warn_once(f"the payload {key!r} was not received: {error}")
+            with self._lock:
+                edge.errors += 1
+            return None
+        size = received.data.numel()
+        with self._lock:
+            edge.gets += 1
+            edge.get_bytes += size
+            edge.get_seconds += received.seconds + time.perf_counter() - began
+        return payload, size
+
+
+def _close_in_order(*parts: Mailbox | Outbox | Inbox) -> None:
+    for part in parts:
+        part.close()
