@@ -32,8 +32,18 @@ void Link::with_connection(const Use& use) {
   Patience patience(stall_s_, closed_, Fault::Closed);
   patience.require_wanted();
   std::optional<Connection> connection = take_idle();
-  if (!connection) connection = Connection{Socket::connect(host_, port_, patience), nullptr};
-  use(*connection, patience);
+  try {
+    if (connection) use(*connection, patience);
+  } catch (const Error& error) {
+    // A firewall or the server may have dropped it while it was idle, and reading again is harmless.
+    if (error.fault != Fault::Peer) throw;
+    connection.reset();
+    patience.progressed();
+  }
+  if (!connection) {
+    connection = Connection{Socket::connect(host_, port_, patience), nullptr};
+    use(*connection, patience);
+  }
   const std::lock_guard lock(mutex_);
   if (!closed_) idle_.push_back(std::move(*connection));
 }
@@ -80,8 +90,7 @@ std::shared_ptr<const Link::View> Link::view(const Key& key) {
   if (const std::lock_guard lock(mutex_); view_) return view_;
   std::shared_ptr<const View> fresh;
   with_connection([&](Connection& connection, Patience& patience) {
-    send_request(connection.socket, Verb::Map, key, {0, 0}, {}, patience);
-    receive_consent(connection.socket, patience);
+    ask(connection.socket, Verb::Map, key, {0, 0}, {}, patience);
     fresh = receive_view(connection.socket, patience);
   });
   const std::lock_guard lock(mutex_);
@@ -117,8 +126,7 @@ void Link::stream(const Key& key, const Plan& plan, const Regions& into, Range r
   with_connection([&](Connection& connection, Patience& patience) {
     Socket& socket = connection.socket;
     const Verb verb = is_local() && range.size() > kRingFrom ? Verb::ReadByRing : Verb::ReadBySocket;
-    send_request(socket, verb, key, range, plan.source, patience);
-    receive_consent(socket, patience);
+    ask(socket, verb, key, range, plan.source, patience);
     Walk walk(plan.destination, into, range);
     if (verb == Verb::ReadBySocket) return socket.receive(walk, patience);
     if (!connection.ring) connection.ring = std::make_unique<Ring>(socket.receive_file(patience));

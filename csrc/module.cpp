@@ -145,8 +145,14 @@ void bind_memory(py::module_& module) {
   });
 }
 
+struct DeleteUnlessInherited {
+  void operator()(Server* server) const {
+    if (!server->is_inherited()) delete server;
+  }
+};
+
 void bind_server(py::module_& module) {
-  py::class_<Server>(module, "Server")
+  py::class_<Server, std::unique_ptr<Server, DeleteUnlessInherited>>(module, "Server")
       .def(py::init([](const RegionTable& table, std::vector<uint64_t> groups,
                        const std::vector<int>& listeners, double stall_s) {
         std::vector<Fd> owned;
@@ -154,7 +160,7 @@ void bind_server(py::module_& module) {
           if (!owned.emplace_back(fcntl(listener, F_DUPFD_CLOEXEC, 0)))
             throw_errno(Fault::Capacity, "cannot listen");
         }
-        return std::make_unique<Server>(table.regions, std::move(groups), std::move(owned), stall_s);
+        return new Server(table.regions, std::move(groups), std::move(owned), stall_s);
       }))
       .def("admit",
            [](Server& server, const std::string& key, const std::map<uint64_t, IdArray>& groups) {

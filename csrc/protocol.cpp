@@ -6,20 +6,11 @@
 namespace ascend_kv {
 namespace {
 
-constexpr uint32_t kMagic = 0x31564B41;  // "AKV1"; the digit is the version
-constexpr uint64_t kMaxWords = 8 << 20;  // 64 MiB of block ids
+constexpr std::array<char, 4> kMagic{'A', 'K', 'V', '1'};  // the digit is the version
+constexpr uint64_t kMaxWords = 8 << 20;                    // 64 MiB of block ids
 constexpr uint64_t kWordsAtOnce = 1 << 16;
 constexpr uint32_t kMaxErrorBytes = 1024;
 constexpr uint64_t kStripWords = sizeof(Strip) / sizeof(uint64_t);
-
-// Followed by `words` 64-bit words: the number of lists, each list after its length, then the strips.
-struct RequestHeader {
-  uint32_t magic;
-  Verb verb;
-  Key key;
-  Range range;
-  uint64_t words;
-};
 
 // Followed by the error's text, unless `fault` is 0.
 struct ReplyHeader {
@@ -63,44 +54,13 @@ void check_size(uint64_t words) {
                                    std::to_string(kMaxWords));
 }
 
-}  // namespace
-
-void send_request(Socket& socket, Verb verb, const Key& key, Range range, const Selection& selection,
-                  Patience& patience) {
-  const std::vector<uint64_t> words = encode(selection);
-  check_size(words.size());
-  const RequestHeader header{kMagic, verb, key, range, words.size()};
-  Batch batch(&header, sizeof header);
-  batch.add(words.data(), words.size() * sizeof(uint64_t));
-  socket.send(std::move(batch), patience);
-}
-
-Request receive_request(Socket& socket, Patience& patience) {
-  RequestHeader header;
-  socket.receive(&header, sizeof header, patience);
-  if (header.magic != kMagic) throw Error(Fault::Protocol, "this is not version 1 of the data protocol");
-  check_size(header.words);
-  // Grown as the words arrive, so that a header alone cannot claim much memory.
-  std::vector<uint64_t> words;
-  while (words.size() < header.words) {
-    const uint64_t had = words.size(), more = std::min(header.words - had, kWordsAtOnce);
-    words.resize(had + more);
-    socket.receive(&words[had], more * sizeof(uint64_t), patience);
+void check_version(const std::array<char, 4>& magic) {
+  if (magic == kMagic) return;
+  if (!std::equal(kMagic.begin(), kMagic.end() - 1, magic.begin())) {
+    throw Error(Fault::Protocol, "this is not the data protocol");
   }
-  return {header.verb, header.key, header.range, decode(words)};
-}
-
-Batch consent() {
-  static constexpr ReplyHeader kConsent{0, 0};
-  return Batch(&kConsent, sizeof kConsent);
-}
-
-void send_refusal(Socket& socket, const Error& error, Patience& patience) {
-  const ReplyHeader header{static_cast<uint32_t>(error.fault),
-                           static_cast<uint32_t>(strnlen(error.what(), kMaxErrorBytes))};
-  Batch batch(&header, sizeof header);
-  batch.add(error.what(), header.text_bytes);
-  socket.send(std::move(batch), patience);
+  throw Error(Fault::Protocol, std::string("one side speaks data protocol version ") + magic.back() +
+                                   ", the other " + kMagic.back());
 }
 
 void receive_consent(Socket& socket, Patience& patience) {
@@ -114,6 +74,57 @@ void receive_consent(Socket& socket, Patience& patience) {
   socket.receive(text.data(), text.size(), patience);
   std::replace_if(text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
   throw Error(static_cast<Fault>(header.fault), text);
+}
+
+}  // namespace
+
+void ask(Socket& socket, Verb verb, const Key& key, Range range, const Selection& selection,
+         Patience& patience) {
+  const std::vector<uint64_t> words = encode(selection);
+  check_size(words.size());
+  const Request request{kMagic, verb, key, range, words.size()};
+  Batch batch(&request, sizeof request);
+  batch.add(words.data(), words.size() * sizeof(uint64_t));
+  try {
+    socket.send(std::move(batch), patience);
+  } catch (const Error& error) {
+    // A server may refuse and hang up before it has the whole request.
+    if (error.fault == Fault::Peer) receive_consent(socket, patience);
+    throw;
+  }
+  receive_consent(socket, patience);
+}
+
+Request receive_request(Socket& socket, Patience& patience) {
+  Request request;
+  socket.receive(&request, sizeof request, patience);
+  check_version(request.magic);
+  check_size(request.words);
+  return request;
+}
+
+Selection receive_selection(Socket& socket, const Request& request, Patience& patience) {
+  // Grown as the words arrive, so that a header alone cannot claim much memory.
+  std::vector<uint64_t> words;
+  while (words.size() < request.words) {
+    const uint64_t had = words.size(), more = std::min(request.words - had, kWordsAtOnce);
+    words.resize(had + more);
+    socket.receive(&words[had], more * sizeof(uint64_t), patience);
+  }
+  return decode(words);
+}
+
+Batch consent() {
+  static constexpr ReplyHeader kConsent{0, 0};
+  return Batch(&kConsent, sizeof kConsent);
+}
+
+void send_refusal(Socket& socket, const Error& error, Patience& patience) {
+  const ReplyHeader header{static_cast<uint32_t>(error.fault),
+                           static_cast<uint32_t>(strnlen(error.what(), kMaxErrorBytes))};
+  Batch batch(&header, sizeof header);
+  batch.add(error.what(), header.text_bytes);
+  socket.send(std::move(batch), patience);
 }
 
 }  // namespace ascend_kv

@@ -16,11 +16,13 @@ enum class Verb : uint32_t {
   Map,               // a file count, a placement for each region and the files follow the reply
 };
 
+// Followed by `words` 64-bit words: the number of lists, each list after its length, then the strips.
 struct Request {
+  std::array<char, 4> magic;
   Verb verb;
   Key key;
   Range range;
-  Selection selection;
+  uint64_t words;
 };
 
 // Where a region lies among the files that follow.
@@ -30,14 +32,16 @@ struct Placement {
   uint64_t file, offset;
 };
 
-void send_request(Socket& socket, Verb verb, const Key& key, Range range, const Selection& selection,
-                  Patience& patience);
+// Sends a request and waits for consent. Throws the server's error if it refused.
+void ask(Socket& socket, Verb verb, const Key& key, Range range, const Selection& selection,
+         Patience& patience);
+
+// In two steps, so that only a reader whose key is known can make the server hold a selection.
 Request receive_request(Socket& socket, Patience& patience);
+Selection receive_selection(Socket& socket, const Request& request, Patience& patience);
 
 // The reply that lets a request go on, for the caller to send with whatever follows it.
 Batch consent();
 void send_refusal(Socket& socket, const Error& error, Patience& patience);
-// Throws the server's error if it refused.
-void receive_consent(Socket& socket, Patience& patience);
 
 }  // namespace ascend_kv

@@ -50,6 +50,7 @@ struct alignas(128) Ring::Counter {
         throw Error(Fault::Peer, "the peer closed the connection");
       patience.waited();
     }
+    if (value.load() - count > kSlots) throw Error(Fault::Protocol, "the peer has overwritten the ring");
     patience.require_wanted();
     patience.progressed();
   }

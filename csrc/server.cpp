@@ -11,7 +11,9 @@
 namespace ascend_kv {
 namespace {
 
-constexpr size_t kMaxConnections = 8192;
+// Time for a new reader's first request to arrive, however many others are connecting.
+constexpr std::chrono::milliseconds kGrace{100};
+constexpr Clock::time_point kNotIdle = Clock::time_point::max();
 
 // splice() cannot be told not to raise SIGPIPE, and other signals are for Python's main thread.
 void block_signals() {
@@ -23,10 +25,11 @@ void block_signals() {
 }  // namespace
 
 Server::Server(Regions regions, std::vector<uint64_t> group_of_region, std::vector<Fd> listeners,
-               double stall_s)
+               double stall_s, size_t max_connections)
     : regions_(std::move(regions)),
       group_of_region_(std::move(group_of_region)),
       stall_s_(stall_s),
+      max_connections_(max_connections),
       listeners_(std::move(listeners)),
       wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!wakeup_) throw_errno(Fault::Capacity, "cannot create an eventfd");
@@ -49,6 +52,8 @@ void Server::close() {
   if (closed_.exchange(true)) return;
   wake();
   acceptor_.join();
+  // A forked child may hold them open.
+  for (const Fd& listener : listeners_) shutdown(listener.get(), SHUT_RDWR);
   listeners_.clear();
   shared_.clear();
   wakeup_ = Fd();
@@ -80,9 +85,13 @@ void Server::accept_until_closed() {
 
 void Server::accept_from(const Fd& listener) {
   Fd fd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  // Out of descriptors, the listener stays readable; do not spin on it.
-  if (!fd && errno != EAGAIN) std::this_thread::sleep_for(std::chrono::milliseconds(kNapMs));
-  if (!fd || connections_.size() >= kMaxConnections) return;
+  if (!fd) {
+    // Out of descriptors, the listener stays readable; do not spin on it.
+    const bool is_starved = errno != EAGAIN && errno != ECONNABORTED;
+    if (is_starved && !evict_longest_idle()) std::this_thread::sleep_for(std::chrono::milliseconds(kNapMs));
+    return;
+  }
+  if (!make_room()) return refuse(Socket(std::move(fd)));
   Connection& connection = connections_.emplace_back(std::move(fd));
   try {
     connection.thread = std::thread([this, &connection] { serve(connection); });
@@ -91,16 +100,58 @@ void Server::accept_from(const Fd& listener) {
   }
 }
 
+bool Server::make_room() {
+  const auto strangers = [this] {
+    return static_cast<size_t>(std::count_if(connections_.begin(), connections_.end(),
+                                             [](const Connection& c) { return c.is_stranger.load(); }));
+  };
+  while (!closed_ && (connections_.size() >= max_connections_ || strangers() >= kMaxStrangers)) {
+    if (!evict_longest_idle()) return false;
+  }
+  return true;
+}
+
+// Strangers go first. One that is still new is only waited for. Returns false if all are being served.
+bool Server::evict_longest_idle() {
+  const auto claim = [](const Connection& c) { return std::pair(!c.is_stranger, c.idle_since.load()); };
+  const auto weakest = std::min_element(connections_.begin(), connections_.end(),
+                                        [&](const auto& a, const auto& b) { return claim(a) < claim(b); });
+  if (weakest == connections_.end()) return false;
+  const auto [has_shown_lease, idle_since] = claim(*weakest);
+  if (idle_since == kNotIdle) return !has_shown_lease;  // then it is just showing one
+  if (!has_shown_lease && Clock::now() < idle_since + kGrace) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return true;
+  }
+  weakest->socket.shut_down();
+  weakest->thread.join();
+  connections_.erase(weakest);
+  return true;
+}
+
+void Server::refuse(Socket socket) const {
+  const std::string text =
+      "the store is serving " + std::to_string(max_connections_) + " connections, which is the limit";
+  Patience none(0, closed_, Fault::Closed);
+  try {
+    send_refusal(socket, Error(Fault::Capacity, text), none);
+  } catch (const Error&) {
+    // The reader has left already.
+  }
+}
+
 void Server::serve(Connection& connection) {
   try {
     // Only a connection that has shown a lease may sit idle.
-    answer(connection);
-    while (!closed_) {
-      if (connection.socket.readable(-1)) answer(connection);
-    }
+    do {
+      answer(connection);
+      connection.idle_since = Clock::now();
+      while (!connection.socket.readable(-1)) continue;
+    } while (!closed_);
   } catch (const std::exception&) {
     // The reader learns of it from the closed connection, and asks the book for the cause.
   }
+  connection.socket.shut_down();
   connection.finished = true;
   wake();
 }
@@ -109,16 +160,22 @@ void Server::answer(Connection& connection) {
   Socket& socket = connection.socket;
   Patience for_request(stall_s_, closed_, Fault::Closed);
   Request request;
+  Selection selection;
   std::shared_ptr<const Grant> grant;
   try {
     request = receive_request(socket, for_request);
-    grant = authorize(request, socket);
+    grant = grants_.find(request.key);
+    connection.idle_since = kNotIdle;
+    connection.is_stranger = false;
+    selection = receive_selection(socket, request, for_request);
+    check(request, selection, socket);
+    grant->check(selection, group_of_region_);
   } catch (const Error& error) {
     send_refusal(socket, error, for_request);
     throw;
   }
   Patience patience(stall_s_, grant->ended, Fault::Lease);
-  Walk walk(request.selection, regions_, request.range);
+  Walk walk(selection, regions_, request.range);
   switch (request.verb) {
     case Verb::ReadBySocket:
       return socket.send(consent(), walk, patience);
@@ -129,18 +186,15 @@ void Server::answer(Connection& connection) {
   }
 }
 
-std::shared_ptr<const Grant> Server::authorize(const Request& request, const Socket& socket) const {
+void Server::check(const Request& request, const Selection& selection, const Socket& socket) const {
   const bool needs_local = request.verb == Verb::ReadByRing || request.verb == Verb::Map;
   if (request.verb != Verb::ReadBySocket && !(needs_local && socket.is_local())) {
     throw Error(Fault::Protocol, "this connection does not take that request");
   }
-  auto grant = grants_.find(request.key);
-  const uint64_t size = measure(request.selection, regions_);
+  const uint64_t size = measure(selection, regions_);
   if (request.range.begin > request.range.end || request.range.end > size) {
     throw Error(Fault::Protocol, "the requested range lies outside the plan");
   }
-  grant->check(request.selection, group_of_region_);
-  return grant;
 }
 
 void Server::send_by_ring(Connection& connection, Walk& walk, Patience& patience) {

@@ -12,13 +12,20 @@ namespace ascend_kv {
 
 class Server {
  public:
+  static constexpr size_t kMaxConnections = 16384;
+  // Connections that have not yet shown a lease. Few, so that they cannot use up the process's descriptors.
+  static constexpr size_t kMaxStrangers = 256;
+
   // `listeners` are listening sockets, TCP or Unix. The regions must outlive close().
-  Server(Regions regions, std::vector<uint64_t> group_of_region, std::vector<Fd> listeners, double stall_s);
+  Server(Regions regions, std::vector<uint64_t> group_of_region, std::vector<Fd> listeners, double stall_s,
+         size_t max_connections = kMaxConnections);
   ~Server() { close(); }
 
   Grants& grants() { return grants_; }
   // Returns once no thread touches the regions.
   void close();
+  // Whether this is a forked child's copy, which has none of the threads and must not be destroyed.
+  bool is_inherited() const { return getpid() != owner_; }
 
  private:
   struct Connection {
@@ -27,14 +34,18 @@ class Server {
     Socket socket;
     std::optional<Ring> ring;
     std::thread thread;
-    std::atomic<bool> finished{false};
+    std::atomic<bool> finished{false}, is_stranger{true};
+    std::atomic<Clock::time_point> idle_since{Clock::now()};  // in the far future while it is served
   };
 
   void accept_until_closed();
   void accept_from(const Fd& listener);
+  bool make_room();
+  bool evict_longest_idle();
+  void refuse(Socket socket) const;
   void serve(Connection& connection);
   void answer(Connection& connection);
-  std::shared_ptr<const Grant> authorize(const Request& request, const Socket& socket) const;
+  void check(const Request& request, const Selection& selection, const Socket& socket) const;
   void send_by_ring(Connection& connection, Walk& walk, Patience& patience);
   void send_shared_memory(Socket& socket, Patience& patience);
   void wake();
@@ -42,6 +53,8 @@ class Server {
   const Regions regions_;
   const std::vector<uint64_t> group_of_region_;
   const double stall_s_;
+  const size_t max_connections_;
+  const pid_t owner_ = getpid();
   std::vector<Fd> listeners_;
   std::vector<std::shared_ptr<SharedMemory>> shared_;
   std::vector<Placement> placements_;

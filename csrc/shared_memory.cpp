@@ -1,8 +1,11 @@
 #include "shared_memory.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include <map>
 #include <mutex>
@@ -24,6 +27,19 @@ struct Registry {
 Registry& registry() {
   static auto* instance = new Registry;
   return *instance;
+}
+
+// A forked child frees its tensors too, and has no thread that would unlock the registry for it.
+void lock_registry() { registry().mutex.lock(); }
+void unlock_registry() { registry().mutex.unlock(); }
+[[maybe_unused]] const int fork_handlers = pthread_atfork(lock_registry, unlock_registry, unlock_registry);
+
+// Touching a page that has been cut off is a SIGBUS. So is touching a hole in a file of huge pages.
+bool keeps_its_pages(const Fd& file) {
+  const int seals = fcntl(file.get(), F_GET_SEALS);
+  struct statfs system;
+  return seals >= 0 && seals & F_SEAL_SHRINK && fstatfs(file.get(), &system) == 0 &&
+         system.f_type != HUGETLBFS_MAGIC;
 }
 
 Fd create_file(uint64_t size) {
@@ -66,10 +82,9 @@ std::byte* map_aligned(const Fd& file, uint64_t size, int protection) {
 }  // namespace
 
 Mapping::Mapping(const Fd& file, Access access) {
-  const int seals = fcntl(file.get(), F_GET_SEALS);
   struct stat status;
-  if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(file.get(), &status) < 0 || status.st_size <= 0) {
-    throw Error(Fault::Protocol, "the peer's shared memory is empty or not sealed against shrinking");
+  if (!keeps_its_pages(file) || fstat(file.get(), &status) < 0 || status.st_size <= 0) {
+    throw Error(Fault::Protocol, "the peer's shared memory is empty, or could lose pages");
   }
   size_ = static_cast<uint64_t>(status.st_size);
   data_ = map_aligned(file, size_, access == Access::ReadOnly ? PROT_READ : PROT_READ | PROT_WRITE);

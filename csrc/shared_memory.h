@@ -13,7 +13,7 @@ enum class Access { ReadOnly, ReadWrite };
 
 class Mapping {
  public:
-  // Refuses a file that could still shrink: touching a page beyond its end would be a SIGBUS.
+  // Refuses a file from which its owner could take pages away.
   Mapping(const Fd& file, Access access);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
