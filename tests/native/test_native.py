@@ -1,0 +1,50 @@
+"""Builds csrc/ and the C++ tests beside this file, without Python, and runs them."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[1] / "csrc"
+SOURCES = [path for path in (*HERE.glob("*.cpp"), *CSRC.glob("*.cpp")) if path.name != "module.cpp"]
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+def _build(folder, compiler, *flags):
+    command = [compiler, "-std=c++17", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}", *flags]
+
+    def compile_one(source):
+        subprocess.run([*command, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(compile_one, SOURCES))
+    subprocess.run([*command, *folder.glob("*.o"), "-o", folder / "tests"], check=True)
+    return folder / "tests"
+
+
+def _require_all_to_pass(*command):
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stdout + finished.stderr
+    defined = [name for source in SOURCES for name in re.findall(r"^TEST\((\w+)", source.read_text(), re.M)]
+    assert finished.stdout.splitlines() == [f"passed {name}" for name in sorted(defined)]
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_under_sanitizers(tmp_path, sanitizers):
+    flags = ["-O1", "-g1", "-D_GLIBCXX_ASSERTIONS", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    # Older sanitizers cannot place their shadow memory under a newer kernel's address randomisation.
+    _require_all_to_pass("setarch", platform.machine(), "-R", _build(tmp_path, "g++", *flags))
+
+
+def test_on_aarch64(tmp_path):
+    if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+        pytest.skip("needs the Debian packages g++-aarch64-linux-gnu and qemu-user")
+    program = _build(tmp_path, "aarch64-linux-gnu-g++", "-O2")
+    _require_all_to_pass("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program)
