@@ -104,6 +104,10 @@ def measure(
     return samples
 
 
+def cpu_time(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) returns on Linux
+
+
 def _pick(workload: Workload, random: np.random.Generator) -> Blocks:
     spacing = 2 if workload.apart else 1
     return random.permutation(workload.blocks // spacing)[: workload.pulled] * spacing
@@ -130,14 +134,13 @@ class _Side:
     def pull(
         self, offers: Sequence[Any], sources: Sequence[Blocks], targets: Sequence[Blocks], producer_pid: int
     ) -> tuple[list[float], float]:
-        producer_clock = ~producer_pid << 3 | 2  # what clock_getcpuclockid(3) returns on Linux
         seconds, cpu_s = [], 0.0
         for offered, source, target in zip(offers, sources, targets, strict=True):
             self._contender.settle()
-            cpu_s -= time.process_time() + time.clock_gettime(producer_clock)
+            cpu_s -= time.process_time() + cpu_time(producer_pid)
             began = time.perf_counter()
             self._contender.pull(offered, target)
             seconds.append(time.perf_counter() - began)
-            cpu_s += time.process_time() + time.clock_gettime(producer_clock)
+            cpu_s += time.process_time() + cpu_time(producer_pid)
             self._pools.verify_and_clear(source, target)
         return seconds, cpu_s

@@ -1,0 +1,111 @@
+"""The time that planning takes, and how time grows with ten times the blocks, peers or live leases."""
+
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from ascend_kv import KVError, Node, _native
+from ascend_kv.child import Child
+from ascend_kv.connector import tables
+from ascend_kv.connector.caches import describe
+from ascend_kv.connector.engine import Attention, Engine, Group
+from ascend_kv.connector.route import Route
+from ascend_kv.memory import Memory
+from ascend_kv.plan import Blocks, require_leased
+from benchmarks import goals
+
+_BLOCKS = 160_000
+_BLOCKS_IN_A_LEASE = 80  # too large to travel with a control message, so each is claimed, read and released
+_Ticket = dict[str, Any]
+
+
+def _planning_ms() -> float:
+    """All that D's worker does for a 128k-token request before a byte moves, checks included."""
+    layers, tokens_per_block, count = range(61), 128, 1024
+    attention = Attention(0, 1, tokens_per_block, latent=True)
+    engine = Engine({}, (Group("all", tokens_per_block),), {f"layer {n}": attention for n in layers})
+    # Every layer has the shapes of DeepSeek-V3's. Their pages are never touched.
+    latent, rope = (torch.empty(2 * count, tokens_per_block, 1, n, dtype=torch.bfloat16) for n in (512, 64))
+    caches = {f"layer {n}": (torch.empty_like(latent), torch.empty_like(rope)) for n in layers}
+    about, tensors = describe(engine, caches)
+    memory, route = Memory.of_caches(tensors), Route([about], about, rank=0)
+    theirs, ours = (np.random.permutation(2 * count - 1)[:count] + tables.NULL_BLOCK + 1 for _ in range(2))
+
+    def plan() -> None:
+        (copies,) = route.plans([theirs], [ours]).values()
+        if _native.measure(copies, memory.regions, memory.regions) != count * tokens_per_block * 61 * 576 * 2:
+            raise KVError("the plan does not cover the request")
+        require_leased(copies, memory.layout, [theirs])
+
+    return median(timeit.repeat(plan, number=1, repeat=200)) * 1e3
+
+
+class _Nodes:
+    """Blocks of 256 bytes, so that the cost of keeping track is not hidden behind the copy."""
+
+    def __init__(self, count: int) -> None:
+        torch.set_num_threads(1)
+        self._stamped = torch.arange(_BLOCKS * 64, dtype=torch.int32).view(_BLOCKS, 64)
+        self._cache = self._stamped.clone()
+        self._nodes = [Node([self._cache], host="127.0.0.1", lease_s=600) for _ in range(count)]
+
+    def offer(self, lists: list[Blocks], peers: int) -> tuple[list[_Ticket], float]:
+        began = time.perf_counter()
+        tickets = [self._nodes[n % peers].offer(blocks).ticket for n, blocks in enumerate(lists)]
+        return tickets, time.perf_counter() - began
+
+    def pull(self, tickets: list[_Ticket], lists: list[Blocks]) -> float:
+        self._cache.zero_()
+        began = time.perf_counter()
+        for pull in [self._nodes[0].pull(*each) for each in zip(tickets, lists, strict=True)]:
+            pull.result()
+        seconds = time.perf_counter() - began
+        pulled = np.concatenate(lists)
+        if not torch.equal(self._cache[pulled], self._stamped[pulled]):
+            raise KVError("wrong bytes arrived")
+        return seconds
+
+    def close(self) -> None:
+        for node in self._nodes:
+            node.close()
+
+
+def _cycle_ms(producer: Child, consumer: Child, leases: int, blocks: int, peers: int) -> float:
+    """Offers all the leases, so that they are live at once, and then pulls them all."""
+    lists = list(np.random.permutation(_BLOCKS)[: leases * blocks].reshape(leases, blocks))
+    tickets, offering_s = producer.offer(lists, peers)
+    return float(offering_s + consumer.pull(tickets, lists)) * 1e3
+
+
+def _growth(rounds: int) -> Iterator[goals.Figure]:
+    shapes: dict[tuple[str, int], Callable[[int], tuple[int, int, int]]] = {  # leases, blocks and peers
+        ("blocks in a pull", 16_000): lambda n: (1, n, 1),
+        ("peers, with 4 pulls each", 10): lambda n: (4 * n, _BLOCKS_IN_A_LEASE, n),
+        ("live leases", 200): lambda n: (n, _BLOCKS_IN_A_LEASE, 1),
+    }
+    for (name, few), shape in shapes.items():
+        with ExitStack() as stack:
+            # Each size has its own processes, or the small one would pay for the large one's idle peers.
+            trials = {}
+            for count in few, 10 * few:
+                producer, consumer = (stack.enter_context(Child(_Nodes, n)) for n in (shape(count)[2], 1))
+                trials[count] = partial(_cycle_ms, producer, consumer, *shape(count))
+            small, large = (median(times[1:]) for times in goals.interleaved(trials, 1 + rounds).values())
+        yield goals.ratio(f"{10 * few:,} over {few:,} {name}", large, small, "ms", at_most=12)
+
+
+def main() -> None:
+    rounds = goals.parser(__doc__, rounds=5).parse_args().rounds
+    planning = goals.Figure("planning 128k tokens of DeepSeek-V3", _planning_ms(), " ms", at_most=1)
+    goals.show([planning, *_growth(rounds)])
+
+
+if __name__ == "__main__":
+    main()
