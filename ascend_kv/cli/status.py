@@ -1,0 +1,117 @@
+"""Show a fleet's instances, its links, and who holds which leases for how long."""
+
+import argparse
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Iterable, Sequence
+from http.client import HTTPException
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ascend_kv.cli.proxy import add_secret_argument, http_url
+from ascend_kv.errors import ConfigError, PeerError, ProtocolError
+from ascend_kv.proxy import access
+
+FORMAT_VERSION = 1
+_TIMEOUT_S = 20
+_SHOWN_LEASES = 50
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "url",
+        type=http_url,
+        nargs="?",
+        default="127.0.0.1:8000",
+        help="the proxy's (default: 127.0.0.1:8000)",
+    )
+    add_secret_argument(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from ascend_kv import config
+    from ascend_kv.settings import Settings
+
+    status = _fetch(args.url, config.parse(Settings, {"secret_file": args.secret_file}).secret_bytes)
+    if not isinstance(status, dict) or status.get("format_version") != FORMAT_VERSION:
+        raise ProtocolError(
+            f"{args.url} does not answer as an ascend-kv proxy with status format {FORMAT_VERSION}"
+        )
+    return {"ok": status["ready"], **status}
+
+
+def show(report: dict[str, Any], console: Console) -> None:
+    instances = report["instances"]
+    books = [(instance["address"], book) for instance in instances for book in instance["books"]]
+    links = [(p, link) for p, book in books for link in book["links"]]
+    leases = sorted(
+        ((p, lease) for p, book in books for lease in book["leases"]), key=lambda row: -row[1]["age_s"]
+    )
+    _print_table(
+        console, "instances", ("Role", "Address", "State", "Requests", "Heartbeat"), map(_instance, instances)
+    )
+    _print_table(
+        console,
+        "links",
+        ("P", "Reader", "Claims", "Last"),
+        ((p, link["name"], link["claims"], f"{link['idle_s']:.1f} s ago") for p, link in links),
+    )
+    columns = "P", "Lease", "Blocks", "Age", "Left", "Held by"
+    _print_table(console, "leases", columns, (_lease(*row) for row in leases[:_SHOWN_LEASES]))
+    if len(leases) > _SHOWN_LEASES:
+        console.print(f"These are the oldest {_SHOWN_LEASES} of {len(leases)} leases; --json lists all.")
+    for p, book in books:
+        if book["error"]:
+            console.print(f"The leases of {p} are unknown: {_printable(book['error'])}")
+    console.print("Ready." if report["ready"] else "NOT ready: it takes a serving P and a serving D.")
+
+
+def _fetch(url: str, secret: bytes) -> Any:
+    request = urllib.request.Request(f"{url}/status")
+    if secret:
+        request.add_unredirected_header("Authorization", f"Bearer {access.token_of(secret)}")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # http_proxy is for the internet
+    try:
+        with direct.open(request, timeout=_TIMEOUT_S) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        if error.code == 401:
+            problem = "has another secret than ours" if secret else "needs its secret"
+            raise ConfigError(f"the proxy at {url} {problem}; give it with --secret-file") from None
+        raise PeerError(f"{url}/status answers {error.code}; is that an ascend-kv proxy?") from None
+    except (OSError, HTTPException) as error:
+        raise PeerError(f"cannot reach the proxy at {url}: {getattr(error, 'reason', error)}") from None
+    except ValueError:
+        return None
+
+
+def _instance(instance: dict[str, Any]) -> Sequence[object]:
+    age_s = instance["heartbeat_age_s"]
+    heartbeat = "none" if age_s is None else f"{age_s:.1f} s ago"
+    return instance["role"], instance["address"], instance["state"], instance["requests"], heartbeat
+
+
+def _lease(p: str, lease: dict[str, Any]) -> Sequence[object]:
+    holders = ", ".join(f"{holder['name']} for {holder['held_s']:.1f} s" for holder in lease["holders"])
+    times = f"{lease['age_s']:.1f} s", f"{lease['left_s']:.1f} s"
+    return p, lease["label"], lease["blocks"], *times, holders or f"nobody ({lease['state']})"
+
+
+def _print_table(
+    console: Console, name: str, columns: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    table = Table(title=name.capitalize(), title_justify="left", box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*map(_printable, row))
+    console.print(table if table.row_count else f"No {name}.")
+    console.print()
+
+
+def _printable(value: object) -> str:
+    """Peers choose their own names, and a terminal obeys escape sequences."""
+    return "".join(character if character.isprintable() else "?" for character in str(value))

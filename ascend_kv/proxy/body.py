@@ -1,0 +1,89 @@
+"""A completion request. Its fields stay unparsed, so a long prompt is only ever copied."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from ascend_kv.proxy.replies import BAD_JSON, ReplyError
+
+T = TypeVar("T")
+
+_FIELDS = msgspec.json.Decoder(dict[str, Raw])
+_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+_LIMITS = "max_completion_tokens", "max_tokens"
+_DEFAULT_COMPLETION_TOKENS = 16
+_TO_PREFILL = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
+}
+
+
+class Body:
+    def __init__(self, fields: dict[str, Raw], *, is_chat: bool) -> None:
+        self._fields = fields
+        self.is_chat = is_chat
+
+    @classmethod
+    def parse(cls, data: bytes, *, is_chat: bool) -> "Body":
+        try:
+            fields = _FIELDS.decode(data)
+        except BAD_JSON as error:
+            raise ReplyError.saying(400, f"the body is not a JSON object: {error}") from None
+        fields.pop("kv_transfer_params", None)  # it could point D anywhere
+        return cls(fields, is_chat=is_chat)
+
+    def raw(self, key: str) -> bytes:
+        return bytes(self._fields.get(key, b""))
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        """None for a value of another kind too: to refuse that is the engine's job."""
+        if key not in self._fields:
+            return None
+        try:
+            return msgspec.json.decode(self._fields[key], type=kind, strict=False)
+        except BAD_JSON:
+            return None
+
+    def edited(self, *without: str, **values: Any) -> "Body":
+        kept = {key: value for key, value in self._fields.items() if key not in without}
+        changed = {key: Raw(msgspec.json.encode(value)) for key, value in values.items()}
+        return Body(kept | changed, is_chat=self.is_chat)
+
+    @property
+    def samples(self) -> int:
+        """For each prompt."""
+        return max(self.get("n", int) or 1, 1)
+
+    @property
+    def lists_prompts(self) -> bool:
+        return bool(_SEVERAL_PROMPTS.match(memoryview(self._fields.get("prompt", b""))))
+
+    @property
+    def has_one_choice(self) -> bool:
+        return self.samples == 1 and not self.lists_prompts
+
+    @property
+    def limit(self) -> int | None:
+        """On the tokens of each choice."""
+        if self.is_chat:
+            return next(filter(None, (self.get(key, int) for key in _LIMITS)), None)
+        return self.get("max_tokens", int) or _DEFAULT_COMPLETION_TOKENS
+
+    def limited_to(self, tokens: int, at_least: int) -> "Body":
+        limits = {key: tokens for key in _LIMITS if key == "max_tokens" or key in self._fields}
+        return self.edited(**limits, min_tokens=at_least)
+
+    def for_prefill(self) -> bytes:
+        # Some connectors hand over only a request that ended at its limit, hence the minimum.
+        short = self.limited_to(1, at_least=1).edited("stream_options", "return_token_ids", stream=False)
+        return short._with_params(_TO_PREFILL)
+
+    def for_decode(self, ticket: dict[str, Any]) -> bytes:
+        return self._with_params(ticket)
+
+    def _with_params(self, params: dict[str, Any]) -> bytes:
+        params = params | (self.get("kv_transfer_params", dict) or {})  # ours, on a later leg
+        return msgspec.json.encode(self._fields | {"kv_transfer_params": params} if params else self._fields)

@@ -1,0 +1,214 @@
+"""Going on after "recomputed": a D that is short of blocks ends a request as if it were finished.
+
+A request is then served in several legs, each with a prefill of its own.
+"""
+
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from ascend_kv.proxy.body import Body
+from ascend_kv.proxy.replies import BAD_JSON
+
+RECOMPUTED = "recomputed"
+_MAX_TEXT_BYTES = 8 << 20
+_NULL = Raw(b"null")
+# An engine would begin these again from the top.
+_CONSTRAINTS = "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"
+
+
+class Words(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Raw] | None = None
+
+
+class Choice(Struct):
+    index: int = 0
+    text: str | None = None
+    delta: Words | None = None
+    message: Words | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: Raw = _NULL
+
+
+class Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Output(Struct):
+    """What we read of an event, or of a whole answer."""
+
+    choices: list[Choice] = []
+    usage: Usage | None = None
+    prompt_token_ids: Raw = _NULL
+    error: Any = None
+
+
+_OUTPUT = msgspec.json.Decoder(Output)
+
+
+def read(data: bytes) -> Output | None:
+    try:
+        return _OUTPUT.decode(data)
+    except BAD_JSON:
+        return None
+
+
+@dataclass(slots=True)
+class _Progress:
+    """Of one choice."""
+
+    text: bytearray = field(default_factory=bytearray)
+    tokens: "array[int]" = field(default_factory=lambda: array("q"))
+    events: int = 0  # that carried something, so at least a token each
+    has_reasoned: bool = False
+    is_opaque: bool = False  # it is inside a tool call, or too long to keep
+
+
+class Leg:
+    """One request to a pair, and what D has answered so far."""
+
+    def __init__(self, body: Body, index: int | None = None) -> None:
+        self.body = body
+        self.index = index  # of the client's choice that it goes on with
+        self.usage = Usage()
+        self.has_output = False
+        self.handed_back: list[int] = []
+        self.required_prompt: list[int] | None = None
+        self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
+        self._prompts: dict[int, Raw] = {}
+        self._prefilled: int | None = None
+        self._uncounted_after: int | None = None  # see `note_prefill`
+
+    def has_written(self, index: int) -> bool:
+        return bool(self._progress[index].events)
+
+    def starts_as_required(self, output: Output) -> bool:
+        """Reasoning can be put in a prompt only as token ids, which an older vLLM ignores."""
+        if not self.required_prompt or (self._prompts and output.prompt_token_ids == _NULL):
+            return True
+        return bool(msgspec.json.decode(output.prompt_token_ids) == self.required_prompt)
+
+    def note_prefill(self, prompt_tokens: int | None) -> None:
+        """An event may carry several tokens. Where D did not count the last leg's, P just has."""
+        self._prefilled = prompt_tokens
+        if prompt_tokens and self._uncounted_after and prompt_tokens > self._uncounted_after:
+            self.body = _spend(self.body, prompt_tokens - self._uncounted_after)
+            self._uncounted_after = None
+
+    def note(self, output: Output) -> None:
+        self.usage = output.usage or self.usage
+        if output.prompt_token_ids != _NULL:
+            self._prompts[0] = output.prompt_token_ids.copy()
+        for choice in output.choices:
+            if choice.prompt_token_ids != _NULL:
+                self._prompts[choice.index // self.body.samples] = choice.prompt_token_ids.copy()
+            if _advance(self._progress[choice.index], choice) or choice.finish_reason:
+                self.has_output = True
+            if choice.stop_reason == RECOMPUTED and not self._is_spent(choice.index):
+                self.handed_back.append(choice.index)
+
+    def sequel(self, index: int) -> "Leg | None":
+        """The leg that goes on with a choice. None if an engine could not take it up where it stopped."""
+        progress, target = self._progress[index], index if self.index is None else self.index
+        prompt_ids = self._prompt_ids(index)
+        ids = prompt_ids + progress.tokens.tolist() if prompt_ids and self._has_tokens(index) else None
+        needs_ids = progress.has_reasoned or self.required_prompt is not None
+        if progress.is_opaque or (needs_ids and not ids) or (progress.events and _is_constrained(self.body)):
+            return None
+        extend = _extend_chat if self.body.is_chat else _extend_completion
+        if not (body := extend(self.body, index, progress.text.decode(), ids)):
+            return None
+        sequel = Leg(_spend(body.edited("n", "best_of"), self._produced(index)), target)
+        sequel.required_prompt = ids if needs_ids else None
+        if not (ids or self.usage.completion_tokens or self.body.lists_prompts) and self._prefilled:
+            sequel._uncounted_after = self._prefilled + progress.events
+        return sequel
+
+    def _prompt_ids(self, index: int) -> list[int] | None:
+        ids: list[int] | None = msgspec.json.decode(self._prompts.get(index // self.body.samples, _NULL))
+        return ids
+
+    def _has_tokens(self, index: int) -> bool:
+        return len(self._progress[index].tokens) >= self._progress[index].events
+
+    def _produced(self, index: int) -> int:
+        counted = self.usage.completion_tokens if self.body.has_one_choice else None
+        return len(self._progress[index].tokens) or counted or self._progress[index].events
+
+    def _is_spent(self, index: int) -> bool:
+        limit = self.body.limit
+        return limit is not None and self._produced(index) >= limit
+
+
+def _advance(progress: _Progress, choice: Choice) -> bool:
+    """Whether the choice carried anything."""
+    text, reasoning, calls = choice.text, None, None
+    if words := choice.delta or choice.message:
+        text, reasoning, calls = words.content, words.reasoning or words.reasoning_content, words.tool_calls
+    if not (text or reasoning or calls or choice.token_ids):
+        return False
+    progress.events += 1
+    if reasoning:
+        progress.has_reasoned = True
+    if calls or len(progress.text) + len(progress.tokens) > _MAX_TEXT_BYTES:
+        progress.is_opaque = True
+        return True
+    if text:
+        progress.text += text.encode()
+    if choice.token_ids:
+        progress.tokens.extend(choice.token_ids)
+    return True
+
+
+def _is_constrained(body: Body) -> bool:
+    return (
+        any(body.raw(key) not in (b"", b"null") for key in _CONSTRAINTS)
+        or (body.get("response_format", dict) or {}).get("type", "text") != "text"
+        or body.raw("tool_choice") not in (b"", b"null", b'"none"', b'"auto"')
+        or body.get("include_reasoning", bool) is False  # so we have not seen all that it wrote
+        or bool(body.get("echo", bool))
+    )
+
+
+def _extend_completion(body: Body, index: int, text: str, ids: list[int] | None) -> Body | None:
+    if ids:
+        return body.edited("truncate_prompt_tokens", prompt=ids)
+    prompts = body.get("prompt", list) if body.lists_prompts else [body.get("prompt", object)]
+    prompt = prompts[index // body.samples] if prompts else None
+    if isinstance(prompt, str):
+        return body.edited(prompt=prompt + text)
+    return body.edited(prompt=prompt) if prompt and not text else None
+
+
+def _extend_chat(body: Body, _index: int, text: str, ids: list[int] | None) -> Body | None:
+    """An engine that takes the ids renders nothing. Another finds the text in the assistant's open turn."""
+    body = body.edited("kv_transfer_params")
+    if ids:
+        body = body.edited("truncate_prompt_tokens", kv_transfer_params={"prompt_token_ids": ids})
+    if not text:
+        return body
+    if not (messages := body.get("messages", list[dict[str, Any]])):
+        return None
+    if not body.get("continue_final_message", bool):
+        messages.append({"role": "assistant", "content": ""})
+    content = messages[-1].get("content") or ""
+    part = {"type": "text", "text": text}
+    messages[-1]["content"] = [*content, part] if isinstance(content, list) else f"{content}{text}"
+    return body.edited(messages=messages, continue_final_message=True, add_generation_prompt=False)
+
+
+def _spend(body: Body, tokens: int) -> Body:
+    at_least = max((body.get("min_tokens", int) or 0) - tokens, 0)
+    if (limit := body.limit) is None:
+        return body.edited(min_tokens=at_least)
+    return body.limited_to(max(limit - tokens, 1), at_least)

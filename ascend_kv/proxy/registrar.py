@@ -1,0 +1,145 @@
+"""The proxy's side of registration: a ZeroMQ ROUTER that turns heartbeats into instances."""
+
+import asyncio
+import logging
+import re
+import secrets
+import socket
+import time
+
+import zmq
+
+from ascend_kv import registration
+from ascend_kv.control import wire
+from ascend_kv.control.loop import Port
+from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
+from ascend_kv.net import Address
+from ascend_kv.proxy import metrics
+from ascend_kv.proxy.fleet import Fleet, Instance
+from ascend_kv.registration import Answer, Beat
+
+log = logging.getLogger(__name__)
+
+_HOST = re.compile(r"[\w.-]+|[0-9a-fA-F:.]+", re.ASCII)
+_CHALLENGE_S = 5.0
+_HANDSHAKE_MS = 5000
+_WARNING_S = 60.0
+
+
+class _DroppedError(Exception):
+    """Its arguments are a cause for the metric, and a sentence for the log."""
+
+
+class Registrar:
+    def __init__(self, listener: socket.socket, fleet: Fleet, secret: bytes) -> None:
+        """Takes the listener over."""
+        self._fleet = fleet
+        self._secret = secret
+        # The two challenges in force, the older first. For each, the last number of every boot id.
+        self._challenges: dict[str, dict[str | None, int]] = {secrets.token_hex(16): {} for _ in range(2)}
+        self._challenged_at = time.monotonic()
+        self._warned_at: dict[str, float] = {}
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        router = self._context.socket(zmq.ROUTER)
+        wire.configure(router, b"", serving=True)  # not CURVE, which vllm-router could not read
+        router.maxmsgsize, router.sndhwm, router.rcvhwm = 16 * registration.MAX_FRAME_BYTES, 16, 16
+        router.handshake_ivl = _HANDSHAKE_MS
+        router.router_handover = True  # a restarted engine may find its old connection still here
+        address = Address(*listener.getsockname()[:2])
+        router.ipv6 = ":" in address.host
+        router.set(zmq.USE_FD, listener.detach())
+        router.bind(f"tcp://{address}")
+        self._port = Port(asyncio.get_running_loop(), router, self._receive)
+
+    def sweep(self) -> None:
+        self._port.drain()  # so that nobody expires because we were busy
+        if time.monotonic() - self._challenged_at > _CHALLENGE_S:
+            del self._challenges[next(iter(self._challenges))]
+            self._challenges[secrets.token_hex(16)] = {}
+            self._challenged_at = time.monotonic()
+
+    def close(self) -> None:
+        self._port.close()
+        self._context.term()
+
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            beat = self._read(frames[-1])
+            is_stale = bool(self._secret) and beat.challenge not in self._challenges
+            instance = None if is_stale else self._admit(beat)
+        except _DroppedError as dropped:
+            self._count(*dropped.args)
+            return
+        if beat.boot:  # other connectors never read their socket
+            instance = instance or self._fleet.find(beat.type, beat.http_address)
+            is_same = instance and instance.beat and instance.beat.boot == beat.boot
+            draining = instance.draining if instance and is_same else beat.draining
+            challenge = next(reversed(self._challenges))
+            answer = Answer(registration.VERSION, beat.boot, beat.number, challenge, draining, is_stale)
+            self._port.send(frames[0], registration.seal(answer, self._secret))
+
+    def _read(self, frame: bytes) -> Beat:
+        try:
+            beat = wire.decode(frame, Beat)
+            http = _address(beat.http_address)
+            if beat.has_book:
+                _address(beat.zmq_address)
+        except (ProtocolError, ConfigError):
+            raise _DroppedError(
+                "malformed", "it is not a map of type, http_address and zmq_address"
+            ) from None
+        beat.http_address = str(http)
+        if beat.version > registration.VERSION:
+            raise _DroppedError(
+                "version", f"{http} sent version {beat.version}; ours is {registration.VERSION}"
+            )
+        if not registration.is_authentic(frame, Beat, self._secret):
+            raise _DroppedError("unauthenticated", f"the one for {http} is not signed with our secret")
+        return beat
+
+    def _admit(self, beat: Beat) -> Instance | None:
+        if self._secret:
+            self._require_unheard(beat)
+        instance = self._fleet.find(beat.type, beat.http_address)
+        if beat.leaving:
+            if instance and instance.beat and instance.beat.boot == beat.boot:
+                instance.beat = beat
+                self._fleet.dismiss(instance, "it said goodbye")
+            return instance
+        try:
+            instance = instance or self._fleet.add(
+                Instance(beat.type, beat.http_address, f"http://{beat.http_address}")
+            )
+        except CapacityError as error:
+            raise _DroppedError("capacity", str(error)) from None
+        _refresh(instance, beat)
+        return instance
+
+    def _require_unheard(self, beat: Beat) -> None:
+        if any(beat.number <= numbers.get(beat.boot, 0) for numbers in self._challenges.values()):
+            raise _DroppedError("replayed", f"the one for {beat.http_address} has been heard before")
+        self._challenges[beat.challenge or ""][beat.boot] = beat.number
+
+    def _count(self, cause: str, reason: str) -> None:
+        metrics.dropped_frames.labels(cause).inc()
+        now = time.monotonic()
+        if now - self._warned_at.get(cause, -_WARNING_S) >= _WARNING_S:
+            self._warned_at[cause] = now
+            log.warning("dropping registrations: %s", reason)
+
+
+def _address(text: str) -> Address:
+    address = Address.parse(text)
+    if not _HOST.fullmatch(address.host):
+        raise ConfigError(f"{address.host!r} is not a host")
+    return address
+
+
+def _refresh(instance: Instance, beat: Beat) -> None:
+    if not instance.beat or instance.beat.boot != beat.boot:  # a new process, with an empty cache
+        instance.prefixes.clear()
+        instance.books.clear()
+        instance.draining, instance.recomputes = beat.draining, beat.recomputes
+        if beat.has_book:
+            instance.note_book(Address.parse(beat.zmq_address))
+    instance.beat, instance.beat_at, instance.is_gone = beat, time.monotonic(), False

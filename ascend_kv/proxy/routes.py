@@ -1,0 +1,158 @@
+"""The HTTP routes."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any, get_args
+
+import aiohttp
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ascend_kv.errors import KVError
+from ascend_kv.proxy import access, metrics
+from ascend_kv.proxy.answers import Upstream
+from ascend_kv.proxy.body import Body
+from ascend_kv.proxy.exchange import Exchange, Services, forwarded_headers, unavailable
+from ascend_kv.proxy.fleet import Call, Instance, State
+from ascend_kv.proxy.listener import Listener
+from ascend_kv.proxy.replies import ClientLeftError, ReplyError, json_response
+from ascend_kv.registration import Role
+
+log = logging.getLogger(__name__)
+
+STATUS_VERSION = 1
+_CLIENT_LEFT = 499
+_MODELS_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_MODELS_ATTEMPTS = 4
+_DRAIN_POLL_S = 0.05
+
+
+class Routes:
+    def __init__(self, services: Services, secret: bytes) -> None:
+        self._services = services
+        self._fleet = services.fleet
+        self._secret = secret
+        self.listener = Listener(self._handle)
+        self._routes = {
+            "/v1/completions": {"POST": self._complete},
+            "/v1/chat/completions": {"POST": self._complete},
+            "/v1/models": {"GET": self._models},
+            "/health": {"GET": self._health},
+            "/readiness": {"GET": self._readiness},
+            "/metrics": {"GET": self._metrics},
+            "/status": {"GET": self._status},
+            "/drain": {"POST": self._drain, "DELETE": self._drain},
+        }
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self.listener.note_activity(request)
+        try:
+            if not (methods := self._routes.get(request.path)):
+                raise ReplyError.saying(404, f"the routes are {', '.join(self._routes)}")
+            if not (route := methods.get("GET" if request.method == "HEAD" else request.method)):
+                raise ReplyError.saying(405, f"{request.path} takes {' or '.join(methods)}")
+            return await route(request)
+        except ReplyError as error:
+            return error.as_response()
+        except ClientLeftError:
+            return web.Response(status=_CLIENT_LEFT)
+
+    async def _complete(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # or curl would wait a second
+        exchange, status = None, _CLIENT_LEFT
+        try:
+            data = await self.listener.read(request)
+            with self.listener.serving(request, len(data)):
+                body = Body.parse(data, is_chat="/chat/" in request.path)
+                exchange = Exchange(self._services, request, body)
+                return await exchange.run()
+        except ReplyError as error:
+            status = error.status
+            raise
+        finally:
+            metrics.requests.labels((exchange and exchange.status) or status).inc()
+
+    async def _models(self, request: web.BaseRequest) -> web.StreamResponse:
+        failure = unavailable("D")
+        with self.listener.serving(request):
+            for instance in (self._fleet.live("D") + self._fleet.live("P"))[:_MODELS_ATTEMPTS]:
+                try:
+                    with suppress(aiohttp.ClientError, asyncio.TimeoutError, KVError):
+                        return await self._ask_models(instance, request)
+                except ReplyError as reply:
+                    failure = reply
+        raise failure
+
+    async def _ask_models(self, instance: Instance, request: web.BaseRequest) -> web.Response:
+        url, headers = f"{instance.url}/v1/models", forwarded_headers(request)
+        with Call(instance) as call:
+            async with self._services.session.get(
+                url, headers=headers, timeout=_MODELS_TIMEOUT, allow_redirects=False
+            ) as response:
+                upstream = Upstream(response, call)
+                return web.Response(body=await upstream.read_all(), headers=upstream.headers)
+
+    async def _health(self, request: web.BaseRequest) -> web.StreamResponse:
+        return json_response({"status": "ok"})
+
+    async def _readiness(self, request: web.BaseRequest) -> web.StreamResponse:
+        if missing := self._missing_roles():
+            raise unavailable(missing[0])
+        return json_response({"status": "ready"})
+
+    async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
+        counts = Counter((instance.role, instance.state) for instance in self._fleet)
+        for role in get_args(Role):
+            for state in get_args(State):
+                metrics.instances.labels(role, state).set(counts[role, state])
+        metrics.active.set(self.listener.busy)
+        return web.Response(
+            body=generate_latest(metrics.REGISTRY), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
+
+    async def _status(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._require_secret(request)
+        with self.listener.serving(request):
+            instances = await asyncio.gather(*map(self._describe, self._fleet))
+        ready = not self._missing_roles()
+        return json_response({"format_version": STATUS_VERSION, "ready": ready, "instances": instances})
+
+    async def _describe(self, instance: Instance) -> dict[str, Any]:
+        return {
+            "role": instance.role,
+            "address": instance.address,
+            "state": instance.state,
+            "requests": instance.requests,
+            "heartbeat_age_s": time.monotonic() - instance.beat_at if instance.beat else None,
+            "books": await asyncio.gather(*map(self._services.books.survey, instance.books)),
+        }
+
+    async def _drain(self, request: web.BaseRequest) -> web.StreamResponse:
+        """POST answers once the instance is idle. DELETE puts it back to work."""
+        self._require_secret(request)
+        address = request.query.get("instance", "").strip()
+        if not (
+            named := [instance for instance in self._fleet if address in (instance.address, instance.url)]
+        ):
+            raise ReplyError.saying(
+                404, "?instance= must give the host:port of an instance that /status lists"
+            )
+        with self.listener.serving(request):
+            for instance in named:
+                instance.draining = request.method == "POST"
+                log.info("%s is %s", instance, instance.state)
+            while any(instance.draining and instance.requests for instance in named):
+                await asyncio.sleep(_DRAIN_POLL_S)
+        return json_response({"address": named[0].address, "state": named[0].state})
+
+    def _missing_roles(self) -> list[Role]:
+        serving = {instance.role for instance in self._fleet if instance.state == "serving"}
+        return [role for role in get_args(Role) if role not in serving]
+
+    def _require_secret(self, request: web.BaseRequest) -> None:
+        if not access.admits(request.headers.get("Authorization", ""), self._secret):
+            raise ReplyError.saying(401, "this route needs the fleet's secret, as a bearer token")

@@ -1,0 +1,122 @@
+"""Starts the proxy's parts, keeps them swept, and stops them on a signal."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import aiohttp
+import uvloop
+
+from ascend_kv import net
+from ascend_kv.errors import ConfigError, PeerError
+from ascend_kv.net import Address
+from ascend_kv.proxy.books import Books
+from ascend_kv.proxy.exchange import Services
+from ascend_kv.proxy.fleet import Fleet, Instance
+from ascend_kv.proxy.registrar import Registrar
+from ascend_kv.proxy.routes import Routes
+from ascend_kv.registration import Role
+from ascend_kv.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SWEEP_S = 0.2
+_FINISH_S = 25.0  # Kubernetes kills after 30
+_CONNECT_S = 3.0
+_KEEP_ALIVE_S = 3.0  # vLLM closes an idle connection after 5
+
+
+class Options(NamedTuple):
+    host: str
+    port: int
+    register_port: int | None
+    prefill_urls: Sequence[str]
+    decode_urls: Sequence[str]
+    timeout_s: float
+    settings: Settings
+
+
+def serve(options: Options) -> None:
+    """Until SIGTERM or SIGINT."""
+    try:
+        ip = net.resolve(options.host.strip("[]"))
+    except PeerError as error:
+        raise ConfigError(str(error)) from None
+    if not options.settings.secret:
+        net.warn_if_exposed(ip)
+    uvloop.run(_serve(options, ip))
+
+
+async def _serve(options: Options, ip: str) -> None:
+    events, secret = asyncio.get_running_loop(), options.settings.secret_bytes
+    signals = asyncio.Semaphore(0)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        events.add_signal_handler(number, signals.release)
+    async with AsyncExitStack() as parts:
+        services = await _open_services(options, parts)
+        routes = Routes(services, secret)
+        parts.push_async_callback(routes.listener.shutdown, _SWEEP_S)
+        sweeps = [services.fleet.sweep, routes.listener.sweep]
+        async with AsyncExitStack() as ports:  # closed first, so that a successor can start at once
+            if options.register_port is not None:
+                registrar = Registrar(
+                    _listen(ip, options.register_port, "registrations"), services.fleet, secret
+                )
+                ports.callback(registrar.close)
+                sweeps.insert(0, registrar.sweep)
+            listener = _listen(ip, options.port, "HTTP")
+            ports.callback(
+                (await events.create_server(routes.listener, sock=listener, backlog=socket.SOMAXCONN)).close
+            )
+            gc.freeze()  # or each full collection would stall every stream to look at the imports
+            while not await _is_signalled(signals):
+                for sweep in sweeps:
+                    sweep()
+        log.info("stopping once %d requests have ended", routes.listener.busy)
+        deadline = time.monotonic() + _FINISH_S
+        while routes.listener.busy and time.monotonic() < deadline and not await _is_signalled(signals):
+            pass
+
+
+async def _open_services(options: Options, parts: AsyncExitStack) -> Services:
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),  # the fleet watches for stalls
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"Accept-Encoding": "identity"},
+        read_bufsize=1 << 16,
+    )
+    await parts.enter_async_context(session)
+    fleet, books = Fleet(session, options.timeout_s), Books(options.settings)
+    parts.callback(fleet.close)
+    parts.push_async_callback(books.close)
+    for url in options.prefill_urls:
+        fleet.add(_fixed("P", url))
+    for url in options.decode_urls:
+        fleet.add(_fixed("D", url))
+    return Services(session, fleet, books)
+
+
+def _fixed(role: Role, url: str) -> Instance:
+    parsed = urlsplit(url)
+    address = Address(parsed.hostname or "", parsed.port or (443 if parsed.scheme == "https" else 80))
+    return Instance(role, str(address), url, is_fixed=True)
+
+
+def _listen(ip: str, port: int, purpose: str) -> socket.socket:
+    (listener,) = net.listen([ip], [port])
+    log.info("listening for %s at %s", purpose, Address(*listener.getsockname()[:2]))
+    return listener
+
+
+async def _is_signalled(signals: asyncio.Semaphore) -> bool:
+    with suppress(asyncio.TimeoutError):
+        return await asyncio.wait_for(signals.acquire(), _SWEEP_S)
+    return False
