@@ -71,7 +71,7 @@ def extra_config(kv_transfer_config: Any, known: set[str]) -> dict[str, Any]:
     """The free-form part of vLLM's KVTransferConfig. A key that is not `known` gets a warning."""
     extra = getattr(kv_transfer_config, "kv_connector_extra_config", None) or {}
     if not isinstance(extra, Mapping):
-        raise ConfigError(f"bad value {extra!r} for kv_connector_extra_config: expected a dict")
+        raise ConfigError(f"kv_connector_extra_config must be a dict, not a {type(extra).__name__}")
     values = {str(key).strip(): value for key, value in extra.items()}
     for key in values.keys() - known:
         nearest = difflib.get_close_matches(key.lower(), known, n=1)

@@ -1,7 +1,13 @@
 """The thread that owns a peer's control sockets."""
 
-import asyncio
+import heapq
+import itertools
+import logging
+import os
+import select
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -10,34 +16,47 @@ import zmq
 
 from ascend_kv.errors import ClosedError
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 TICK_S = 0.05
 _MAX_SOCKETS = 1 << 14
 _MESSAGES_PER_TURN = 256
+# As plain integers, because arithmetic on pyzmq's enums takes microseconds.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_LAST_FRAME, _EARLIER_FRAME = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Loop:
-    """Callbacks run one at a time and must not block."""
+    """Callbacks run one at a time and must not block.
+
+    It is on bare epoll, because asyncio's dispatch took a fifth of a pull's fixed cost.
+    """
 
     def __init__(self) -> None:
         # Our own context, so that closing it ends ZeroMQ's threads too.
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
-        self._events = asyncio.SelectorEventLoop()
+        self._epoll = select.epoll()
+        self._wakeup = os.eventfd(0)
+        self._epoll.register(self._wakeup, select.EPOLLIN | select.EPOLLET)  # so it need never be read
+        self._readers: dict[int, Callable[[], None]] = {}
+        self._ready: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []  # a heap
+        self._tiebreak = itertools.count()
         self._lock = threading.Lock()
         self._closed = False
-        self._thread = threading.Thread(
-            target=self._events.run_forever, name="ascend_kv-control", daemon=True
-        )
+        self._running = True
+        self._thread = threading.Thread(target=self._run, name="ascend_kv-control", daemon=True)
         self._thread.start()
 
     def post(self, callback: Callable[..., object], *args: Any) -> bool:
         """Runs `callback` on the loop, unless it is closed. Any thread may call this."""
         with self._lock:
             if not self._closed:
-                self._events.call_soon_threadsafe(callback, *args)
+                self._ready.append((callback, args))
+                os.eventfd_write(self._wakeup, 1)
             return not self._closed
 
     def run(self, function: Callable[[], T]) -> T:
@@ -48,55 +67,93 @@ class Loop:
         return outcome.result()
 
     def after(self, delay_s: float, callback: Callable[[], object]) -> None:
-        self.post(self._events.call_later, delay_s, callback)
+        self.post(self._at, time.monotonic() + delay_s, callback)
 
     def every(self, period_s: float, callback: Callable[[], object]) -> None:
         def tick() -> None:
-            self._events.call_later(period_s, tick)
+            # On multiples of the period, so that one wake-up serves all who share it.
+            self._at((time.monotonic() // period_s + 1) * period_s, tick)
             callback()
 
         self.post(tick)
 
     def attach(self, socket: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]) -> "Port":
-        return Port(self._events, socket, receive)
+        return Port(self, socket, receive)
+
+    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
+        """On the loop."""
+        self._epoll.register(descriptor, select.EPOLLIN)
+        self._readers[descriptor] = on_readable
+
+    def unwatch(self, descriptor: int) -> None:
+        """On the loop."""
+        self._epoll.unregister(descriptor)
+        del self._readers[descriptor]
 
     def close(self, last: Callable[[], None]) -> None:
         """Runs what was posted, then `last`, which must close every socket."""
 
         def finish() -> None:
-            self._events.stop()
+            self._running = False
             last()
 
         with self._lock:
             self._closed = True
-            self._events.call_soon_threadsafe(finish)
+            self._ready.append((finish, ()))
+            os.eventfd_write(self._wakeup, 1)
         self._thread.join()
-        self._events.close()
+        self._timers.clear()
+        self._epoll.close()
+        os.close(self._wakeup)
         self.context.term()
+
+    def _at(self, when: float, callback: Callable[[], object]) -> None:
+        heapq.heappush(self._timers, (when, next(self._tiebreak), callback))
+
+    def _run(self) -> None:
+        ready, timers = self._ready, self._timers
+        while self._running:
+            sleep_s = max(timers[0][0] - time.monotonic(), 0) if timers else None
+            for descriptor, _ in self._epoll.poll(sleep_s, _MESSAGES_PER_TURN):
+                if on_readable := self._readers.get(descriptor):
+                    ready.append((on_readable, ()))
+            now = time.monotonic()
+            while timers and timers[0][0] <= now:
+                ready.append((heapq.heappop(timers)[2], ()))
+            for _ in range(len(ready)):
+                if self._running:
+                    _call(*ready.popleft())
+        ready.clear()
+
+
+def _call(callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+    try:
+        callback(*args)
+    except Exception:
+        log.exception("a callback failed on the control thread")
 
 
 class Port:
     """A ZeroMQ socket that delivers its messages on the loop. Use it only there."""
 
     def __init__(
-        self,
-        events: asyncio.AbstractEventLoop,
-        socket: "zmq.Socket[bytes]",
-        receive: Callable[[list[bytes]], None],
+        self, loop: Loop, socket: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]
     ) -> None:
         self.socket = socket
-        self._events = events
+        self._loop = loop
         self._receive = receive
         self._draining = False
-        events.add_reader(socket.fileno(), self.drain)
-        events.call_soon(self.drain)
+        loop.watch(socket.fileno(), self.drain)
+        loop.post(self.drain)
 
     def send(self, *frames: bytes) -> None:
         """Raises zmq.Again if the queue is full."""
-        self.socket.send_multipart(frames, zmq.NOBLOCK)
+        for frame in frames[:-1]:
+            self.socket.send(frame, _EARLIER_FRAME)
+        self.socket.send(frames[-1], _LAST_FRAME)
         # The descriptor signals only changes, and a send can swallow the signal.
         if not self._draining and self._has_message():
-            self._events.call_soon(self.drain)
+            self._loop.post(self.drain)
 
     def drain(self, at_most: int = _MESSAGES_PER_TURN) -> None:
         self._draining = True
@@ -105,12 +162,12 @@ class Port:
                 if not self._has_message():
                     return
                 self._receive(self.socket.recv_multipart())
-            self._events.call_soon(self.drain)
+            self._loop.post(self.drain)
         finally:
             self._draining = False
 
     def close(self, linger_ms: int = 0) -> None:
-        self._events.remove_reader(self.socket.fileno())
+        self._loop.unwatch(self.socket.fileno())
         self.socket.close(linger_ms)
 
     def _has_message(self) -> bool:
