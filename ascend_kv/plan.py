@@ -14,6 +14,8 @@ Blocks = NDArray[np.int64]
 Groups = Sequence[Blocks]
 """A block list for each cache group."""
 
+_FEW = 256  # below this many ids, Python is done before numpy has begun
+
 
 class Copy(NamedTuple):
     """For each pair of blocks: `repeat` pieces of `length` bytes, from an offset, a stride apart.
@@ -56,17 +58,24 @@ def as_blocks(ids: Any) -> Blocks:
 
 
 def require_in_range(blocks: Blocks, count: int) -> None:
-    # Seen as unsigned, a negative id is too large as well.
-    if blocks.size and blocks.view(np.uint64).max() >= count:
-        stray = blocks[blocks.view(np.uint64) >= count][0]
+    unsigned = blocks.view(np.uint64)  # so that a negative id is too large as well
+    if blocks.size and (max(unsigned.tolist()) if blocks.size < _FEW else unsigned.max()) >= count:
+        stray = blocks[unsigned >= count][0]
         raise BlockError(f"block {stray} is out of range: the caches have {count} blocks")
 
 
 def require_distinct(blocks: Blocks) -> None:
+    if blocks.size < _FEW and len(set(blocks.tolist())) == blocks.size:
+        return
     ordered = np.sort(blocks)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
     if repeated.size:
         raise BlockError(f"destination block {repeated[0]} is repeated")
+
+
+def require_equal_counts(leased: int, ours: int) -> None:
+    if leased != ours:
+        raise BlockError(f"block counts differ: the lease has {leased} blocks, the destination {ours}")
 
 
 def require_leased(plan: Plan, source: Layout, leased: Groups) -> None:
@@ -167,10 +176,7 @@ def _require_pairs(layout: Layout, src: Groups, dst: Groups) -> None:
             f"the caches have {needed} groups, the source {len(src)}, the destination {len(dst)}"
         )
     for theirs, ours in zip(src, dst, strict=True):
-        if len(theirs) != len(ours):
-            raise BlockError(
-                f"block counts differ: the lease has {len(theirs)} blocks, the destination {len(ours)}"
-            )
+        require_equal_counts(len(theirs), len(ours))
 
 
 def _cut(layout: Layout, axis: int, start: int, count: int) -> Layout:

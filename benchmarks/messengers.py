@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import zmq
 from numpy.typing import NDArray
+from torch._C._distributed_c10d import TCPStore
 
 from ascend_kv.bench.harness import Contender
 from ascend_kv.plan import Blocks
@@ -48,7 +49,7 @@ class Zmq(_Messenger):
             blocks = np.frombuffer(self._socket.recv(), np.int64)
             for cache in self._caches:
                 for message in [cache.take(blocks, 0)] if self._gather else (cache[b] for b in blocks):
-                    self._socket.send(message, copy=False)
+                    self._socket.send(message.data, copy=False)
 
     def connect(self, caches: list[torch.Tensor], contact: int) -> None:
         self._caches = [cache.numpy() for cache in caches]
@@ -60,7 +61,9 @@ class Zmq(_Messenger):
         self._socket.send(offered.tobytes())
         for cache in self._caches:
             if self._gather:
-                cache[blocks] = np.frombuffer(self._socket.recv(copy=False), np.int32).reshape(len(blocks), -1)
+                cache[blocks] = np.frombuffer(self._socket.recv(copy=False).buffer, np.int32).reshape(
+                    len(blocks), -1
+                )
             else:
                 for block in blocks:
                     self._socket.recv_into(cache[block])
@@ -77,7 +80,7 @@ class Gloo(_Messenger):
     env = {"GLOO_SOCKET_IFNAME": "lo"}  # noqa: RUF012
 
     def listen(self) -> int:
-        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=_TIMEOUT)
+        self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=_TIMEOUT)
         return self._store.port
 
     def answer_for_ever(self) -> None:
@@ -96,7 +99,7 @@ class Gloo(_Messenger):
 
     def connect(self, caches: list[torch.Tensor], contact: int) -> None:
         self._caches = [cache.numpy() for cache in caches]
-        self._store = dist.TCPStore("127.0.0.1", contact, timeout=_TIMEOUT)
+        self._store = TCPStore("127.0.0.1", contact, timeout=_TIMEOUT)
         self._join(rank=1)
 
     def pull(self, offered: Blocks, blocks: Blocks) -> None:

@@ -117,6 +117,22 @@ class Book:
         """For a store in this process. Raises LeaseError if the lease has ended."""
         self._locked(self._ready, transfer_id, rank, card)
 
+    def lend(self, request: messages.Claim, read: Callable[[list[bytes]], T]) -> T:
+        """A claim, a read of the blocks and a release in one step, during which the lease cannot end.
+
+        Only for a book whose leases are never pending, bound or exclusive.
+        """
+
+        def step() -> T:
+            offer = self._leases.confirm(self._ours(request))
+            result = read(offer.groups)
+            self._leases.claim(offer.id, request.holder)
+            self._note_claim(offer, request.holder, request.reader)
+            self._leases.release(offer.id, request.holder)
+            return result
+
+        return self._locked(step)
+
     def is_unheld(self, transfer_id: str) -> bool:
         """Whether the lease is live and nobody holds it."""
         try:

@@ -53,10 +53,14 @@ class _Renewal:
     holds: dict[str, Hold] = field(default_factory=dict)
 
 
+def reader_name() -> str:
+    return f"{socket.gethostname()} pid {os.getpid()}"
+
+
 class Claims:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._name = f"{socket.gethostname()} pid {os.getpid()}"
+        self._name = reader_name()
         self._lock = threading.Lock()
         self._renewals: dict[tuple[Address, str], _Renewal] = {}
         caller.loop.every(TICK_S, self._renew)

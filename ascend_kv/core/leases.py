@@ -33,7 +33,7 @@ class _Lease(Generic[T]):
 
     @property
     def deadline(self) -> float:
-        return min(max(self.holders.values(), default=self.unclaimed_until), self.at_the_latest)
+        return min(max(self.holders.values()), self.at_the_latest) if self.holders else self.unclaimed_until
 
 
 class Leases(Generic[T]):
@@ -150,7 +150,8 @@ class Leases(Generic[T]):
         if lease.deadline <= now:
             self._end(lease_id, "expired")
             return None
-        lease.holders = {holder: until for holder, until in lease.holders.items() if until > now}
+        if len(lease.holders) > 1:  # a lone holder lapses with its lease
+            lease.holders = {holder: until for holder, until in lease.holders.items() if until > now}
         return lease
 
     def _require(self, lease_id: str) -> _Lease[T]:

@@ -25,6 +25,12 @@ class Claim(AboutLease):
     reader: Annotated[str, Meta(max_length=300)] = ""  # what operators know the claimant by
 
 
+class Take(Claim):
+    """Claims a Node's lease of `count` blocks and releases it. Answered with their bytes."""
+
+    count: int = 0
+
+
 class Granted(Struct):
     term_s: Annotated[float, Meta(gt=0, le=1e6)]
     groups: list[bytes]

@@ -9,7 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from ascend_kv import config
+from ascend_kv.closing import Closer
 from ascend_kv.core.book import Lease
+from ascend_kv.core.express import Express
 from ascend_kv.core.station import Station
 from ascend_kv.core.store import Source
 from ascend_kv.core.ticket import Ticket
@@ -18,6 +20,8 @@ from ascend_kv.plan import Plan, as_blocks, require_distinct, whole_blocks
 from ascend_kv.settings import Settings
 
 BlockIds = Sequence[int] | NDArray[Any] | torch.Tensor
+
+_EXPRESS = b"express"
 
 
 class Node:
@@ -50,7 +54,10 @@ class Node:
         self._settings = config.parse(Settings, given)
         memory = Memory.of_caches(list(_flatten(caches)))
         self._layout = memory.layout
-        self._station = Station(self._settings, memory)
+        is_express = not memory.device and self._settings.route == "auto"
+        self._station = station = Station(self._settings, memory, about=_EXPRESS if is_express else b"")
+        self._express = Express(station.endpoint, station.book, memory) if is_express else None
+        self._close = Closer(self._close_parts)
 
     def offer(self, blocks: BlockIds) -> Lease:
         """Leases these blocks of every cache. Send `lease.ticket` to the reader by any means."""
@@ -66,21 +73,32 @@ class Node:
         ours = [as_blocks(blocks)]
         self._station.store.require_own(ours)
         require_distinct(ours[0])
+        if self._express and self._express.suits(parsed, ours[0]):
+            return self._express.pull(parsed, ours[0])
 
         def planner(source: Source) -> tuple[Plan, None]:
             return whole_blocks(source.card.layout, self._layout, source.grant.groups, ours), None
 
-        return self._station.pull(parsed, planner)
+        return self._station.pull(parsed, planner, self._acquaint)
 
     def close(self) -> None:
         """Revokes our leases and fails our pulls. Afterwards nothing touches the caches."""
-        self._station.close()
+        self._close()
 
     def __enter__(self) -> "Node":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _close_parts(self) -> None:
+        self._station.close()
+        if self._express:
+            self._express.close()
+
+    def _acquaint(self, source: Source) -> None:
+        if self._express and source.card.about == _EXPRESS:
+            self._express.trust(source.card.boot)
 
 
 def _flatten(caches: Any) -> Iterator[Any]:

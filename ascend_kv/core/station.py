@@ -25,10 +25,12 @@ _PULLS_PER_PEER = 4
 
 
 class Station:
-    def __init__(self, settings: Settings, caches: Memory, also_at: Sequence[str] = ()) -> None:
+    def __init__(
+        self, settings: Settings, caches: Memory, also_at: Sequence[str] = (), about: bytes = b""
+    ) -> None:
         self.endpoint = Endpoint(settings, also_at)
         try:
-            self._store = Store(self.endpoint, caches)
+            self._store = Store(self.endpoint, caches, about)
         except Exception:
             self.endpoint.close()
             raise
@@ -61,7 +63,9 @@ class Station:
         self._store.admit(lease.ticket["id"], groups, partial(self._report_ready, lease.ticket["id"]))
         return lease
 
-    def pull(self, ticket: Ticket, planner: Planner) -> "Future[None]":
+    def pull(
+        self, ticket: Ticket, planner: Planner, on_read: Callable[[Source], None] | None = None
+    ) -> "Future[None]":
         """Claims at once, so that the lease is renewed while the read waits its turn."""
         idle = self.store.caches.fence()
         claim = self._claims.claim(ticket)
@@ -71,7 +75,7 @@ class Station:
                 self._abandon(claim)
 
         try:
-            pull = self._pulls.submit(ticket.address, partial(self._read, claim, planner, idle))
+            pull = self._pulls.submit(ticket.address, partial(self._read, claim, planner, idle, on_read))
         except KVError:
             self._abandon(claim)
             raise
@@ -91,13 +95,20 @@ class Station:
         except LeaseError:
             self._store.dismiss(transfer_id)  # it may have ended before it was admitted
 
-    def _read(self, claim: "Future[Hold]", planner: Planner, idle: npu.Fence | None) -> None:
+    def _read(
+        self,
+        claim: "Future[Hold]",
+        planner: Planner,
+        idle: npu.Fence | None,
+        on_read: Callable[[Source], None] | None,
+    ) -> None:
         with self._claims.reading(claim.result()) as grant:
             source = Source.of(grant)
             plan, into = planner(source)
             if idle:
                 idle()
-            self._store.read(source, plan, into)
+            if self._store.read(source, plan, into).size and on_read:
+                on_read(source)
 
     def _abandon(self, claim: "Future[Hold]") -> None:
         claim.add_done_callback(lambda done: done.exception() or self._claims.abandon(done.result()))

@@ -107,7 +107,7 @@ def test_queued_pulls_keep_their_leases_and_a_cancelled_one_keeps_its_ticket(cac
     with Node(caches, lease_s=1) as owner, Node(caches) as reader:
         store, may_read = reader._station.store, threading.Event()
         read = store.read
-        store.read = lambda *args: (may_read.wait(30), read(*args))
+        store.read = lambda *args: may_read.wait(30) and read(*args)
         leases = [owner.offer([0]) for _ in range(7)]
         pulls = [reader.pull(lease.ticket, [1 + turn]) for turn, lease in enumerate(leases)]
         assert pulls[-1].cancel()
