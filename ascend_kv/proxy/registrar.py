@@ -11,7 +11,6 @@ import zmq
 
 from ascend_kv import registration
 from ascend_kv.control import wire
-from ascend_kv.control.loop import Port
 from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
 from ascend_kv.net import Address
 from ascend_kv.proxy import metrics
@@ -24,6 +23,7 @@ _HOST = re.compile(r"[\w.-]+|[0-9a-fA-F:.]+", re.ASCII)
 _CHALLENGE_S = 5.0
 _HANDSHAKE_MS = 5000
 _WARNING_S = 60.0
+_FRAMES_PER_TURN = 256
 
 
 class _DroppedError(Exception):
@@ -40,7 +40,7 @@ class Registrar:
         self._challenged_at = time.monotonic()
         self._warned_at: dict[str, float] = {}
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        router = self._context.socket(zmq.ROUTER)
+        self._router = router = self._context.socket(zmq.ROUTER)
         wire.configure(router, b"", serving=True)  # not CURVE, which vllm-router could not read
         router.maxmsgsize, router.sndhwm, router.rcvhwm = 16 * registration.MAX_FRAME_BYTES, 16, 16
         router.handshake_ivl = _HANDSHAKE_MS
@@ -49,18 +49,27 @@ class Registrar:
         router.ipv6 = ":" in address.host
         router.set(zmq.USE_FD, listener.detach())
         router.bind(f"tcp://{address}")
-        self._port = Port(asyncio.get_running_loop(), router, self._receive)
+        self._events = asyncio.get_running_loop()
+        self._events.add_reader(router.fileno(), self._drain)
 
     def sweep(self) -> None:
-        self._port.drain()  # so that nobody expires because we were busy
+        self._drain()  # so that nobody expires because we were busy
         if time.monotonic() - self._challenged_at > _CHALLENGE_S:
             del self._challenges[next(iter(self._challenges))]
             self._challenges[secrets.token_hex(16)] = {}
             self._challenged_at = time.monotonic()
 
     def close(self) -> None:
-        self._port.close()
-        self._context.term()
+        self._events.remove_reader(self._router.fileno())
+        self._context.destroy(linger=0)
+
+    def _drain(self) -> None:
+        """ZeroMQ's descriptor signals only changes, so what is left over needs a turn of its own."""
+        for _ in range(_FRAMES_PER_TURN):
+            if self._router.closed or not self._router.poll(0):
+                return
+            self._receive(self._router.recv_multipart())
+        self._events.call_soon(self._drain)
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
@@ -76,7 +85,7 @@ class Registrar:
             draining = instance.draining if instance and is_same else beat.draining
             challenge = next(reversed(self._challenges))
             answer = Answer(registration.VERSION, beat.boot, beat.number, challenge, draining, is_stale)
-            self._port.send(frames[0], registration.seal(answer, self._secret))
+            self._router.send_multipart([frames[0], registration.seal(answer, self._secret)], zmq.NOBLOCK)
 
     def _read(self, frame: bytes) -> Beat:
         try:
