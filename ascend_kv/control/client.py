@@ -60,8 +60,8 @@ class Client:
         request = wire.Request(wire.VERSION, number, type(body).__name__, Raw(wire.encode(body)), wait_s)
         # A held answer needs a moment to travel after the peer's own deadline.
         deadline = time.monotonic() + max(self._timeout_s, wait_s + 1)
-        call = _Call(number, wire.encode(request), expected, deadline, future)
         try:
+            call = _Call(number, wire.frame(request), expected, deadline, future)
             if not self._loop.post(self._send, address.resolved(), call):
                 raise ClosedError("this side has been closed")
         except KVError as error:

@@ -12,6 +12,7 @@ from ascend_kv.errors import CapacityError, ClosedError
 
 T = TypeVar("T")
 
+_MAX_LANES = 4096
 _MAX_QUEUED = 1 << 16
 _IDLE_S = 2.0
 
@@ -40,9 +41,9 @@ class Lanes:
         with self._lock:
             if self._closed:
                 raise ClosedError("this side has been closed")
-            if key not in self._lanes:
-                self._lanes[key] = _Lane(threading.Condition(self._lock))
-            lane = self._lanes[key]
+            if key not in self._lanes and len(self._lanes) >= _MAX_LANES:
+                raise CapacityError(f"transfers with {_MAX_LANES} peers are under way, which is the limit")
+            lane = self._lanes.get(key) or _Lane(threading.Condition(self._lock))
             if len(lane.queue) >= _MAX_QUEUED:
                 raise CapacityError(f"{_MAX_QUEUED} transfers are queued for one peer, which is the limit")
             if len(lane.queue) >= lane.idle and lane.workers < self._width:
@@ -68,7 +69,13 @@ class Lanes:
 
     def _start_worker(self, key: Hashable, lane: _Lane) -> None:
         thread = threading.Thread(target=self._work, args=(key, lane), name=self._name, daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise CapacityError(
+                f"cannot start a thread ({error}); is the limit on processes too low?"
+            ) from None
+        self._lanes[key] = lane
         lane.workers += 1
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 

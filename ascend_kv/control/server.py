@@ -11,14 +11,17 @@ import zmq
 from msgspec import Struct
 
 from ascend_kv.control import wire
+from ascend_kv.control.doorman import Doorman
 from ascend_kv.control.loop import TICK_S, Loop
-from ascend_kv.errors import CapacityError, KVError, ProtocolError
+from ascend_kv.errors import CapacityError, KVError, PeerError, ProtocolError
 from ascend_kv.net import Address
 
 log = logging.getLogger(__name__)
 
 BodyT = TypeVar("BodyT", bound=Struct)
-_MAX_PARKED = 1 << 18
+_MAX_PARKED_BYTES = 256 << 20
+_OVERHEAD_BYTES = 768  # of a parked request
+_START_S = 1.0
 
 
 class NotYet(NamedTuple):
@@ -32,6 +35,7 @@ class _Caller(NamedTuple):
     identity: bytes
     request: wire.Request
     deadline: float
+    size: int
 
 
 class Server:
@@ -42,9 +46,10 @@ class Server:
         self._loop = loop
         self._handlers: dict[str, tuple[type[Struct], Callable[[Any], object]]] = {}
         self._parked: dict[Hashable, list[tuple[_Caller, object]]] = {}
-        self._parked_count = 0
+        self._parked_bytes = 0
         socket = loop.context.socket(zmq.ROUTER)
         wire.configure(socket, secret, serving=True)
+        self._doorman = Doorman(loop, socket, listeners)
         for listener in listeners:
             address = Address(*listener.getsockname()[:2])
             socket.ipv6 = ":" in address.host
@@ -55,6 +60,7 @@ class Server:
 
     def handle(self, kind: type[BodyT], handler: Callable[[BodyT], object]) -> None:
         self._handlers[kind.__name__] = kind, handler
+        self.wake((Server, kind.__name__))
 
     def wake(self, topic: Hashable) -> None:
         """Any thread may call this."""
@@ -62,6 +68,7 @@ class Server:
 
     def close(self, linger_ms: int) -> None:
         """On the loop."""
+        self._doorman.close()
         self._port.close(linger_ms)
 
     def _receive(self, frames: list[bytes]) -> None:
@@ -70,7 +77,11 @@ class Server:
         except ProtocolError as error:
             log.debug("dropped a %s", error)
             return
-        self._answer(_Caller(frames[0], request, time.monotonic() + request.wait_s))
+        # The port opens a moment before its handlers are in place.
+        wait_s = request.wait_s if request.kind in self._handlers else max(request.wait_s, _START_S)
+        self._answer(
+            _Caller(frames[0], request, time.monotonic() + wait_s, len(frames[-1]) + _OVERHEAD_BYTES)
+        )
 
     def _answer(self, caller: _Caller) -> None:
         outcome = _outcome_of(lambda: self._dispatch(caller.request))
@@ -86,22 +97,26 @@ class Server:
     def _dispatch(self, request: wire.Request) -> object:
         wire.require_version(request.version)
         if request.kind not in self._handlers:
-            raise ProtocolError(f"the peer does not take {request.kind!r:.40} requests")
+            unknown = ProtocolError(f"the peer does not take {request.kind!r:.40} requests")
+            return NotYet(
+                (Server, request.kind), unknown if self._handlers else PeerError("the peer is starting")
+            )
         kind, handler = self._handlers[request.kind]
         return handler(wire.decode(request.body, kind))
 
     def _reply(self, caller: _Caller, outcome: object) -> None:
         if not self._port.socket.closed:
-            self._port.send(caller.identity, wire.encode(wire.Reply.to(caller.request, outcome)))
+            self._port.send(caller.identity, wire.reply_to(caller.request, outcome))
 
     def _park(self, caller: _Caller, not_yet: NotYet) -> None:
         if caller.deadline <= time.monotonic():
             self._reply(caller, not_yet.otherwise)
-        elif self._parked_count >= _MAX_PARKED:
-            self._reply(caller, CapacityError(f"{_MAX_PARKED} requests are waiting at the peer"))
+        elif self._parked_bytes + caller.size > _MAX_PARKED_BYTES:
+            full = f"{_MAX_PARKED_BYTES} bytes of requests are waiting at the peer, which is the limit"
+            self._reply(caller, CapacityError(full))
         else:
             self._parked.setdefault(not_yet.topic, []).append((caller, not_yet.otherwise))
-            self._parked_count += 1
+            self._parked_bytes += caller.size
 
     def _retry(self, topic: Hashable) -> None:
         for caller, _ in self._unpark(topic):
@@ -115,7 +130,7 @@ class Server:
 
     def _unpark(self, topic: Hashable) -> list[tuple[_Caller, object]]:
         parked = self._parked.pop(topic, [])
-        self._parked_count -= len(parked)
+        self._parked_bytes -= sum(caller.size for caller, _ in parked)
         return parked
 
 
@@ -127,4 +142,4 @@ def _outcome_of(function: Callable[[], object]) -> object:
     except Exception as error:
         # A fault fails one request, never the thread that serves the others.
         log.exception("a request failed unexpectedly")
-        return KVError(f"the peer failed unexpectedly: {error!r}")
+        return KVError(f"the peer failed unexpectedly, with {type(error).__name__}; see its log")

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 from zmq.utils import z85
 
 from ascend_kv import errors
-from ascend_kv.errors import KVError, ProtocolError
+from ascend_kv.errors import CapacityError, KVError, ProtocolError
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 << 20
@@ -34,12 +34,6 @@ class Reply(Struct):
     body: Raw = _NOTHING
     error: tuple[str, str] | None = None  # a class of ascend_kv.errors, and the message
 
-    @classmethod
-    def to(cls, request: Request, outcome: object) -> "Reply":
-        if isinstance(outcome, KVError):
-            return cls(VERSION, request.call, error=(type(outcome).__name__, str(outcome)))
-        return cls(VERSION, request.call, Raw(encode(outcome)))
-
     def outcome(self, expected: Any) -> Any:
         require_version(self.version)
         if self.error is None:
@@ -47,6 +41,25 @@ class Reply(Struct):
         name, message = self.error
         kind = getattr(errors, name, None)
         raise (kind if isinstance(kind, type) and issubclass(kind, KVError) else KVError)(message)
+
+
+def frame(message: Request | Reply) -> bytes:
+    """The peer would drop the connection for a longer one, and say nothing."""
+    data = encode(message)
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise CapacityError(
+            f"a control message of {len(data)} bytes is over the limit of {MAX_MESSAGE_BYTES}"
+        )
+    return data
+
+
+def reply_to(request: Request, outcome: object) -> bytes:
+    if isinstance(outcome, KVError):
+        return encode(Reply(VERSION, request.call, error=(type(outcome).__name__, str(outcome))))
+    try:
+        return frame(Reply(VERSION, request.call, Raw(encode(outcome))))
+    except CapacityError as error:
+        return reply_to(request, error)
 
 
 def decode(data: bytes | Raw, expected: type[T]) -> T:

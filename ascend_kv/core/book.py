@@ -50,9 +50,7 @@ class _Offer:
     cards: dict[int, bytes] = field(default_factory=dict)  # of the stores that are ready
     watched: bool = False
     opened_at: float = field(default_factory=time.monotonic)
-    claimants: dict[str, tuple[str, float]] = field(
-        default_factory=dict
-    )  # by holder: its name, and since when
+    claimants: dict[str, tuple[str, float]] = field(default_factory=dict)  # by holder: its name, since when
     ended: threading.Event = field(default_factory=threading.Event)
 
 

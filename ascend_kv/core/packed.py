@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ from ascend_kv.memory import Memory
 from ascend_kv.plan import Copy, Groups, Plan, chunks, require_leased
 from ascend_kv.transports.base import Card, Link, Transport
 
+_order_numbers = count()
+
 
 class Strip(Struct, array_like=True):
     """The source side of a Copy."""
@@ -49,6 +51,7 @@ class Pack(Struct):
     id: Id
     reader: Id
     strips: list[Strip]
+    number: Natural = 0  # the reader's count of its orders, by which a repeated one is known
 
 
 class Packed(Struct):
@@ -63,8 +66,14 @@ class FreeSlot(Struct):
     reader: Id
 
 
+class _Filled(NamedTuple):
+    order: Pack
+    answer: Packed
+    slot: Slot
+
+
 class Packer:
-    """The owner's end."""
+    """The owner's end. A slot is freed by its reader, by that reader's later orders, or with its lease."""
 
     def __init__(
         self,
@@ -83,12 +92,17 @@ class Packer:
         self._lock = threading.Lock()
         # A slot may wait behind the reader's other one, and each has a timeout to travel in.
         self._term_s = SLOTS_PER_PEER * settings.timeout_s
-        self._slots: Leases[tuple[bytes, Slot]] = Leases(self._term_s, self._term_s, self._reclaim)
-        endpoint.server.handle(
-            Pack, lambda request: self._lanes.submit(request.reader, partial(self._pack, request))
-        )
+        self._slots: Leases[str] = Leases(self._term_s, self._term_s, self._reclaim)
+        self._filled: dict[str, _Filled] = {}  # by the slot's lease, oldest first
+        endpoint.server.handle(Pack, self._take_order)
         endpoint.server.handle(FreeSlot, self._free)
         endpoint.loop.every(TICK_S, self._expire)
+
+    def dismiss(self, transfer_id: str) -> None:
+        """Once `leased` no longer knows it."""
+        with self._lock:
+            for slot_id in [key for key, filled in self._filled.items() if filled.order.id == transfer_id]:
+                self._slots.revoke(slot_id)
 
     def close(self) -> None:
         self._lanes.close()
@@ -96,7 +110,23 @@ class Packer:
             self._slots.revoke_all()
         del self._caches
 
+    def _take_order(self, request: Pack) -> "Future[Packed]":
+        self._blocks_of(request.id)  # so that a stranger costs no thread
+        return self._lanes.submit(request.reader, partial(self._pack, request))
+
+    def _blocks_of(self, transfer_id: str) -> Groups:
+        if (leased := self._leased(transfer_id)) is None:
+            raise LeaseError("the store holds no such lease; it has ended")
+        return leased
+
     def _pack(self, request: Pack) -> Packed:
+        with self._lock:
+            held = [filled for filled in self._filled.values() if filled.order.reader == request.reader]
+            if repeated := next((filled for filled in held if filled.order == request), None):
+                return repeated.answer
+            # A reader never orders more than it may hold, so it has given the oldest up.
+            if len(held) == SLOTS_PER_PEER:
+                self._slots.revoke(held[0].answer.slot)
         gather = [_gathering(index, strip) for index, strip in enumerate(request.strips)]
         size = sum(copy.size for copy in gather)
         if not (gather and all(copy.size for copy in gather) and size <= self._staging.slot_bytes):
@@ -104,23 +134,26 @@ class Packer:
         slot = self._staging.outbound.take(request.reader, self._settings.timeout_s)
         try:
             self._fill(slot, gather, size, request.id)
+            return self._lease(slot, size, request)
         except Exception:
             self._staging.outbound.give_back(slot)
             raise
-        slot_id = secrets.token_hex(16)
-        key = read_key(slot_id, self._settings.secret_bytes)
-        self._transport.admit(key, {self._staging.group: slot.pages(size)})
+
+    def _lease(self, slot: Slot, size: int, order: Pack) -> Packed:
+        answer = Packed(secrets.token_hex(16), slot.first_page)
+        key = read_key(answer.slot, self._settings.secret_bytes)
         with self._lock:
-            self._slots.open(slot_id, (key, slot), self._term_s)
-            self._slots.claim(slot_id, request.reader)
-        return Packed(slot_id, slot.first_page)
+            self._blocks_of(order.id)  # or `dismiss` has come and gone
+            self._transport.admit(key, {self._staging.group: slot.pages(size)})
+            self._filled[answer.slot] = _Filled(order, answer, slot)
+            self._slots.open(answer.slot, answer.slot, self._term_s)
+            self._slots.claim(answer.slot, order.reader)
+        return answer
 
     def _fill(self, slot: Slot, gather: Plan, size: int, transfer_id: str) -> None:
         packed = self._staging.packed(slot, gather)
         _native.measure(gather, self._caches.regions, packed.regions)
-        if (leased := self._leased(transfer_id)) is None:
-            raise LeaseError("the store holds no such lease; it has ended")
-        require_leased(gather, self._caches.layout, leased)
+        require_leased(gather, self._caches.layout, self._blocks_of(transfer_id))
         device = self._caches.device
         with device.aside() if device else nullcontext(), torch.inference_mode():
             memory.copy(gather, self._caches, packed, self._settings.threads)
@@ -138,10 +171,9 @@ class Packer:
         with self._lock:
             self._slots.expire()
 
-    def _reclaim(self, subject: tuple[bytes, Slot], _: Ending) -> None:
-        key, slot = subject
-        self._transport.dismiss(key)
-        self._staging.outbound.give_back(slot)
+    def _reclaim(self, slot_id: str, _: Ending) -> None:
+        self._transport.dismiss(read_key(slot_id, self._settings.secret_bytes))
+        self._staging.outbound.give_back(self._filled.pop(slot_id).slot)
 
 
 class _Ordered(NamedTuple):
@@ -188,7 +220,7 @@ class Unpacker:
             Strip(c.src_region, c.src_blocks.tobytes(), c.src_offset, c.length, c.repeat, c.src_stride)
             for c in chunk
         ]
-        request = Pack(self._transfer_id, self._endpoint.boot, strips)
+        request = Pack(self._transfer_id, self._endpoint.boot, strips, next(_order_numbers))
         return _Ordered(chunk, self._endpoint.call(self._card.address, request, Packed))
 
     def _free(self, packed: Packed) -> "Future[None]":

@@ -13,7 +13,7 @@ from ascend_kv.core.claims import Claims, Hold
 from ascend_kv.core.leases import Ending
 from ascend_kv.core.store import Source, Store
 from ascend_kv.core.ticket import Ticket
-from ascend_kv.errors import ClosedError, KVError, LeaseError
+from ascend_kv.errors import KVError, LeaseError
 from ascend_kv.memory import Memory
 from ascend_kv.plan import Groups, Plan
 from ascend_kv.settings import Settings
@@ -41,8 +41,7 @@ class Station:
 
     @property
     def store(self) -> Store:
-        if self.close.was_called:
-            raise ClosedError("this side has been closed")
+        self.close.require_open()
         return self._store
 
     def offer(

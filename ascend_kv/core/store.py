@@ -113,6 +113,7 @@ class Store:
         """Stops serving the blocks, also in mid-read."""
         self._leased.pop(transfer_id, None)
         self._transport.dismiss(self._key(transfer_id))
+        self._packer.dismiss(transfer_id)
 
     def read(self, source: Source, plan: Plan, into: Memory | None = None) -> Receipt:
         """Blocks until no more bytes can land. They are good only if the lease is confirmed afterwards.

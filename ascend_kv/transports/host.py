@@ -1,6 +1,7 @@
 """The `local` and `tcp` transports, for host memory. csrc/ moves their bytes."""
 
 import logging
+import secrets
 import socket
 import threading
 from collections.abc import Mapping
@@ -25,8 +26,10 @@ _SWEEP_S = 0.5
 
 
 class _Contact(Struct):
-    port: Annotated[int, Meta(ge=0, le=65535)]  # 0 for the Unix socket, which is named after the boot id
+    port: Annotated[int, Meta(ge=0, le=65535)]  # 0 for the Unix socket
     serves_caches: bool
+    # Random: were it in the ticket, anyone on the reader's host could listen there, and serve other bytes.
+    socket_name: Annotated[str, Meta(pattern=r"^ascend_kv-[0-9a-f]{32}\Z")] | None = None
 
 
 class HostLink:
@@ -61,14 +64,14 @@ class HostTransport:
         with ExitStack() as originals:  # the server keeps copies of the descriptors
             listeners = []
             for name in self._names:
-                opened = (
-                    [_listen_locally(endpoint.boot)]
-                    if name == "local"
-                    else net.listen(endpoint.ips, settings.free_ports)
-                )
+                if name == "local":
+                    contact = _Contact(0, serves_caches, f"ascend_kv-{secrets.token_hex(16)}")
+                    opened = [_listen_locally(contact)]
+                else:
+                    opened = net.listen(endpoint.ips, settings.free_ports)
+                    contact = _Contact(opened[0].getsockname()[1], serves_caches)
                 listeners += [originals.enter_context(listener) for listener in opened]
-                port = 0 if name == "local" else opened[0].getsockname()[1]
-                self.contacts[name] = wire.encode(_Contact(port, serves_caches))
+                self.contacts[name] = wire.encode(contact)
             self._server = _native.Server(
                 native_regions(served, caches.addresses + arena.addresses),
                 [region.group for region in served],
@@ -103,7 +106,7 @@ class HostTransport:
     def _connect(self, card: Card) -> HostLink:
         name = self._choose(card)
         contact = wire.decode(card.contacts[name], _Contact)
-        host = _socket_name(card.boot) if name == "local" else net.resolve(card.address.host)
+        host = contact.socket_name or net.resolve(card.address.host)
         remote = native_regions((*card.layout, card.arena))
         threads = self._settings.threads
         if name == "tcp" and net.is_ours(host):
@@ -119,7 +122,7 @@ class HostTransport:
                 f"the peer at {card.address} serves over {' and '.join(card.contacts)}, "
                 f"but our transport is {' or '.join(self._names)}"
             )
-        if "local" in common and _answers_locally(card.boot):
+        if "local" in common and _answers_locally(wire.decode(card.contacts["local"], _Contact)):
             return "local"
         if "tcp" in common:
             return "tcp"
@@ -138,24 +141,20 @@ def _without_blocks(layout: Layout) -> Layout:
     return tuple(replace(region, blocks=0) for region in layout)
 
 
-def _socket_name(boot: str) -> str:
-    """An abstract name: it needs no file, and goes with its process."""
-    return f"ascend_kv-{boot}"
-
-
-def _listen_locally(boot: str) -> socket.socket:
+def _listen_locally(contact: _Contact) -> socket.socket:
+    """At an abstract name: it needs no file, and goes with its process."""
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0{_socket_name(boot)}")
+    listener.bind(f"\0{contact.socket_name}")
     listener.listen(socket.SOMAXCONN)
     listener.setblocking(False)
     return listener
 
 
-def _answers_locally(boot: str) -> bool:
+def _answers_locally(contact: _Contact) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
-            probe.connect(f"\0{_socket_name(boot)}")
+            probe.connect(f"\0{contact.socket_name}")
         except OSError as error:
             return isinstance(error, BlockingIOError)  # there, but with a full backlog
     return True

@@ -168,10 +168,10 @@ def test_a_secret_keeps_out_those_who_lack_it(caches):
 def _read_raw(node, key, blocks, transport="tcp"):
     """Reads as a reader would that skipped its own checks."""
     card = wire.decode(node._station.store.card, Card)
-    host = "127.0.0.1" if transport == "tcp" else f"ascend_kv-{card.boot}"
+    contact = msgpack.unpackb(card.contacts[transport])
     into = Memory([torch.zeros(len(blocks), 1024)], None)
     remote = _native.Regions([(0, 10**6, 4096, 4096), (0, 1, 1, 1)])
-    link = _native.Link(host, msgpack.unpackb(card.contacts[transport])["port"], remote, 1, 5)
+    link = _native.Link(contact["socket_name"] or "127.0.0.1", contact["port"], remote, 1, 5)
     link.read(key, [Copy(0, 0, as_blocks(blocks), as_blocks(range(len(blocks))), 4096)], into.regions)
     return into.tensors[0]
 

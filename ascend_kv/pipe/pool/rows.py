@@ -59,6 +59,7 @@ def open_pool(cluster_id: int, here: Address, config: PipeConfig, settings: Sett
         device_index=device,
         size=config.kv_buffer_size,
         timeout_s=settings.timeout_s,
+        secret=settings.secret_bytes,
     )
 
 

@@ -1,4 +1,4 @@
-"""This process's LLMDataDist links: made on first use, evicted at the limit, and remade unaided."""
+"""This process's LLMDataDist links: made on first use, kept while their peer lives, and remade unaided."""
 
 import random
 import threading
@@ -43,6 +43,8 @@ class Generations(Struct, frozen=True):
 @dataclass
 class _Link:
     info: Any
+    control: Address  # where to ask whether the peer is still there
+    was_used: bool = True  # since the last look for idle links
     bound: Generations | None = None  # at least; None until both ends have dropped any older link
     dialled: bool = False
     users: int = 0
@@ -63,6 +65,7 @@ class Links:
     def transfer(
         self,
         peer: Cluster,
+        control: Address,
         needed: Generations,
         announce: Callable[[], Generations],
         action: Callable[[], object],
@@ -73,7 +76,7 @@ class Links:
         """
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                with self._using(peer) as link:
+                with self._using(peer, control) as link:
                     if not (link.bound and link.bound.cover(needed)):
                         with self._turn(link):
                             self._drop(link)
@@ -87,12 +90,26 @@ class Links:
                     raise
             time.sleep(random.uniform(0, 0.01 * 2**attempt))  # two peers that dial each other both fail
 
-    def expect(self, peer: Cluster, generations: Generations) -> None:
+    def expect(self, peer: Cluster, control: Address, generations: Generations) -> None:
         """`peer` has dropped its end and is about to dial."""
         if self._us.mode == "listen":  # a hixl listener has no end of its own
-            with self._using(peer) as link, self._turn(link):
+            with self._using(peer, control) as link, self._turn(link):
                 self._drop(link)
                 link.bound = generations
+
+    def idle(self) -> dict[int, Address]:
+        """The peers whose links we have not used since the last call. It never waits for the lock."""
+        links = list(self._links.items())
+        found = {peer_id: link.control for peer_id, link in links if not link.was_used}
+        for _, link in links:
+            link.was_used = False
+        return found
+
+    def forget(self, peer_id: int) -> None:
+        """The peer has gone, and its link would hold device memory until the limit evicted it."""
+        with self._lock:
+            if (link := self._links.get(peer_id)) and not link.users:
+                self._drop(self._links.pop(peer_id))
 
     def drop_all(self) -> None:
         with self._lock:
@@ -132,16 +149,17 @@ class Links:
             link.turn.release()
 
     @contextmanager
-    def _using(self, peer: Cluster) -> Iterator[_Link]:
+    def _using(self, peer: Cluster, control: Address) -> Iterator[_Link]:
         with self._lock:
             if peer.id not in self._links:
                 self._make_room()
                 self._links[peer.id] = _Link(
-                    self._instance.cluster(peer.id, self._us.address.host, peer.address)
+                    self._instance.cluster(peer.id, self._us.address.host, peer.address), control
                 )
             link = self._links[peer.id]
             self._links.move_to_end(peer.id)
             link.users += 1
+            link.control, link.was_used = control, True
         try:
             yield link
         finally:

@@ -1,6 +1,6 @@
 """Keyed rows of bytes in LLMDataDist's own pool, the only memory that its first engine can move."""
 
-import hashlib
+import hmac
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +32,7 @@ class Pool:
         device_index: int,
         size: int,
         timeout_s: float,
+        secret: bytes,
     ) -> None:
         """`address` is this side's device IP. Only the side that listens can publish."""
         library.load()
@@ -40,6 +41,7 @@ class Pool:
         self._cluster_id = cluster_id
         self._ip = address.host
         self._timeout_s = timeout_s
+        self._secret = secret
         self._turn = threading.RLock()
         self._links: dict[int, Any] = {}
         self._closed = False
@@ -123,7 +125,7 @@ class Pool:
         self.device.fence()()
 
     def _key(self, cluster_id: int, name: str) -> Any:
-        """124 bits of the name's hash, across both of a key's numbers."""
-        digest = hashlib.blake2b(name.encode(), digest_size=16).digest()
+        """124 bits of a hash, across both of a key's numbers. Who lacks the secret cannot name a row."""
+        digest = hmac.digest(self._secret, f"pool {name}".encode(), "sha256")[:16]
         req_id, model_id = (int.from_bytes(half, "little") >> 2 for half in (digest[:8], digest[8:]))
         return self._instance.api.CacheKey(cluster_id, req_id, model_id)

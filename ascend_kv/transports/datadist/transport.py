@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
@@ -10,8 +12,9 @@ from ascend_kv import memory, npu
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.lanes import Lanes
-from ascend_kv.errors import ClosedError, ConfigError, PeerError, ProtocolError
+from ascend_kv.errors import ClosedError, ConfigError, KVError, PeerError, ProtocolError
 from ascend_kv.memory import Memory
+from ascend_kv.net import Address
 from ascend_kv.plan import Blocks, Plan, chunks
 from ascend_kv.transports.base import Card, Link
 from ascend_kv.transports.datadist import cost, profiles, pulls
@@ -37,6 +40,11 @@ class Announce(Struct):
 
     cluster: Cluster
     generation: int
+    control: Address
+
+
+class Hail(Struct):
+    """Answered with the cluster id. The library itself cannot tell whether an idle link's peer lives."""
 
 
 class DatadistTransport:
@@ -55,6 +63,9 @@ class DatadistTransport:
         endpoint.server.handle(
             Announce, lambda r: self._listening.submit(r.cluster.id, partial(self._expect, r))
         )
+        cluster_id = self.engine.cluster.id
+        endpoint.server.handle(Hail, lambda _: cluster_id)
+        endpoint.loop.every(settings.timeout_s, self._hail_the_idle)
         if refusal := next((place for place in tenant.cache_places if isinstance(place, str)), None):
             log.warning("some caches can take only the packed route: %s", refusal)
         log.info("transferring over datadist, from %s", self.engine.cluster.description)
@@ -93,8 +104,21 @@ class DatadistTransport:
 
     def _expect(self, request: Announce) -> int:
         generation = self.engine.registry.generation
-        self.engine.links.expect(request.cluster, Generations(generation, request.generation))
+        self.engine.links.expect(
+            request.cluster, request.control, Generations(generation, request.generation)
+        )
         return generation
+
+    def _hail_the_idle(self) -> None:
+        def answered(peer_id: int, answer: "Future[int]") -> None:
+            error = answer.exception()
+            # Silence is not death, and an unlink stalls every link.
+            if isinstance(error, PeerError) if error else answer.result() != peer_id:
+                with suppress(KVError):
+                    self._listening.submit(None, lambda: self.engine.links.forget(peer_id))
+
+        for peer_id, control in self.engine.links.idle().items():
+            self.endpoint.call(control, Hail(), int).add_done_callback(partial(answered, peer_id))
 
 
 class _RemoteLink:
@@ -126,7 +150,9 @@ class _RemoteLink:
         needed = Generations(self._transport.tenant.generation, self._contact.generation)
         try:
             for pull in pulls.pulls(plan, self._source, destination):
-                self._engine.links.transfer(peer, needed, self._announce, partial(self._pull, pull))
+                self._engine.links.transfer(
+                    peer, self._card.address, needed, self._announce, partial(self._pull, pull)
+                )
         except StatusError as error:
             raise error.explained(
                 f"{self._engine.cluster.description} pulled from {peer.description}"
@@ -142,7 +168,7 @@ class _RemoteLink:
 
     def _announce(self) -> Generations:
         ours = self._engine.registry.generation
-        request = Announce(self._engine.cluster, ours)
+        request = Announce(self._engine.cluster, ours, self._transport.endpoint.address)
         return Generations(ours, self._transport.endpoint.call(self._card.address, request, int).result())
 
     def _pull(self, pull: pulls.Pull) -> None:

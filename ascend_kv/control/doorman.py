@@ -1,0 +1,82 @@
+"""Keeps a ZeroMQ listener usable. By itself it accepts connections until no descriptor is left."""
+
+import os
+import resource
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from ascend_kv.control.loop import Loop
+
+MAX_CONNECTIONS = 16384
+_TCP_INFO = struct.Struct("52xI")  # up to tcpi_last_data_recv
+
+_listening: set[int] = set()
+
+
+class Doorman:
+    """Past the limit, it drops the connections that have been silent longest. A real peer just reconnects."""
+
+    def __init__(self, loop: Loop, router: "zmq.Socket[bytes]", listeners: Sequence[socket.socket]) -> None:
+        """On the loop, before `router` takes the listeners over."""
+        self._router = router
+        self._port_number = listeners[0].getsockname()[1]
+        self._listeners = {listener.fileno() for listener in listeners}
+        self._accepted: set[int] = set()
+        # Opened now, because they are needed just when no descriptor can be had.
+        self._probe, self._blank = socket.socket(listeners[0].family), socket.socket()
+        router.monitor("inproc://doorman", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        events = loop.context.socket(zmq.PAIR)
+        events.rcvhwm = 0  # a full queue would stop ZeroMQ's own thread
+        events.connect("inproc://doorman")
+        self._events = loop.attach(events, self._note)
+        _listening.update(self._listeners)
+
+    def close(self) -> None:
+        _listening.difference_update(self._listeners)
+        self._router.disable_monitor()
+        self._events.close()
+        self._probe.close()
+        self._blank.close()
+
+    def _note(self, frames: list[bytes]) -> None:
+        event = parse_monitor_message(frames)
+        if event["event"] == zmq.EVENT_DISCONNECTED:
+            self._accepted.discard(event["value"])
+            return
+        self._accepted.add(event["value"])
+        limit = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
+        if len(self._accepted) > limit:
+            for descriptor in sorted(self._accepted, key=self._silent_ms, reverse=True)[: limit // 4]:
+                self._accepted.remove(descriptor)
+                with suppress(OSError):
+                    self._borrow(descriptor).shutdown(socket.SHUT_RDWR)
+            os.dup2(self._blank.fileno(), self._probe.fileno(), inheritable=False)
+
+    def _silent_ms(self, descriptor: int) -> float:
+        try:
+            info = self._borrow(descriptor).getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        except OSError:
+            return float("inf")
+        return float(_TCP_INFO.unpack(info)[0])
+
+    def _borrow(self, descriptor: int) -> socket.socket:
+        """ZeroMQ may close it at any moment, and its number be reused. So we hold it, then check it."""
+        os.dup2(descriptor, self._probe.fileno(), inheritable=False)
+        if self._probe.getsockname()[1:2] != (self._port_number,) or not self._probe.getpeername():
+            raise ConnectionError
+        return self._probe
+
+
+def _stop_listening() -> None:
+    """Or a forked child would keep its parent's port after the parent has died."""
+    while _listening:
+        with socket.socket() as blank:
+            os.dup2(blank.fileno(), _listening.pop(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_stop_listening)
