@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from msgspec import Struct
 
@@ -12,7 +11,6 @@ from ascend_kv.layout import Natural
 from ascend_kv.memory import dtype_name, require_plain
 
 _ALIGNMENT = 64
-_HUGE_FROM = 4 << 20
 
 
 class Parcel(Struct, frozen=True):
@@ -41,16 +39,19 @@ class Parcel(Struct, frozen=True):
             data = data.cpu()
         elif not npu.holds(data) and npu.available():
             data = npu.Device().upload(data)
+        return self.view(data)
+
+    def view(self, data: torch.Tensor) -> torch.Tensor:
         if self.size == 0:
             return torch.empty(self.shape, dtype=self.dtype, device=data.device)
         return data.view(self.dtype).view(self.shape)
 
 
-def wrap(tensor: torch.Tensor | None) -> tuple[Parcel, torch.Tensor]:
+def wrap(tensor: torch.Tensor | None, name: str = "the tensor") -> tuple[Parcel, torch.Tensor]:
     """A tensor's description and its bytes in order, which may still be the tensor's own memory."""
     if tensor is None:
         return Parcel(), torch.empty(0, dtype=torch.int8)
-    dense = require_plain(tensor, "the tensor").resolve_conj().resolve_neg().contiguous()
+    dense = require_plain(tensor, name).resolve_conj().resolve_neg().contiguous()
     parcel = Parcel(dtype_name(dense.dtype), tuple(dense.shape), npu.holds(dense))
     return parcel, dense.as_strided((dense.numel(),), (1,)).view(torch.int8)
 
@@ -58,11 +59,3 @@ def wrap(tensor: torch.Tensor | None) -> tuple[Parcel, torch.Tensor]:
 def aligned(offset: int) -> int:
     """The next place in a run of bytes at which a tensor may start."""
     return offset + -offset % _ALIGNMENT
-
-
-def host_bytes(size: int) -> torch.Tensor:
-    """NumPy asks the kernel for huge pages and torch does not. Faulting small ones in outlasts a copy."""
-    if size < _HUGE_FROM:
-        return torch.empty(size, dtype=torch.int8, device="cpu")
-    room = np.empty(size + _ALIGNMENT, np.int8)
-    return torch.from_numpy(room[-room.ctypes.data % _ALIGNMENT :][:size])

@@ -17,6 +17,7 @@ from ascend_kv import npu
 from ascend_kv.control.server import NotYet
 from ascend_kv.core import messages
 from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
+from ascend_kv.core.buffers import Buffers
 from ascend_kv.core.claims import Grant
 from ascend_kv.core.leases import Ending
 from ascend_kv.core.station import Station
@@ -24,7 +25,7 @@ from ascend_kv.core.store import Source
 from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import DeadlineError, DuplicateError, LeaseError, PeerError
 from ascend_kv.net import Address
-from ascend_kv.parcel import Parcel, host_bytes, wrap
+from ascend_kv.parcel import Parcel, wrap
 from ascend_kv.settings import Settings
 from ascend_kv.transports.datadist import library
 
@@ -32,15 +33,25 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.05
 _LINGER_S = 2.0
+_SPARES_KEPT_S = 10.0
+
+
+class Gap(Struct, tag=True):
+    """Entries that were to be read in order have expired."""
+
+    boot: str
+    count: int
+    ever: int
 
 
 class Peek(Struct):
-    """Asks for the entry under a key, or for the oldest without one. Answered with Waiting, or None."""
+    """Asks for the entry under a key, or for the oldest without one. Answered with Waiting, Gap or None."""
 
     key: str | None
+    heard: Gap | None = None  # a gap is reported until it comes back, because an answer can be lost
 
 
-class Waiting(Struct):
+class Waiting(Struct, tag=True):
     ticket: dict[str, Any]
     parcel: Parcel
 
@@ -89,20 +100,24 @@ class Mailbox:
         self._expiry_s = expiry_s
         self._device = device
         self._arena = Arena(settings, size, device, size_setting)
+        self._buffers = Buffers()
         self._lock = threading.Lock()
         self._queue: dict[_Entry, None] = {}  # in order of sending
         self._keyed: dict[str, _Entry] = {}
-        self._lost = 0
+        self._lost = self._lost_and_heard = 0
+        self._gaps: dict[Address, Gap] = {}
         self._in_doubt: dict[Address, Waiting] = {}  # in order, and perhaps taken by a pull that then failed
         self._station = Station(settings, self._arena.as_pages(), also_at)
         self.endpoint = self._station.endpoint
         self.endpoint.server.handle(Peek, self._peek)
+        self.endpoint.loop.every(_SPARES_KEPT_S, self._buffers.drop_spares)
 
     def __len__(self) -> int:
         return self._arena.entries
 
     def post(self, parts: Sequence[Part], on_end: Callable[[Ending], None] | None = None) -> Posted:
         """Copies `parts` in, waiting for room. `on_end` is called before their pages can be reused."""
+        card = self._station.store.card
         runs = self._arena.reserve(parts[-1].offset + parts[-1].data.numel())
 
         def ended(ending: Ending) -> None:
@@ -115,16 +130,15 @@ class Mailbox:
         try:
             self._arena.write(runs, parts)
             pages = pages_of(runs)
-            whereabouts = Whereabouts(pages.tobytes(), self._station.store.card)
             lease = self._station.offer([pages], first_term_s=self._expiry_s, exclusive=True, on_end=ended)
         except BaseException:
             self._arena.free(runs)
             raise
-        return Posted(lease.ticket, whereabouts, lease.revoke)
+        return Posted(lease.ticket, Whereabouts(pages.tobytes(), card), lease.revoke)
 
     def empty(self, size: int) -> torch.Tensor:
         """Room to fetch an entry into, where the arena is."""
-        return self._device.empty(size) if self._device else host_bytes(size)
+        return self._device.empty(size) if self._device else self._buffers.empty(size)
 
     def fetch(self, ticket: dict[str, Any], into: torch.Tensor) -> "futures.Future[None]":
         """Takes an entry. Call it on the thread that allocated `into`, whose queued work the pull awaits."""
@@ -164,12 +178,12 @@ class Mailbox:
 
         If `accept` raises, the entry stays where it is.
         """
+        self._station.close.require_open()
         deadline = time.monotonic() + timeout_s
         cause = "nothing was sent, or it has expired"
         while (left := deadline - time.monotonic()) > 0:
             try:
-                waiting = self.endpoint.call(sender, Peek(key), Waiting | None, left).result(left + 1)
-                if waiting:
+                if waiting := self._await_entry(sender, key, left):
                     if accept:
                         accept(waiting.parcel)
                     # The entry has just expired or gone to another reader; the next peek tells which.
@@ -188,6 +202,7 @@ class Mailbox:
         if unread := self._arena.drain(_LINGER_S):
             log.warning("closing with %d unread tensors, which are dropped", unread)
         self._station.close()
+        self._buffers.close()
 
     def _require_unused(self, key: str | None) -> None:
         if key in self._keyed:
@@ -215,14 +230,23 @@ class Mailbox:
             log.warning("a tensor expired unread after %g s", self._expiry_s)
         self.endpoint.server.wake(entry.key)
 
-    def _peek(self, request: Peek) -> Waiting | NotYet:
+    def _await_entry(self, sender: Address, key: str | None, wait_s: float) -> Waiting | None:
+        asked = self.endpoint.call(sender, Peek(key, self._gaps.get(sender)), Waiting | Gap | None, wait_s)
+        answer: Waiting | Gap | None = asked.result(wait_s + 1)
+        if isinstance(answer, Gap):
+            self._gaps[sender] = answer
+            raise LeaseError(f"{answer.count} tensors expired before they were received; later ones follow")
+        return answer
+
+    def _peek(self, request: Peek) -> Waiting | Gap | NotYet:
         with self._lock:
+            if request.heard and request.heard.boot == self.endpoint.boot:
+                self._lost_and_heard = max(self._lost_and_heard, request.heard.ever)
             if request.key is not None:
                 entry = self._keyed.get(request.key)
-            elif self._lost:
+            elif self._lost > self._lost_and_heard:
                 # Handing over the next one silently would pair every later tensor with the wrong request.
-                lost, self._lost = self._lost, 0
-                raise LeaseError(f"{lost} tensors expired before they were received; later ones follow")
+                return Gap(self.endpoint.boot, self._lost - self._lost_and_heard, self._lost)
             else:
                 entry = next(iter(self._queue), None)
         if entry and entry.waiting and self._station.book.is_unheld(entry.waiting.ticket["id"]):
