@@ -3,11 +3,16 @@
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+
+OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+"""A prefix for programs that listen at every address, whatever they are told."""
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def free_port():

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from itertools import product
 
 import pytest
@@ -11,15 +10,12 @@ from ascend_kv import KVError
 from ascend_kv.bench import ends, launch, workloads
 from ascend_kv.bench.job import Job, Way
 from ascend_kv.bench.topology import Topology
-from tests.support import free_port
+from tests.support import OWN_NETWORK, TORCHRUN, free_port
 from tests.test_cli import cli
 
 slow = pytest.mark.slow
 
 TOKEN_BYTES = 2 * 2 * 4 * 64 * 2
-# torchrun's own store listens at every address.
-_OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-_TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 @pytest.fixture
@@ -31,7 +27,7 @@ def model(tmp_path):
 
 def torchrun(ranks, *arguments, **expected):
     return cli(
-        "bench", *arguments, launcher=[*_OWN_NETWORK, *_TORCHRUN, f"--nproc-per-node={ranks}"], **expected
+        "bench", *arguments, launcher=[*OWN_NETWORK, *TORCHRUN, f"--nproc-per-node={ranks}"], **expected
     )
 
 
@@ -97,10 +93,10 @@ def test_2p4d_under_torchrun(model, flags):
 def test_two_launchers_make_one_topology_over_tcp(model):
     """As on two hosts: each has a torchrun of its own."""
     port = free_port()
-    start = " ".join([*_TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"])
+    start = " ".join([*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"])
     bench = f"-m ascend_kv bench {model} --json"
     both = f"{start} --node-rank=1 {bench} & {start} --node-rank=0 {bench} && wait $!"
-    finished = subprocess.run([*_OWN_NETWORK, "sh", "-c", both], capture_output=True, text=True)
+    finished = subprocess.run([*OWN_NETWORK, "sh", "-c", both], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     (result,) = json.loads(finished.stdout)["results"]
     assert (result["transport"], pairs(result)) == ("tcp", [("D0", "P0")])

@@ -1,0 +1,1 @@
+"""Chaos on real processes: `python -m benchmarks.soak`."""

@@ -1,0 +1,19 @@
+"""Takes a safeguard out, to show that a test would notice."""
+
+from contextlib import suppress
+
+from ascend_kv.core.leases import Leases
+from ascend_kv.errors import LeaseError
+
+
+def lenient(check):
+    def passing(*args):
+        with suppress(LeaseError):
+            check(*args)
+
+    return passing
+
+
+def remove_the_check_after_the_read():
+    """A release then succeeds, whether or not the lease has outlasted the read."""
+    Leases.release = lenient(Leases.release)

@@ -1,0 +1,90 @@
+"""With a secret, even a stranger who holds a good ticket can do nothing with it."""
+
+import logging
+import socket
+
+import pytest
+import torch
+
+from ascend_kv import KVError, Node, release
+from ascend_kv.core.ticket import read_key
+from ascend_kv.errors import TicketError
+from tests.faults import raw
+
+SECRET = "correct horse battery staple"
+
+
+@pytest.fixture
+def cache():
+    return torch.randint(100, (8, 256), dtype=torch.int8)
+
+
+@pytest.fixture
+def owner(cache):
+    with Node([cache], secret=SECRET) as node:
+        yield node
+
+
+@pytest.mark.parametrize("transport", ["local", "tcp"])
+def test_a_ticket_is_no_key_to_a_data_connection(owner, cache, transport):
+    transfer_id = owner.offer([3]).ticket["id"]
+
+    def read(secret):
+        with raw.connect(raw.contacts(owner)[transport]) as data:
+            data.sendall(raw.data_request(read_key(transfer_id, secret), 3, 256))
+            return raw.data_reply(data, 256)
+
+    assert "lease" in read(b"")
+    assert "lease" in read(b"another secret")
+    assert read(SECRET.encode()) == cache[3].numpy().tobytes()
+
+
+def test_a_stranger_cannot_free_a_lease(owner):
+    lease = owner.offer([3])
+    with raw.dealer(lease.ticket["port"]) as stranger:
+        stranger.send(raw.request("Discard", boot=lease.ticket["boot"], id=lease.ticket["id"]))
+        assert not stranger.poll(300)
+    with pytest.raises(KVError, match="secret differs"):
+        release({key: value for key, value in lease.ticket.items() if key != "signature"})
+    assert not lease.wait(0)
+    release(lease.ticket, secret=SECRET)
+    assert lease.wait(5)
+
+
+@pytest.mark.parametrize("signature", ["kept", "dropped"])
+def test_a_stranger_cannot_send_a_reader_elsewhere(owner, signature):
+    with socket.create_server(("127.0.0.1", 0)) as elsewhere:
+        ticket = owner.offer([3]).ticket | {"port": elsewhere.getsockname()[1]}
+        if signature == "dropped":
+            del ticket["signature"]
+        with pytest.raises(TicketError, match="forged"):
+            owner.pull(ticket, [4])
+        elsewhere.settimeout(0.2)
+        with pytest.raises(TimeoutError):
+            elsewhere.accept()
+
+
+def test_no_log_or_error_gives_a_secret_or_a_token_away(owner, cache, caplog):
+    caplog.set_level(logging.DEBUG, "ascend_kv")
+    tickets, errors = [owner.offer([3]).ticket for _ in range(2)], []
+    with Node([cache.clone()], secret=SECRET) as reader, Node([cache.short()], secret=SECRET) as other:
+        spent, live = tickets
+        attempts = [
+            lambda: reader.pull(spent, [0]).result(),
+            lambda: reader.pull(spent, [0]).result(),
+            lambda: reader.pull(live | {"port": live["id"]}, [0]),
+            lambda: reader.pull(live, [0, 1]).result(),
+            lambda: other.pull(live, [0]).result(),
+            lambda: release(live, secret=SECRET + "?"),
+            lambda: Node(secret=[SECRET]),
+            lambda: (owner.close(), reader.pull(live, [0]).result()),
+        ]
+        for attempt in attempts:
+            try:
+                attempt()
+            except KVError as error:
+                errors.append(f"{error!r} {error.__cause__!r}")
+        said = " ".join([caplog.text, *errors, repr(reader._settings)])
+    assert len(errors) == len(attempts) - 1
+    assert "reading from" in said
+    assert not [word for t in tickets for word in (SECRET, t["id"], t["signature"]) if word in said]

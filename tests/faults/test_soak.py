@@ -1,0 +1,40 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.soak.run import RIGS, soak
+from tests.faults.sabotage import remove_the_check_after_the_read
+
+SHORT = {"transfers": 500, "faults": 9, "seed": 1}
+LONG = {"transfers": 100_000 // len(RIGS), "faults": 500 // len(RIGS), "seed": 0}
+
+
+@pytest.mark.parametrize("rig", RIGS)
+def test_a_short_soak(rig):
+    report = soak(RIGS[rig], **SHORT)
+    assert report.problems == []
+    assert len(report.faults) == 9
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_long_soak():
+    command = [sys.executable, "-m", "benchmarks.soak", "--json"]
+    finished = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+    reports = json.loads(finished.stdout).values()
+    assert [problem for report in reports for problem in report["problems"]] == []
+    assert sum(report["outcomes"]["right"] for report in reports) >= 100_000
+    assert sum(sum(report["faults"].values()) for report in reports) >= 500
+    assert all(report["growth"] for report in reports)
+    assert finished.returncode == 0
+
+
+@pytest.mark.parametrize("length", [SHORT, pytest.param(LONG, marks=pytest.mark.slow)], ids=["short", "long"])
+def test_without_the_check_after_the_read_it_finds_wrong_bytes(length):
+    # Nothing else stops a reader that maps the memory, or links to it. Timing decides which shows it first.
+    unguarded = "datadist-emulated", "local-mapped"
+    rigs = [RIGS[name]._replace(prepare=remove_the_check_after_the_read) for name in unguarded]
+    assert any("wrong bytes" in " ".join(soak(rig, **length).problems) for rig in rigs)
