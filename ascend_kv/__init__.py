@@ -15,9 +15,19 @@ if TYPE_CHECKING:
     from ascend_kv.memory import empty
     from ascend_kv.pipe.lookup import AscendLookupBuffer
     from ascend_kv.pipe.pipe import AscendPipe, SimplePipe
+    from ascend_kv.weights.publisher import WeightPublisher
 
 # AscendKVConnector is left out, because it needs vLLM and `import *` must work without.
-__all__ = ["AscendLookupBuffer", "AscendPipe", "KVError", "Node", "SimplePipe", "empty", "release"]
+__all__ = [
+    "AscendLookupBuffer",
+    "AscendPipe",
+    "KVError",
+    "Node",
+    "SimplePipe",
+    "WeightPublisher",
+    "empty",
+    "release",
+]
 
 # Loaded on first use: the pipe imports vLLM for its base class, and on an NPU host torch imports CANN.
 _HOMES = {
@@ -26,6 +36,7 @@ _HOMES = {
     "AscendPipe": "pipe.pipe",
     "Node": "core.node",
     "SimplePipe": "pipe.pipe",
+    "WeightPublisher": "weights.publisher",
     "empty": "memory",
     "release": "core.claims",
 }

@@ -8,6 +8,7 @@
     caches               what the bytes of each cache tensor mean
     shards, tables       which rank holds which heads, and which block pairs with which
     route                those three, combined into plans
+    weights              which version of the weights an engine has
     versions             every difference between vLLM versions
 
 Only `connector`, `metrics` and `versions` import vLLM.

@@ -17,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ascend_kv.closing import Closer
-from ascend_kv.connector import config, membership, metrics, tables
+from ascend_kv.connector import config, membership, metrics, tables, weights
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.journal import Entries, Journal
 from ascend_kv.connector.orders import Load, Report, Serve
@@ -38,9 +38,10 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class Reports(KVConnectorWorkerMetadata):  # type: ignore[misc]
     reports: list[Report]
+    weight_versions: set[weights.Version]
 
     def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.reports + other.reports)
+        return Reports(self.reports + other.reports, self.weight_versions | other.weight_versions)
 
 
 class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -55,6 +56,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._settings = config.read(transfer, vllm_config.parallel_config.data_parallel_index)
         self._engine = engine = versions.describe_engine(vllm_config, kv_cache_config)
         self._fails_by_block = not versions.FAILS_BY_REQUEST and len(engine.groups) == 1
+        self._weights_can_change = weights.is_backend(vllm_config)
+        self._weights = weights.Heard()
         self._journal = Journal()
         self._producer: Producer | None = None
         self._consumer: Consumer | None = None
@@ -93,10 +96,14 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._consumer.admit(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        if self._weights.is_in_doubt:
+            return None, False  # until the next step brings the workers' word
         if not self._consumer:
             return 0, False
         wanted = 0 if versions.skips_external_kv(request) else request.num_prompt_tokens - 1
-        count = self._consumer.loadable(request.request_id, num_computed_tokens, wanted)
+        count = self._consumer.loadable(
+            request.request_id, num_computed_tokens, wanted, self._weights.version
+        )
         return count, bool(count)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -114,6 +121,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def update_connector_output(self, connector_output: Any) -> None:
         heard, finished = connector_output.kv_connector_worker_meta, connector_output.finished_recving
+        if heard and self._weights.hear(heard.weight_versions) and self._producer:
+            self._producer.end_leases()  # also those of this step, whose tickets name the old version
         if self._consumer and (heard or finished):
             for request in self._consumer.hear(heard.reports if heard else (), finished or ()):
                 if not (versions.FAILS_BY_REQUEST or self._fails_by_block):
@@ -127,8 +136,15 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._consumer.finish(request)
         if not self._producer:
             return False, None
-        held, handover = self._producer.finish(request, block_ids)
+        held, handover = self._producer.finish(request, block_ids, self._weights.version)
         return held, handover.as_params(request, self._kv_transfer_config.engine_id) if handover else None
+
+    def reset_cache(self) -> bool:
+        """vLLM's flush of external caches, which goes with a weight update."""
+        self._weights.is_in_doubt = self._weights_can_change
+        if self._producer:
+            self._producer.end_leases()
+        return True
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
         """Workers introduce themselves with each lease. The default would refuse pipeline stages."""
@@ -175,7 +191,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> Reports | None:
         reports, self._reports = self._reports, []
-        return Reports(reports) if reports else None
+        return Reports(reports, {weights.Loaded.version}) if reports or self._weights_can_change else None
 
     @property
     def supports_transfer_polling(self) -> bool:

@@ -14,7 +14,8 @@ from ascend_kv.connector import params, tables
 from ascend_kv.connector.engine import Engine
 from ascend_kv.connector.journal import Journal
 from ascend_kv.connector.orders import Load, Report, cause_of
-from ascend_kv.connector.params import FindPrompt, Handover
+from ascend_kv.connector.params import Contents, FindPrompt, Handover
+from ascend_kv.connector.weights import Version, mismatch
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.control.lanes import Lanes
 from ascend_kv.core.claims import Claims, Hold
@@ -29,7 +30,7 @@ _CLAIMS_PER_PEER = 128
 
 class _Claimed(NamedTuple):
     hold: Hold
-    tokens: int
+    contents: Contents
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class Consumer:
         except KVError as error:
             self._miss(request.request_id, error)
 
-    def loadable(self, request_id: str, cached: int, wanted: int) -> int | None:
+    def loadable(self, request_id: str, cached: int, wanted: int, weight_version: Version) -> int | None:
         """How many tokens after the `cached` ones, up to `wanted`. None until the claim is answered."""
         expected = self._expected.get(request_id)
         if expected is None:
@@ -86,11 +87,13 @@ class Consumer:
         if wanted > cached:
             if not expected.claim.done():
                 return None
-            if error := expected.claim.exception():
-                del self._expected[request_id]
+            if error := expected.claim.exception() or mismatch(
+                expected.claim.result().contents.weight_version, weight_version
+            ):
+                self._forgo(request_id)
                 self._miss(request_id, error)
                 return 0
-            offered = expected.claim.result().tokens
+            offered = expected.claim.result().contents.num_tokens
             if offered > cached and (offered <= wanted or self._engine.rewinds):
                 expected.cached = cached
                 return min(offered, wanted) - cached
@@ -102,13 +105,13 @@ class Consumer:
             self._forgo(request.request_id)
             return
         expected = self._expected.pop(request.request_id)
-        hold = expected.claim.result().hold
+        hold, contents = expected.claim.result()
         # A block with a hash is in the prefix cache, where other requests read it.
         writable = [[tables.NULL_BLOCK if b.block_hash else b.block_id for b in group] for group in blocks]
         groups = tables.covering(expected.cached + count, self._engine.groups, writable)
         del self._unused[request.request_id]
         self._loading[request.request_id] = _Loading(request, hold)
-        self._orders.append(Load(request.request_id, hold.grant, groups))
+        self._orders.append(Load(request.request_id, hold.grant, groups, contents.weight_version))
 
     def take_orders(self) -> list[Load]:
         orders, self._orders = self._orders, []
@@ -154,7 +157,7 @@ class Consumer:
         binding = params.binding(request, contents)
         while True:
             try:
-                return _Claimed(self._claims.claim(ticket, binding).result(), contents.num_tokens)
+                return _Claimed(self._claims.claim(ticket, binding).result(), contents)
             except DeadlineError:
                 # P's workers hear of a lease only between steps. Its first term bounds this loop.
                 self._claims.confirm(ticket).result()

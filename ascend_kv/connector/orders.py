@@ -18,6 +18,7 @@ class Load(NamedTuple):
     request_id: str
     grant: Grant
     tables: Groups  # with null blocks wherever nothing may be written
+    weight_version: str | None = None  # that made the KV
 
 
 class Report(NamedTuple):

@@ -18,11 +18,12 @@ _COMPLETION = re.compile(r"cmpl-(.*)-(\d{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
 
 
 class Contents(Struct, frozen=True, omit_defaults=True, rename=lambda name: f"remote_{name}"):
-    """What a lease holds. The binding covers `num_tokens` and `media`, so a wrong value is only a miss."""
+    """What a lease holds. The binding covers all but `batch`, so a wrong value is only a miss."""
 
     num_tokens: Annotated[int, Meta(gt=0, lt=1 << 32)]
     media: Id | None = None
     batch: Id | None = None  # under which P finds the leases of a completion's other prompts
+    weight_version: str | None = None
 
 
 class Handover(NamedTuple):
@@ -91,7 +92,9 @@ def binding(request: Any, contents: Contents) -> bytes:
     lora = request.lora_request and request.lora_request.lora_name
     media = media_of(request) or contents.media  # a router may send D the tokens alone
     tokens = (request.prompt_token_ids or [])[:count]
-    digest = hashlib.sha256(wire.encode((count, tokens, lora, request.cache_salt, media)))
+    digest = hashlib.sha256(
+        wire.encode((count, tokens, lora, request.cache_salt, media, contents.weight_version))
+    )
     if request.prompt_embeds is not None:
         digest.update(request.prompt_embeds[:count].cpu().contiguous().view(torch.uint8).numpy())
     return digest.digest()

@@ -1,6 +1,8 @@
-"""The entry point that makes the connector known to vLLM by name."""
+"""The entry point that makes the connector and the weight backend known to vLLM by name."""
 
 from contextlib import suppress
+
+from ascend_kv.connector.weights import BACKEND
 
 
 def register() -> None:
@@ -10,3 +12,9 @@ def register() -> None:
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
         KVConnectorFactory.register_connector("AscendKVConnector", "ascend_kv.connector", "AscendKVConnector")
+    with suppress(ImportError, ValueError):
+        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+
+        WeightTransferEngineFactory.register_engine(
+            BACKEND, "ascend_kv.weights.engine", "AscendKVWeightEngine"
+        )

@@ -14,6 +14,7 @@ from ascend_kv.connector.engine import Engine
 from ascend_kv.connector.journal import Journal
 from ascend_kv.connector.orders import Serve
 from ascend_kv.connector.params import Contents, FindPrompt, Handover
+from ascend_kv.connector.weights import Version
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.book import Book, Lease
 from ascend_kv.core.leases import Ending
@@ -44,6 +45,7 @@ class Producer:
         self._batch_key = secrets.token_bytes(16)
         self._lock = threading.Lock()
         self._live: dict[_Key, _Offered] = {}
+        self._leases: dict[str, Lease] = {}  # by transfer id, since request ids can repeat
         self._endpoint = Endpoint(settings)
         self._book = Book(self._endpoint, stores=engine.workers)
         self._endpoint.server.handle(FindPrompt, self._find)
@@ -67,7 +69,9 @@ class Producer:
         request.max_tokens = 1  # a second token would move the state on
         return True
 
-    def finish(self, request: Any, block_ids: Sequence[Sequence[int]]) -> tuple[bool, Handover | None]:
+    def finish(
+        self, request: Any, block_ids: Sequence[Sequence[int]], weight_version: Version
+    ) -> tuple[bool, Handover | None]:
         """Whether a lease now holds the request's blocks, and what to tell D."""
         if not _is_for_remote_decode(request) or request.status.name not in _COMPLETED:
             return False, None
@@ -76,7 +80,7 @@ class Producer:
             return False, None
         completion, index = params.place_in_batch(request.request_id)
         batch = hmac.digest(self._batch_key, completion.encode(), "sha256")[:16].hex() if completion else None
-        contents = Contents(count, params.media_of(request), batch)
+        contents = Contents(count, params.media_of(request), batch, weight_version)
         binding = params.binding(request, contents)
         parent = params.parent_id(request.request_id)
         # The samples of one request share a lease, because only one of their tickets is returned.
@@ -98,10 +102,17 @@ class Producer:
                 log.warning("cannot offer the KV of request %r: %s", request.request_id, error)
                 return False, None
             handover = Handover(Ticket.parse(lease.ticket, self._settings.secret_bytes), contents)
+            self._leases[handover.ticket.id] = lease
             self._live.update(dict.fromkeys(keys, _Offered(handover, binding, lease)))
             self._journal.note("leases", len(self._book))
         self._orders.append(Serve(request.request_id, handover.ticket, groups))
         return True, handover
+
+    def end_leases(self) -> None:
+        with self._lock:
+            leases = list(self._leases.values())
+        for lease in leases:
+            lease.revoke()
 
     def take_orders(self) -> list[Serve]:
         orders, self._orders = self._orders, []
@@ -127,6 +138,7 @@ class Producer:
 
     def _ended(self, request_id: str, keys: Sequence[_Key], transfer_id: str, ending: Ending) -> None:
         with self._lock:
+            del self._leases[transfer_id]
             for key in keys:
                 if key in self._live and self._live[key].handover.ticket.id == transfer_id:
                     del self._live[key]

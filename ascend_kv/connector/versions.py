@@ -2,6 +2,7 @@
 
 import inspect
 import platform
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -108,19 +109,57 @@ def recompute(request: Any) -> None:
     the request's blocks uncached, and starts it again. No hook hands the scheduler over, but it is
     our caller.
     """
-    frame = inspect.currentframe()
-    while frame:
-        scheduler: Any = frame.f_locals.get("self")
-        if hasattr(scheduler, "failed_recving_kv_req_ids"):
-            request.num_computed_tokens = 0
-            scheduler.failed_recving_kv_req_ids.add(request.request_id)
-            return
-        frame = frame.f_back
+    if scheduler := _caller_with("failed_recving_kv_req_ids"):
+        request.num_computed_tokens = 0
+        scheduler.failed_recving_kv_req_ids.add(request.request_id)
+        return
     raise KVError(
         f"the KV of request {request.request_id!r} was not loaded, and the scheduler of vLLM "
         f"{vllm.__version__} cannot redo one request with several cache groups; "
         "stopping, so as to serve nothing wrong"
     )
+
+
+class WeightWorker:
+    """The worker that is building a weight engine. No hook hands it over, but it is our caller."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._worker = _caller_with("weight_transfer_engine")
+        if self._worker is None:
+            raise ConfigError(f"the weight backend cannot find its worker in vLLM {vllm.__version__}")
+        self.vllm_config = self._worker.vllm_config
+
+    def answer_for_ranks(self, ranks: Callable[[], dict[str, int]]) -> None:
+        self._worker.ascend_kv_ranks = ranks
+
+    def abandon_update(self) -> None:
+        """vLLM has no route for this. It would refuse the next update, or mix it with half-loaded layers."""
+        from vllm.model_executor.model_loader.reload import layerwise
+
+        # Before 0.32 an engine has no target but the worker's model.
+        model, model_config = self._engine.model, getattr(self._engine, "model_config", None)
+        waiting = [info for info in map(layerwise.get_layerwise_info, model.modules()) if info.can_load()]
+        for info in waiting:
+            info.load_numel, info.loaded_weights = 0, []
+        if waiting:
+            layerwise.finalize_layerwise_reload(model, model_config or self.vllm_config.model_config)
+        if hasattr(self._engine, "reset_weight_update_target"):
+            self._engine.reset_weight_update_target()
+        self._worker._weight_update_active = False
+
+
+async def ranks(engine_client: Any) -> list[dict[str, int]]:
+    """Of every worker behind an API server. `collective_rpc` gives only the first data parallel rank's."""
+    ask_all = engine_client.engine_core.call_utility_all_async
+    return [worker for engine in await ask_all("collective_rpc", "ascend_kv_ranks") for worker in engine]
+
+
+def _caller_with(attribute: str) -> Any:
+    frame = inspect.currentframe()
+    while frame and not hasattr(frame.f_locals.get("self"), attribute):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
 
 
 def _specs(group: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ascend_kv import npu
+from ascend_kv.connector import weights
 from ascend_kv.connector.caches import About, describe
 from ascend_kv.connector.engine import Engine
 from ascend_kv.connector.orders import Load, Report, Serve, cause_of
@@ -77,6 +78,9 @@ class Worker:
 
     def load(self, order: Load) -> None:
         """Call it on the model's thread: work queued there may still touch blocks that are now the load's."""
+        if error := weights.mismatch(order.weight_version, weights.Loaded.version):
+            self._fail(order, error)  # an update that flushed no cache has overtaken the scheduler
+            return
         work = partial(self._load, order, self._caches.fence(), time.monotonic())
         try:
             self._loads.submit(order.grant.ticket.boot, work).add_done_callback(partial(self._report, order))

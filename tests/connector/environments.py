@@ -39,6 +39,7 @@ _LIVE = {
     ),
 }
 _OMNI = "0.30.0"
+_ROUTER = "0.1.17"
 _TRANSFORMERS = "transformers==5.19.0"
 _UNUSED = re.compile(r"extra ==|^torch(audio|vision|codec)?\b")
 
@@ -58,6 +59,11 @@ def environment(version: str) -> Environment:
 def omni() -> Path:
     """A folder that holds vllm-omni's package, without its dependencies."""
     return _once(f"omni-{_OMNI}", _unpack_omni)
+
+
+def router() -> Path:
+    """The `vllm-router` command."""
+    return _once(f"router-{_ROUTER}", _build_router) / "bin/vllm-router"
 
 
 def _once(version: str, build: Callable[[str, Path], None]) -> Path:
@@ -109,6 +115,11 @@ def _unpack_vllm(version: str, folder: Path) -> None:
 def _unpack_omni(_: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as downloads:
         shutil.unpack_archive(_download(f"vllm-omni=={_OMNI}", downloads), folder, "zip")
+
+
+def _build_router(_: str, folder: Path) -> None:
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    _pip(folder / "bin/python", "install", f"vllm-router=={_ROUTER}")
 
 
 def _requirements(wheel: zipfile.ZipFile) -> list[str]:

@@ -10,7 +10,7 @@ from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
-from tests.support import eventually
+from tests.support import OWN_NETWORK, eventually
 
 from .environments import CACHE, environment
 
@@ -26,38 +26,51 @@ _VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "",  # or every process would compile all of vLLM again
     "TORCHDYNAMO_DISABLE": "1",  # even an eager engine would compile parts of its sampler
 }
-_OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-class Process:
-    """`python -m ...` under one version of vLLM, with all its descendants."""
+def variables_for(version: str) -> dict[str, str]:
+    # The editable install leaves its metadata in ROOT, so vLLM finds our entry point there too.
+    path = os.pathsep.join(str(folder) for folder in (environment(version).overlay, ROOT) if folder)
+    return _VARIABLES | {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(CACHE / f"scratch-{version}")}
 
-    def __init__(self, version: str, arguments: Sequence[str], log: Path, **variables: str) -> None:
-        python, overlay = environment(version)
-        # The editable install leaves its metadata in ROOT, so vLLM finds our entry point there too.
-        path = os.pathsep.join(str(folder) for folder in (overlay, ROOT) if folder)
-        ours = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(CACHE / f"scratch-{version}")}
-        # Before 0.32 vLLM listens on every address, whatever it is told.
-        prefix = _OWN_NETWORK if version < "0.32" else []
+
+class Program:
+    """A command, with all its descendants."""
+
+    def __init__(self, command: Sequence[str | Path], log: Path, **variables: str) -> None:
         self.log = log
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                [*prefix, python, "-m", *arguments],
-                env=os.environ | _VARIABLES | ours | variables,
+                command,
+                env=os.environ | variables,
                 cwd=log.parent,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self.pid = self._process.pid
 
     def await_ready(self, is_ready: Callable[[], object]) -> None:
         assert eventually(lambda: self._process.poll() is not None or is_ready(), timeout_s=400)
         assert self._process.poll() is None, self.log.read_text()[-8000:]
 
+    def wait(self) -> int:
+        return self._process.wait()
+
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+
+class Process(Program):
+    """`python -m ...` under one version of vLLM."""
+
+    def __init__(self, version: str, arguments: Sequence[str], log: Path, **variables: str) -> None:
+        # Before 0.32 vLLM listens on every address, whatever it is told.
+        prefix = OWN_NETWORK if version < "0.32" else []
+        command = [*prefix, environment(version).python, "-m", *arguments]
+        super().__init__(command, log, **variables_for(version) | variables)
 
 
 class RemoteError(Exception):

@@ -22,12 +22,22 @@ _SAMPLE = re.compile(r"^vllm:(\w+?)(?:_total)?\{(.*)\} (\S+)$", re.MULTILINE)
 
 
 class Server:
-    def __init__(self, transfer: dict[str, Any], log: Path, *more_flags: str) -> None:
+    def __init__(
+        self,
+        transfer: dict[str, Any],
+        log: Path,
+        *more_flags: str,
+        model: str = MODEL,
+        version: str = CURRENT,
+        port: int = 0,
+        **variables: str,
+    ) -> None:
         self.headers = {"Content-Type": "application/json"}
-        self._port = free_port()
+        self._port = port or free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
         flags = [*_FLAGS.split(), "--port", str(self._port), "--kv-transfer-config", json.dumps(transfer)]
-        arguments = ["vllm.entrypoints.cli.main", "serve", MODEL, *flags, *more_flags]
-        self.process = Process(CURRENT, arguments, log, VLLM_LOG_STATS_INTERVAL="1")
+        arguments = ["vllm.entrypoints.cli.main", "serve", model, *flags, *more_flags]
+        self.process = Process(version, arguments, log, VLLM_LOG_STATS_INTERVAL="1", **variables)
 
     def is_up(self) -> bool:
         with suppress(OSError):
@@ -37,7 +47,7 @@ class Server:
     def send(self, path: str, body: dict[str, Any] | None = None) -> HTTPConnection:
         """Closing the connection is a client that leaves."""
         connection = HTTPConnection("127.0.0.1", self._port, timeout=120)
-        data = body and json.dumps({"model": MODEL, "temperature": 0, **body})
+        data = body and json.dumps({"temperature": 0, **body})
         connection.request("POST" if body else "GET", path, data, self.headers)
         return connection
 

@@ -1,0 +1,58 @@
+"""Which version of the weights an engine has, so that KV is used only under the weights that made it."""
+
+import secrets
+from collections.abc import Set
+from typing import Any
+
+from ascend_kv.errors import TicketError
+
+BACKEND = "ascend_kv"
+
+Version = str | None
+"""None for the weights that an engine was started on."""
+
+
+def is_backend(vllm_config: Any) -> bool:
+    """Whether the engine's weights change through us."""
+    return getattr(vllm_config.weight_transfer_config, "backend", None) == BACKEND
+
+
+def mismatch(theirs: Version, ours: Version) -> TicketError | None:
+    if theirs == ours:
+        return None
+    there, here = (
+        "the first weights" if each is None else f"weights {each!r:.80}" for each in (theirs, ours)
+    )
+    return TicketError(f"the KV was made under {there}, and this engine has {here}")
+
+
+def _unlike_any_other() -> str:
+    return f"incomplete-{secrets.token_hex(8)}"
+
+
+class Loaded:
+    """This worker's. The weight engine writes it, and the connector reports it with every step."""
+
+    version: Version = None
+
+    @classmethod
+    def begin(cls) -> None:
+        cls.version = _unlike_any_other()
+
+
+class Heard:
+    """The scheduler's view, which is a step behind the workers'."""
+
+    def __init__(self) -> None:
+        self.version: Version = None
+        self.is_in_doubt = False
+        self._reported: Set[Version] = {None}
+
+    def hear(self, reported: Set[Version]) -> bool:
+        """Takes the workers' versions. Whether they have changed."""
+        self.is_in_doubt = False
+        if reported == self._reported:
+            return False
+        self._reported = reported
+        self.version = next(iter(reported)) if len(reported) == 1 else _unlike_any_other()
+        return True

@@ -1,0 +1,114 @@
+"""The weight-transfer engine in each vLLM worker. Its backend name is `ascend_kv`."""
+
+from ascend_kv.connector import versions  # isort: skip (first, because it refuses a vLLM that lacks the rest)
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
+from vllm.model_executor.model_loader import reload
+
+from ascend_kv import config
+from ascend_kv.config import Config
+from ascend_kv.connector import config as connector_config
+from ascend_kv.connector import weights
+from ascend_kv.errors import ConfigError
+from ascend_kv.net import Address
+from ascend_kv.weights import folder, reader, workers
+from ascend_kv.weights.reader import Named
+
+
+@dataclass
+class Info(WeightTransferUpdateInfo):  # type: ignore[misc]
+    """A request's body. It is checked later, where an error can be raised safely."""
+
+    given: dict[str, Any]
+
+
+class _Source(Config):
+    """It holds no secret and no other setting, because whoever reaches vLLM's port can send one."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    version: str | None = None
+    publisher: str | None = None
+    folder: Path | None = None
+
+
+class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
+    """It keeps no connection between updates, so a trainer may come, go or restart."""
+
+    init_info_cls = update_info_cls = Info
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._worker = versions.WeightWorker(self)
+        vllm_config = self._worker.vllm_config
+        self._worker.answer_for_ranks(partial(workers.ranks, vllm_config.parallel_config))
+        self._settings = connector_config.read_if_ours(vllm_config.kv_transfer_config)
+        self._publisher: Address | None = None
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> Info:
+        return Info(init_dict)
+
+    def parse_update_info(self, update_dict: dict[str, Any]) -> Info:
+        return Info(update_dict)
+
+    def init_transfer_engine(self, init_info: Info) -> None:
+        """Remembers the publisher. A version or folder, if one is named, must be there."""
+        with self._as_one_rank():
+            self._worker.abandon_update()
+            source = config.parse(_Source, init_info.given)
+            if source.folder:
+                folder.files_of(source.folder)
+            elif source.version:
+                reader.describe(self._settings, self._publisher_of(source), source.version)
+            if source.publisher:
+                self._publisher = Address.parse(source.publisher)
+
+    def start_weight_update(self) -> None:
+        with self._as_one_rank():
+            reload.initialize_layerwise_reload(self.model)
+
+    def receive_weights(
+        self, update_info: Info, load_weights: Callable[[Iterable[Named]], object] | None = None
+    ) -> None:
+        """vLLM 0.23 passes `load_weights`, and starts and finishes the reload itself."""
+        with self._as_one_rank():
+            source = config.parse(_Source, update_info.given)
+            if not source.version:
+                raise ConfigError("update_info needs a version")
+            tensors = (
+                folder.tensors_in(source.folder)
+                if source.folder
+                else reader.pull(self._settings, self._publisher_of(source), source.version)
+            )
+            weights.Loaded.begin()
+            with closing(tensors):
+                (load_weights or self.model.load_weights)(tensors)
+            weights.Loaded.version = source.version
+
+    def finish_weight_update(self) -> None:
+        with self._as_one_rank():
+            reload.finalize_layerwise_reload(self.model, self.model_config)
+
+    def shutdown(self) -> None:
+        self._publisher = None
+
+    @staticmethod
+    def trainer_send_weights(iterator: Iterator[Named], trainer_args: dict[str, Any]) -> None:
+        """vLLM 0.23's trainer side. `trainer_args` holds a WeightPublisher, `publisher`, and a `version`."""
+        trainer_args["publisher"].publish(trainer_args["version"], iterator)
+
+    def _as_one_rank(self) -> AbstractContextManager[None]:
+        return workers.failing_as_one(self._worker.abandon_update)
+
+    def _publisher_of(self, source: _Source) -> Address:
+        if publisher := Address.parse(source.publisher) if source.publisher else self._publisher:
+            return publisher
+        raise ConfigError("no publisher is known: initialise the engine with one, or name a folder")

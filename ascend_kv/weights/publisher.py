@@ -1,0 +1,178 @@
+"""The trainer's side: serves one version's tensors, a bucket at a time, to any number of workers."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import ConfigDict, Field
+
+from ascend_kv import config, npu
+from ascend_kv.config import Count
+from ascend_kv.control.lanes import Lanes
+from ascend_kv.control.server import NotYet
+from ascend_kv.core.arena import Part
+from ascend_kv.core.mailbox import Mailbox
+from ascend_kv.errors import ConfigError, DeadlineError, KVError, LayoutError, LeaseError
+from ascend_kv.parcel import wrap
+from ascend_kv.settings import Settings
+from ascend_kv.weights import buckets, folder, push
+from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, Filled, Manifest
+
+Weights = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
+
+_BUCKETS = 6  # a reader takes two, so a stalled one leaves room for others
+_FILLERS = 2
+
+
+class _PublisherSettings(Settings):
+    model_config = ConfigDict(extra="forbid")
+
+    bucket_bytes: Annotated[Count, Field(ge=1 << 12)] = 32 << 20
+    staging_bytes: Annotated[Count, Field(ge=1 << 20)] = 32 << 20
+
+
+class _Publication(NamedTuple):
+    version: str
+    manifest: Manifest
+    buckets: list[Bucket]
+    data: list[torch.Tensor]
+    writes: list[int]  # each tensor's count when it was published
+
+
+class WeightPublisher:
+    """Takes `bucket_bytes`, and the settings of a Node. Any thread may call it."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = config.parse(_PublisherSettings, settings)
+        self._published: _Publication | None = None
+        self._fills: dict[str, Future[Filled]] = {}  # only the control thread touches it
+        self._lanes = Lanes("ascend_kv-fill", _FILLERS)
+        # A reader claims its bucket at once, so one that stays unclaimed for long is a dead reader's.
+        size, expiry_s = _BUCKETS * self._settings.bucket_bytes, self._settings.timeout_s / 2
+        self._mailbox = Mailbox(self._settings, size, expiry_s, size_setting="bucket_bytes")
+        self._endpoint = self._mailbox.endpoint
+        self._endpoint.server.handle(DescribeWeights, self._describe)
+        self._endpoint.server.handle(FillBucket, self._await_fill)
+        self.address = str(self._endpoint.address)
+
+    def publish(self, version: str | int, weights: Weights) -> None:
+        """Replaces the last version. Nothing is copied, so the tensors must not change while it is pulled.
+
+        `weights` are named as in a checkpoint, or are the path of a folder of safetensors files.
+        """
+        if isinstance(weights, str | os.PathLike):
+            weights = folder.tensors_in(Path(weights))
+        tensors = _by_name(weights.items() if isinstance(weights, Mapping) else weights)
+        parcels, data = map(list, zip(*(wrap(tensor, name) for name, tensor in tensors.items()), strict=True))
+        for index in {each.device.index for each in data if npu.holds(each)}:
+            npu.Device(index).fence()()  # our threads do not queue behind the optimiser
+        settings = self._settings
+        mode = settings.datadist_mode if settings.transport == "datadist" else None
+        manifest = Manifest(
+            secrets.token_hex(16), list(tensors), parcels, settings.bucket_bytes, mode, settings.timeout_s
+        )
+        cut = buckets.cut(parcels, settings.bucket_bytes)
+        self._published = _Publication(str(version), manifest, cut, data, list(map(_writes_to, data)))
+
+    def push(self, engines: Sequence[str], *, pause: str = "wait", timeout_s: float = 600) -> None:
+        """Brings the vLLM servers at these URLs to the published version. Raises KVError if any fails."""
+        if not (published := self._published):
+            raise ConfigError("nothing is published")
+        source = {"publisher": self.address, "version": published.version}
+        pushing = partial(
+            push.push, [engines] if isinstance(engines, str) else engines, source, pause, timeout_s
+        )
+        # On another thread, because the caller's may be running an event loop.
+        outcomes = self._lanes.submit("push", lambda: asyncio.run(pushing())).result()
+        if failures := [f"{outcome.url}: {outcome.error}" for outcome in outcomes if outcome.error]:
+            raise KVError(f"{len(failures)} of {len(outcomes)} engines failed. {'; '.join(failures)}")
+
+    def withdraw(self) -> None:
+        """Lets go of the tensors. Pulls that have not finished fail."""
+        self._published = None
+
+    def close(self) -> None:
+        self.withdraw()
+        self._mailbox.close()
+        self._lanes.close()
+
+    def __enter__(self) -> "WeightPublisher":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _describe(self, request: DescribeWeights) -> Manifest:
+        published = self._published
+        if not published or published.version != request.version:
+            there = f"version {published.version!r}" if published else "nothing"
+            raise LeaseError(f"version {request.version!r} is not published: {self.address} has {there}")
+        _require_unchanged(published, range(len(published.data)))
+        return published.manifest
+
+    def _await_fill(self, request: FillBucket) -> Filled | NotYet:
+        """The queue may be longer than a reader's timeout, so it is told now and then to keep waiting."""
+        key = request.request
+        if key not in self._fills:
+            self._fills[key] = self._lanes.submit("fill", partial(self._fill, request))
+            self._fills[key].add_done_callback(lambda _: self._announce(key))
+        return self._fills.pop(key).result() if self._fills[key].done() else NotYet(key, None)
+
+    def _announce(self, key: str) -> None:
+        self._endpoint.server.wake(key)
+        self._endpoint.loop.after(self._settings.timeout_s, partial(self._forget, key))
+
+    def _forget(self, key: str) -> None:
+        if key in self._fills and self._fills[key].done():
+            del self._fills[key]
+
+    def _fill(self, request: FillBucket) -> Filled:
+        published = self._published
+        if not published or published.manifest.id != request.publication:
+            raise LeaseError("the version was withdrawn or replaced while it was being pulled")
+        (offsets, _), start, stop = published.buckets[request.number]
+        parts = [
+            Part(max(offset - start, 0), published.data[index][max(start - offset, 0) : stop - offset])
+            for index, offset in offsets.items()
+        ]
+        try:
+            posted = self._mailbox.post(parts)
+        except DeadlineError:
+            return None  # slow readers hold every bucket
+        try:
+            _require_unchanged(published, offsets)
+        except LeaseError:
+            posted.revoke()
+            raise
+        return posted.ticket
+
+
+def _by_name(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for name, tensor in named:
+        if not isinstance(name, str) or name in tensors:
+            raise LayoutError(f"each weight needs a name of its own, and {name!r:.80} is not one")
+        if tensor is None or hasattr(tensor, "full_tensor"):
+            raise LayoutError(f"{name} is None or sharded; publish whole tensors, as from `full_tensor()`")
+        tensors[name] = tensor
+    if not tensors:
+        raise LayoutError("there are no weights to publish")
+    return tensors
+
+
+def _writes_to(tensor: torch.Tensor) -> int:
+    """Autograd counts the operations that change a tensor in place, and its views share the count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _require_unchanged(published: _Publication, indices: Iterable[int]) -> None:
+    for index in indices:
+        if _writes_to(published.data[index]) != published.writes[index]:
+            name = published.manifest.names[index]
+            raise LeaseError(f"{name} has changed since version {published.version!r} was published")
