@@ -4,16 +4,17 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.metadata import version
-from pkgutil import iter_modules
 
 from rich.console import Console
 
+from ascend_kv.cli import bench, demo, deploy, doctor, proxy, status, weights
 from ascend_kv.errors import ConfigError, KVError
 
-_MODULES = {found.name: import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)}
-_COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "add_arguments")}
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (bench, demo, proxy, deploy, doctor, status, weights)
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

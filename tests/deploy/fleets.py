@@ -32,7 +32,7 @@ def free_ports():
     raise AssertionError("no run of free ports")
 
 
-def edited(name, folder, **fields):
+def edited(name, folder, /, **fields):
     """The path of a ready topology's copy, with these top-level fields replaced."""
     path = folder / f"{name}.yaml"
     path.write_text(yaml.safe_dump(yaml.safe_load((READY / path.name).read_text()) | fields, sort_keys=False))
@@ -57,7 +57,7 @@ time.sleep(300)
 
 @contextmanager
 def running(script, processes, *arguments, **variables):
-    """Runs a script with stand-ins for `vllm` and `ascend-kv`. Gives its process, and how they were called."""
+    """Runs a script with stand-ins for `vllm` and `ascend-kv`. Gives its process, and their calls."""
     with TemporaryDirectory() as folder:
         for program in (Path(folder, "vllm"), Path(folder, "ascend-kv")):
             program.write_text(_RECORDER)

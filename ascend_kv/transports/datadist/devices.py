@@ -3,7 +3,10 @@
 import os
 import re
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
+
+from ascend_kv.errors import ConfigError
 
 HCCN_CONF = Path("/etc/hccn.conf")
 
@@ -18,18 +21,41 @@ def physical_id(index: int) -> int:
     return mounted[in_container] if in_container < len(mounted) else in_container
 
 
+def device_ips(conf: Path) -> dict[int, str]:
+    """By physical device. As in LLMDataDist, an IPv4 address comes before an IPv6 one."""
+    try:
+        lines = conf.read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise ConfigError(f"cannot read {conf}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{conf} is not UTF-8 text") from None
+    found: dict[tuple[bool, int], tuple[str, int]] = {}
+    for number, line in enumerate(lines, 1):
+        key, _, value = (part.strip().strip("\"'") for part in re.split("[#;]", line)[0].partition("="))
+        if not (named := re.match(r"(IPv6)?address_([0-9]+)", key)) or (key == named[0] and not value):
+            continue
+        try:
+            ip = str(ip_address(value))
+        except ValueError:
+            raise ConfigError(f"{conf}:{number}: expected {named[0]}=<an IP address>") from None
+        earlier, at = found.setdefault((not named[1], int(named[2])), (ip, number))
+        if earlier != ip:
+            raise ConfigError(f"{conf}:{number}: {key} is {ip} here, but {earlier} on line {at}")
+    return {device: ip for (_, device), (ip, _) in sorted(found.items())}
+
+
 def device_ip(physical: int, conf: Path = HCCN_CONF) -> str | None:
-    with suppress(OSError):
-        text = conf.read_text(encoding="utf-8-sig", errors="replace")
-        for key in ("address", "IPv6address"):
-            if found := re.search(rf"^\s*{key}_{physical}\s*=\s*\"?([0-9A-Fa-f.:]+)", text, re.MULTILINE):
-                return found[1]
+    with suppress(ConfigError):
+        return device_ips(conf).get(physical)
     return None
 
 
 def describe(index: int, host: str) -> str:
     physical = physical_id(index)
-    ip = device_ip(physical)
+    return name(physical, device_ip(physical), host)
+
+
+def name(physical: int, ip: str | None, host: str) -> str:
     return f"NPU {physical}{f' (device IP {ip})' if ip else ''} of {host}"
 
 
