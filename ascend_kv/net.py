@@ -110,6 +110,12 @@ def listen(ips: Sequence[str], ports: Sequence[int]) -> list[socket.socket]:
     raise ConfigError(f"every port from {min(ports)} to {max(ports)} is in use; widen port_range")
 
 
+def free_port() -> int:
+    """On loopback, for a program that must be told its port. Another may take it meanwhile."""
+    with listen(["127.0.0.1"], [0])[0] as probe:
+        return int(probe.getsockname()[1])
+
+
 @lru_cache(maxsize=4096)
 def _is_numeric(host: str) -> bool:
     try:

@@ -73,8 +73,7 @@ def _gb_per_s(sender: Child, receiver: Child, way: str) -> float:
 
 def main() -> None:
     rounds = goals.parser(__doc__, rounds=11).parse_args().rounds
-    with net.listen(["127.0.0.1"], [0])[0] as probe:
-        port = probe.getsockname()[1]
+    port = net.free_port()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         env = {"GLOO_SOCKET_IFNAME": "lo"}

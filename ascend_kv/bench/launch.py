@@ -37,9 +37,7 @@ def _places(job: Job) -> list[ranks.Place]:
                 f"{job.topology} at these TP sizes has {size} ranks, but {ours.size} were started"
             )
         return [ours]
-    with net.listen(["127.0.0.1"], [0])[0] as probe:
-        host, port = probe.getsockname()
-    shared = {"WORLD_SIZE": size, "MASTER_ADDR": host, "MASTER_PORT": port}
+    shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": net.free_port()}
     return [ranks.Place.model_validate({**shared, "RANK": n, "LOCAL_RANK": n}) for n in range(size)]
 
 

@@ -10,12 +10,13 @@ from msgspec import Meta, Struct
 
 from ascend_kv.errors import ConfigError
 
-_TOKENS_PER_HASH = 512
+TOKENS_PER_HASH = 512
 
 
 class Prompt(Struct):
     input_length: Annotated[int, Meta(ge=0, le=1 << 30)]
     hash_ids: tuple[int | str, ...] = ()  # equal ids stand for equal prefixes
+    timestamp: float = 0  # in milliseconds
 
 
 def read(path: Path, limit: int | None = None) -> list[Prompt]:
@@ -36,7 +37,7 @@ def missing_blocks(prompts: Sequence[Prompt], decodes: int, tokens_per_block: in
     counts = []
     for number, prompt in enumerate(prompts):
         cached = seen[number % decodes]
-        hit = _TOKENS_PER_HASH * len(list(takewhile(cached.__contains__, prompt.hash_ids)))
+        hit = TOKENS_PER_HASH * len(list(takewhile(cached.__contains__, prompt.hash_ids)))
         whole = -(-prompt.input_length // tokens_per_block)
         counts.append(whole - hit // tokens_per_block if hit < prompt.input_length else 0)
         cached.update(prompt.hash_ids)

@@ -36,8 +36,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from ascend_kv.demo import Decoder, Prefiller, Setup  # torch takes seconds to import
 
     extra = _extra_config(args)
-    with net.listen(["127.0.0.1"], [0])[0] as probe:
-        port = probe.getsockname()[1]
+    port = net.free_port()
     extra["llmdatadist_comm_port"] = port
     setups = [Setup(args.model, device, port, extra, args.emulate) for device in args.devices]
     with Child(Prefiller, setups[0]) as prefiller, Child(Decoder, setups[1]) as decoder:

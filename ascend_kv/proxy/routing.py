@@ -17,8 +17,8 @@ _CACHE_KEYS = "model", "cache_salt", "tools"
 _REUSE_WORTH = 8  # a byte computed twice also evicts another, and delays all that queue behind it
 _HISTORY_WORTH = 0.1
 _HISTORY_REQUESTS = 64  # for each P
-_MOST_OVER_MEAN = 1.15
-_SLACK_REQUESTS = 4
+_MOST_OVER_MEAN = 1.1
+_SLACK_REQUESTS = 3
 _STREAM_BYTES = 16 << 10  # to D, one more stream is like this much more context
 
 _turns = count(1)

@@ -1,0 +1,149 @@
+"""Real vLLM servers with AscendKVConnector and with NixlConnector, on the same cores.
+
+Measures D's time to first token, how long P holds the blocks, and what a connector adds to an idle step.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from ascend_kv import KVError
+from benchmarks import goals
+from benchmarks.servers import Server, lend_nixl
+
+# A wide KV cache on a narrow model, so that the transfer is not lost in the arithmetic.
+_MODEL = {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+}
+_TOKEN_KIB = 32
+_PROMPT_TOKENS = 128, 1024
+_IDLE_STEPS = 100
+_CORES = sorted(os.sched_getaffinity(0))
+_HALF = len(_CORES) // 2 or 1
+_AFFINITIES = {"shared cores": (_CORES, _CORES), "own cores": (_CORES[:_HALF], _CORES[-_HALF:])}
+
+
+class _Times(NamedTuple):
+    first_token_ms: float
+    held_ms: float
+
+
+class _Pair:
+    """It is stopped except while it is measured, because NIXL's threads spin."""
+
+    def __init__(self, stack: ExitStack, python: Path, folder: Path, transfer: dict[str, Any]) -> None:
+        self._servers = self._prefill, self._decode = [
+            stack.enter_context(closing(Server(python, folder, {**transfer, "kv_role": role})))
+            for role in ("kv_producer", "kv_consumer")
+        ]
+
+    def await_ready(self) -> None:
+        for server in self._servers:
+            server.await_ready()
+            server.signal(signal.SIGSTOP)
+
+    def hand_over(self, affinity: str, tokens: int) -> _Times:
+        prompt = _prompt(tokens)
+        with self._running(affinity):
+            loaded = self._decode.loaded_tokens()
+            prefilled = self._prefill.complete(prompt, 1, {"do_remote_decode": True})
+            began = time.perf_counter()
+            decoded = self._decode.complete(prompt, 1, prefilled["kv_transfer_params"])
+            first_token_s = time.perf_counter() - began
+            held_s = self._prefill.next_note()["held_s"]
+            if self._decode.loaded_tokens() - loaded < tokens - 1:
+                raise KVError("D computed the prompt itself")
+        if decoded["choices"][0]["token_ids"] != prefilled["choices"][0]["token_ids"]:
+            raise KVError("D's first token differs from P's")
+        return _Times(first_token_s * 1e3, held_s * 1e3)
+
+    def idle_step_us(self) -> float:
+        """The hooks' time in a decode step with nothing to transfer."""
+        with self._running("own cores"):
+            self._decode.complete(_prompt(8), _IDLE_STEPS)
+            return float(median(self._decode.next_note()["steps_s"][-_IDLE_STEPS:])) * 1e6
+
+    @contextmanager
+    def _running(self, affinity: str) -> Iterator[None]:
+        for server, cores in zip(self._servers, _AFFINITIES[affinity], strict=True):
+            server.pin(cores)
+            server.signal(signal.SIGCONT)
+        yield
+        for server in self._servers:
+            server.signal(signal.SIGSTOP)
+
+
+def _prompt(tokens: int) -> list[int]:
+    return random.choices(range(1024), k=tokens)
+
+
+def _save_model(folder: Path) -> None:
+    import transformers
+
+    config = transformers.AutoConfig.for_model("llama", **_MODEL)
+    models: Any = transformers.AutoModelForCausalLM
+    models.from_config(config).save_pretrained(folder)
+
+
+def _figures(ours: _Pair, nixl: _Pair, rounds: int) -> Iterator[goals.Figure]:
+    cases = list(product(_AFFINITIES, _PROMPT_TOKENS))
+    trials = {(pair, case): partial(pair.hand_over, *case) for pair in (ours, nixl) for case in cases}
+    results = goals.interleaved(trials, 1 + rounds)
+    for affinity, tokens in cases:
+        we, they = (
+            _Times(*map(median, zip(*results[pair, (affinity, tokens)][1:], strict=True)))
+            for pair in (ours, nixl)
+        )
+        case = f"{tokens} tokens ({tokens * _TOKEN_KIB >> 10} MiB), {affinity}"
+        yield goals.ratio(f"{case}: D's first token", we.first_token_ms, they.first_token_ms, "ms", at_most=1)
+        yield goals.ratio(f"{case}: P's hold", we.held_ms, they.held_ms, "ms")
+    basis = f"NixlConnector's take {nixl.idle_step_us():.3g} us"
+    yield goals.Figure("our hooks in an idle step", ours.idle_step_us(), " us", basis, at_most=50)
+
+
+def main() -> None:
+    parser = goals.parser(__doc__, rounds=9)
+    parser.add_argument("python", type=Path, help="of an environment with vLLM 0.32 for the CPU")
+    parser.add_argument(
+        "--nixl", type=json.loads, default={}, metavar="JSON", help="NixlConnector's extra config"
+    )
+    args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers end too
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        lend_nixl(folder)
+        _save_model(folder / "model")
+        start = partial(_Pair, stack, args.python, folder)
+        ours = start({"kv_connector": "AscendKVConnector"})
+        nixl = start(
+            {
+                "kv_connector": "NixlConnector",
+                "kv_buffer_device": "cpu",
+                "kv_connector_extra_config": args.nixl,
+            }
+        )
+        for pair in nixl, ours:
+            pair.await_ready()
+        goals.show(_figures(ours, nixl, args.rounds))
+
+
+if __name__ == "__main__":
+    main()
