@@ -85,13 +85,13 @@ def measure(
     random = np.random.default_rng()
     samples = Samples(workload.size, [], 0)
     with (
-        Child(_Side, contender, workload, True, env=contender.env) as producer,
-        Child(_Side, contender, workload, False, env=contender.env) as consumer,
+        Child(Side, contender, workload, True, env=contender.env) as producer,
+        Child(Side, contender, workload, False, env=contender.env) as consumer,
     ):
         consumer.connect(producer.serve())
 
         def run(count: int) -> Samples:
-            sources, targets = ([_pick(workload, random) for _ in range(count)] for _ in range(2))
+            sources, targets = ([pick(workload, random) for _ in range(count)] for _ in range(2))
             offers = producer.offer(sources)
             return Samples(workload.size, *consumer.pull(offers, sources, targets, producer.pid))
 
@@ -108,12 +108,14 @@ def cpu_time(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) returns on Linux
 
 
-def _pick(workload: Workload, random: np.random.Generator) -> Blocks:
+def pick(workload: Workload, random: np.random.Generator) -> Blocks:
     spacing = 2 if workload.apart else 1
     return random.permutation(workload.blocks // spacing)[: workload.pulled] * spacing
 
 
-class _Side:
+class Side:
+    """One of the two processes of a measurement."""
+
     def __init__(self, contender: Contender, workload: Workload, producing: bool) -> None:
         torch.set_num_threads(1)  # idle OpenMP threads spin, and would be timed with the next pull
         contender.prepare(producing=producing)

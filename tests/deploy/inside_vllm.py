@@ -27,7 +27,7 @@ else:
 def read(arguments):
     parsed = PARSER.parse_args(arguments)
     validate_parsed_serve_args(parsed)
-    parsed.model = parsed.model_tag
+    parsed.model = "."  # the real one is on the fleet's hosts
     engine = AsyncEngineArgs.from_cli_args(parsed)
     transfer = engine.kv_transfer_config
     if transfer.kv_connector == "AscendPipeConnector":

@@ -21,7 +21,7 @@ from tests.proxy.proxies import Front
 from tests.support import eventually, free_port
 from tests.test_cli import cli
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500), pytest.mark.filterwarnings("ignore:deprecated")]
 
 PROMPTS = STORY, RECIPE, "One, two, three, four, five, six, seven, eight, nine, ten, eleven, twelve,"
 
@@ -150,7 +150,7 @@ def test_an_instance_is_drained_under_load(fleet, name, other):
 
 def test_a_prefiller_is_killed_and_restarted_under_load(fleet):
     with under_load(fleet):
-        assert eventually(lambda: fleet.counted("prefill-1", "num_requests_running"), timeout_s=120)
+        assert eventually(lambda: fleet.proxy.instances()[fleet.address("prefill-1")]["requests"], timeout_s=120)
         fleet.programs["prefill-1"].kill()
         fleet.start("prefill-1")
         fleet.await_work("prefill-1")

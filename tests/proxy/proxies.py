@@ -37,9 +37,12 @@ class Front:
             return self.fetch(path)[0] == 200
         return False
 
+    def instances(self):
+        listed = json.loads(self.fetch("/status", headers=self.admin)[1])["instances"]
+        return {instance["address"]: instance for instance in listed}
+
     def states(self):
-        instances = json.loads(self.fetch("/status", headers=self.admin)[1])["instances"]
-        return {instance["address"]: instance["state"] for instance in instances}
+        return {address: instance["state"] for address, instance in self.instances().items()}
 
     def drain(self, address, method="POST"):
         return self.send(f"/drain?instance={address}", headers=self.admin, method=method)
