@@ -82,7 +82,9 @@ def require_leased(plan: Plan, source: Layout, leased: Groups) -> None:
     lists = {(source[copy.src_region].group, id(copy.src_blocks)): copy.src_blocks for copy in plan}
     for (group, _), blocks in lists.items():
         allowed = leased[group] if group < len(leased) else blocks[:0]
-        if blocks is not allowed and (strays := blocks[~np.isin(blocks, allowed)]).size:
+        if blocks is allowed or (allowed.size < _FEW and set(blocks.tolist()).issubset(allowed.tolist())):
+            continue
+        if (strays := blocks[~np.isin(blocks, allowed)]).size:
             raise BlockError(f"block {strays[0]} of group {group} is not in the lease")
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from abc import abstractmethod
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -35,8 +36,12 @@ class _Messenger(Contender):
     def serve(self, caches: list[torch.Tensor]) -> int:
         self._caches = [cache.numpy() for cache in caches]
         port = self.listen()
-        threading.Thread(target=self.answer_for_ever, daemon=True).start()
+        threading.Thread(target=self._answer_until_left, daemon=True).start()
         return port
+
+    def _answer_until_left(self) -> None:
+        with suppress(RuntimeError):  # how gloo says that the consumer has gone
+            self.answer_for_ever()
 
 
 class Zmq(_Messenger):

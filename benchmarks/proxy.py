@@ -52,7 +52,9 @@ class _Route:
         return _STREAMS * _CHUNKS / (time.perf_counter() - began) / 1e3
 
     async def resident_mib(self, pid: int, session: aiohttp.ClientSession) -> float:
-        responses = [await self._open(session, HOLD, 1) for _ in range(_OPEN_STREAMS)]
+        responses: list[aiohttp.ClientResponse] = []
+        while len(responses) < _OPEN_STREAMS:
+            responses += await asyncio.gather(*(self._open(session, HOLD, 1) for _ in range(250)))
         for response in responses:
             _require(await response.content.readexactly(len(EVENT)) + DONE, 1)
         return psutil.Process(pid).memory_info().rss / 2**20

@@ -28,12 +28,14 @@ Weights = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str 
 
 _BUCKETS = 6  # a reader takes two, so a stalled one leaves room for others
 _FILLERS = 2
+# Each bucket costs three round trips, but a device has little memory to spare.
+_HOST_BUCKET_BYTES, _DEVICE_BUCKET_BYTES = 64 << 20, 32 << 20
 
 
 class _PublisherSettings(Settings):
     model_config = ConfigDict(extra="forbid")
 
-    bucket_bytes: Annotated[Count, Field(ge=1 << 12)] = 32 << 20
+    bucket_bytes: Annotated[Count, Field(ge=1 << 12)] | None = None
     staging_bytes: Annotated[Count, Field(ge=1 << 20)] = 32 << 20
 
 
@@ -50,11 +52,13 @@ class WeightPublisher:
 
     def __init__(self, **settings: Any) -> None:
         self._settings = config.parse(_PublisherSettings, settings)
+        usual = _DEVICE_BUCKET_BYTES if self._settings.transport == "datadist" else _HOST_BUCKET_BYTES
+        self._bucket_bytes = self._settings.bucket_bytes or usual
         self._published: _Publication | None = None
         self._fills: dict[str, Future[Filled]] = {}  # only the control thread touches it
         self._lanes = Lanes("ascend_kv-fill", _FILLERS)
         # A reader claims its bucket at once, so one that stays unclaimed for long is a dead reader's.
-        size, expiry_s = _BUCKETS * self._settings.bucket_bytes, self._settings.timeout_s / 2
+        size, expiry_s = _BUCKETS * self._bucket_bytes, self._settings.timeout_s / 2
         self._mailbox = Mailbox(self._settings, size, expiry_s, size_setting="bucket_bytes")
         self._endpoint = self._mailbox.endpoint
         self._endpoint.server.handle(DescribeWeights, self._describe)
@@ -75,9 +79,9 @@ class WeightPublisher:
         settings = self._settings
         mode = settings.datadist_mode if settings.transport == "datadist" else None
         manifest = Manifest(
-            secrets.token_hex(16), list(tensors), parcels, settings.bucket_bytes, mode, settings.timeout_s
+            secrets.token_hex(16), list(tensors), parcels, self._bucket_bytes, mode, settings.timeout_s
         )
-        cut = buckets.cut(parcels, settings.bucket_bytes)
+        cut = buckets.cut(parcels, self._bucket_bytes)
         self._published = _Publication(str(version), manifest, cut, data, list(map(_writes_to, data)))
 
     def push(self, engines: Sequence[str], *, pause: str = "wait", timeout_s: float = 600) -> None:
