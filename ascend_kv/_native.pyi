@@ -21,7 +21,9 @@ class Server:
     def close(self) -> None: ...
 
 class Link:
-    def __init__(self, host: str, port: int, remote: Regions, threads: int, stall_s: float, /) -> None:
+    def __init__(
+        self, host: str, port: int, remote: Regions, threads: int, stall_s: float, on_this_host: bool, /
+    ) -> None:
         """With port 0, `host` names an abstract Unix socket."""
     def read(self, key: bytes, plan: Plan, into: Regions, /) -> None: ...
     def alive(self) -> bool: ...

@@ -11,16 +11,19 @@ namespace {
 
 // Threads take chunks as they come free, so one that has lost its core delays little.
 constexpr uint64_t kChunk = 1 << 20;
+// A shorter span is over before the hardware prefetcher has found its stride.
+constexpr uint64_t kShortSpan = 4096;
 
-void put(const std::byte* from, Walk& to, uint64_t size, bool streaming) {
+void put(const std::byte* from, Walk& to, uint64_t size, bool streaming, const std::byte* ahead) {
   while (size) {
     const Span span = to.next(size);
     if (streaming) {
-      streaming_copy(span.data, from, span.size);
+      streaming_copy(span.data, from, span.size, ahead);
     } else {
       std::memcpy(span.data, from, span.size);
     }
     from += span.size;
+    ahead += span.size;
     size -= span.size;
   }
 }
@@ -47,7 +50,7 @@ void gather(Walk& from, std::byte* to, uint64_t size) {
 }
 
 void scatter(const std::byte* from, Walk& to, uint64_t size, bool streaming) {
-  put(from, to, size, streaming);
+  put(from, to, size, streaming, from);
   if (streaming) streaming_fence();
 }
 
@@ -69,7 +72,8 @@ void copy(const Plan& plan, const Regions& from, const Regions& to, unsigned thr
       Walk source(plan.source, from, chunk), destination(plan.destination, to, chunk);
       while (source.remaining()) {
         const Span span = next_and_prefetch(source, kChunk);
-        put(span.data, destination, span.size, streaming);
+        const bool looks_ahead = span.size <= kShortSpan && source.remaining();
+        put(span.data, destination, span.size, streaming, looks_ahead ? source.position() : span.data);
       }
       if (streaming) streaming_fence();
     }

@@ -9,6 +9,15 @@ namespace {
 // Up to here one trip through the socket beats waking both ends of a ring.
 constexpr uint64_t kRingFrom = 32 << 10;
 
+// The share of its time that a stream spends on a core.
+constexpr double kCrowdedBelow = 0.65;
+
+int64_t thread_cpu_ns() {
+  timespec used;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return int64_t{used.tv_sec} * 1'000'000'000 + used.tv_nsec;
+}
+
 struct Counted {
   explicit Counted(std::atomic<unsigned>& counter) : count(counter) { ++count; }
   ~Counted() { --count; }
@@ -23,8 +32,14 @@ bool Link::View::covers(const Selection& selection) const {
                      [this](const Strip& strip) { return regions[strip.region].base != nullptr; });
 }
 
-Link::Link(std::string host, uint16_t port, Regions remote, unsigned threads, double stall_s)
-    : host_(std::move(host)), port_(port), remote_(std::move(remote)), threads_(threads), stall_s_(stall_s) {}
+Link::Link(std::string host, uint16_t port, Regions remote, unsigned threads, double stall_s,
+           bool on_this_host)
+    : host_(std::move(host)),
+      port_(port),
+      remote_(std::move(remote)),
+      threads_(threads),
+      stall_s_(stall_s),
+      on_this_host_(on_this_host || is_local()) {}
 
 // A connection that failed is in an unknown state, so only success returns it to the pool.
 template <class Use>
@@ -55,12 +70,21 @@ void Link::read(const Key& key, const Plan& plan, const Regions& into) {
     const auto shared = view(key);
     if (shared->covers(plan.source)) return copy(plan, shared->regions, into, threads_, closed_);
   }
-  // A ring keeps a core busy at each end, and both ends are on this host.
-  const unsigned streams = threads_for(size, is_local() ? threads_ / 2 : threads_);
+  // On one host each stream keeps a core busy at both ends, and stalls whenever either end loses its core.
+  // So where cores are short, a second stream fills the gaps; elsewhere it only gets in the way.
+  const unsigned usual = threads_for(size, on_this_host_ ? threads_ / 2 : threads_);
+  const unsigned streams = is_crowded_ ? threads_for(size, threads_) : usual;
   const uint64_t share = (size / streams + 4095) / 4096 * 4096;
+  const auto began = Clock::now();
+  std::atomic<int64_t> busy_ns{0};
   in_parallel(streams, [&](unsigned index) {
+    busy_ns -= thread_cpu_ns();
     stream(key, plan, into, {index * share, index + 1 == streams ? size : (index + 1) * share});
+    busy_ns += thread_cpu_ns();
   });
+  if (threads_for(size, threads_) > usual) {
+    is_crowded_ = std::chrono::nanoseconds(busy_ns) < kCrowdedBelow * usual * (Clock::now() - began);
+  }
 }
 
 bool Link::alive() {

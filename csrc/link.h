@@ -13,7 +13,8 @@ namespace ascend_kv {
 class Link {
  public:
   // Takes an address as Socket::connect does, and the shapes of the server's regions.
-  Link(std::string host, uint16_t port, Regions remote, unsigned threads, double stall_s);
+  Link(std::string host, uint16_t port, Regions remote, unsigned threads, double stall_s,
+       bool on_this_host = false);
 
   // Returns or throws only once no more bytes can land. Many threads may call it at once.
   void read(const Key& key, const Plan& plan, const Regions& into);
@@ -49,6 +50,8 @@ class Link {
   const Regions remote_;
   const unsigned threads_;
   const double stall_s_;
+  const bool on_this_host_;
+  std::atomic<bool> is_crowded_{false};  // during the last large read
   std::atomic<bool> closed_{false};
   std::atomic<unsigned> reads_{0};
   std::mutex mutex_;

@@ -174,10 +174,10 @@ void bind_server(py::module_& module) {
 
 void bind_link(py::module_& module) {
   py::class_<Link>(module, "Link")
-      .def(py::init(
-          [](std::string host, uint16_t port, const RegionTable& remote, unsigned threads, double stall_s) {
-            return std::make_unique<Link>(std::move(host), port, remote.regions, threads, stall_s);
-          }))
+      .def(py::init([](std::string host, uint16_t port, const RegionTable& remote, unsigned threads,
+                       double stall_s, bool on_this_host) {
+        return std::make_unique<Link>(std::move(host), port, remote.regions, threads, stall_s, on_this_host);
+      }))
       .def("read",
            [](Link& link, const std::string& key, const std::vector<py::tuple>& copies,
               const RegionTable& into) {

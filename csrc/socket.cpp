@@ -21,9 +21,9 @@ constexpr uint64_t kSpliceFrom = 16 << 10;
 // A queue of several packets is sent from timers and acknowledgements, which on one host take the
 // reader's core. A shorter one keeps that work on the sending thread. It does not limit the bytes in flight.
 constexpr int kUnsentBytes = 16 << 10;
-// Longer than the usual gap between two packets of a stream. Sleeping through each gap is slow, and on
-// one host the kernel tends to wake a thread on the core that its peer is using.
-constexpr std::chrono::microseconds kSpin{300};
+// About the gap between two packets of a stream. It does not yield, which would give a busy
+// neighbour a whole time slice for each gap.
+constexpr std::chrono::microseconds kSpin{20};
 
 template <class Value>
 void set_option(int fd, int level, int name, Value value) {
@@ -51,10 +51,7 @@ uint64_t move_some(int fd, short event, Patience& patience, const Call& call) {
     // delayed acknowledgement, 40 ms later. Setting this option again sends it now.
     if (event == POLLOUT) set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     // Polling takes no lock, whereas repeating the call would hold up the packets that it waits for.
-    while (!is_ready(fd, event, Clock::now() < spin_until ? 0 : kNapMs)) {
-      patience.waited();
-      std::this_thread::yield();
-    }
+    while (!is_ready(fd, event, Clock::now() < spin_until ? 0 : kNapMs)) patience.waited();
   }
 }
 

@@ -14,26 +14,31 @@ constexpr size_t kLine = 64;
 // Copies whole cache lines to an aligned destination.
 struct Kernel {
   const char* name;
-  void (*copy)(std::byte* to, const std::byte* from, size_t size);
+  void (*copy)(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead);
 };
 
 #if defined(__x86_64__)
 
-__attribute__((target("avx512f"))) void copy_avx512(std::byte* to, const std::byte* from, size_t size) {
+__attribute__((target("avx512f"))) void copy_avx512(std::byte* to, const std::byte* from, size_t size,
+                                                    const std::byte* ahead) {
   for (size_t at = 0; at < size; at += 64) {
+    __builtin_prefetch(ahead + at);
     _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), _mm512_loadu_si512(from + at));
   }
 }
 
-__attribute__((target("avx2"))) void copy_avx2(std::byte* to, const std::byte* from, size_t size) {
+__attribute__((target("avx2"))) void copy_avx2(std::byte* to, const std::byte* from, size_t size,
+                                               const std::byte* ahead) {
   for (size_t at = 0; at < size; at += 32) {
+    __builtin_prefetch(ahead + at);
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
                         _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
   }
 }
 
-void copy_sse2(std::byte* to, const std::byte* from, size_t size) {
+void copy_sse2(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead) {
   for (size_t at = 0; at < size; at += 16) {
+    __builtin_prefetch(ahead + at);
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
                      _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
   }
@@ -49,8 +54,9 @@ Kernel choose_kernel() {
 #elif defined(__aarch64__)
 
 // STNP has no intrinsic.
-void copy_neon(std::byte* to, const std::byte* from, size_t size) {
+void copy_neon(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead) {
   for (size_t at = 0; at < size; at += kLine) {
+    __builtin_prefetch(ahead + at);
     asm volatile(
         "ldp q0, q1, [%[from]]\n"
         "ldp q2, q3, [%[from], #32]\n"
@@ -72,7 +78,7 @@ const Kernel kernel = choose_kernel();
 
 }  // namespace
 
-void streaming_copy(std::byte* to, const std::byte* from, size_t size) {
+void streaming_copy(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead) {
   if (size < 4 * kLine) {
     std::memcpy(to, from, size);
     return;
@@ -81,7 +87,7 @@ void streaming_copy(std::byte* to, const std::byte* from, size_t size) {
   const size_t body = (size - head) / kLine * kLine;
   const size_t tail = size - head - body;
   if (head) std::memcpy(to, from, head);
-  kernel.copy(to + head, from + head, body);
+  kernel.copy(to + head, from + head, body, ahead + head);
   if (tail) std::memcpy(to + head + body, from + head + body, tail);
 }
 

@@ -10,7 +10,8 @@ namespace ascend_kv {
 inline constexpr uint64_t kStreamingFrom = 1 << 20;
 
 // Other threads may not see the bytes until this one has called streaming_fence().
-void streaming_copy(std::byte* to, const std::byte* from, size_t size);
+// As many bytes are prefetched from `ahead`, which need not be readable.
+void streaming_copy(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead);
 void streaming_fence();
 
 // The instructions that were chosen for this CPU.

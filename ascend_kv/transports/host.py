@@ -108,10 +108,8 @@ class HostTransport:
         contact = wire.decode(card.contacts[name], _Contact)
         host = contact.socket_name or net.resolve(card.address.host)
         remote = native_regions((*card.layout, card.arena))
-        threads = self._settings.threads
-        if name == "tcp" and net.is_ours(host):
-            threads = max(threads // 2, 1)  # each connection keeps a core busy at both ends
-        native = _native.Link(host, contact.port, remote, threads, self._settings.timeout_s)
+        settings, is_here = self._settings, name == "local" or net.is_ours(host)
+        native = _native.Link(host, contact.port, remote, settings.threads, settings.timeout_s, is_here)
         log.info("reading from %s over %s", card.address, name)
         return HostLink(name, native, contact.serves_caches)
 

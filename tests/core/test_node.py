@@ -171,7 +171,7 @@ def _read_raw(node, key, blocks, transport="tcp"):
     contact = msgpack.unpackb(card.contacts[transport])
     into = Memory([torch.zeros(len(blocks), 1024)], None)
     remote = _native.Regions([(0, 10**6, 4096, 4096), (0, 1, 1, 1)])
-    link = _native.Link(contact["socket_name"] or "127.0.0.1", contact["port"], remote, 1, 5)
+    link = _native.Link(contact["socket_name"] or "127.0.0.1", contact["port"], remote, 1, 5, True)
     link.read(key, [Copy(0, 0, as_blocks(blocks), as_blocks(range(len(blocks))), 4096)], into.regions)
     return into.tensors[0]
 

@@ -10,10 +10,14 @@ from pathlib import Path
 import vllm
 from vllm import utils
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
 
 from ascend_kv.connector import config as connector_config
 from ascend_kv.pipe import config as pipe_config
+
+try:
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+except ImportError:
+    from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
 
 if vllm.__version__ == "0.9.1":
     PARSER = make_arg_parser(utils.FlexibleArgumentParser())

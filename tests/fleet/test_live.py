@@ -150,7 +150,9 @@ def test_an_instance_is_drained_under_load(fleet, name, other):
 
 def test_a_prefiller_is_killed_and_restarted_under_load(fleet):
     with under_load(fleet):
-        assert eventually(lambda: fleet.proxy.instances()[fleet.address("prefill-1")]["requests"], timeout_s=120)
+        assert eventually(
+            lambda: fleet.proxy.instances()[fleet.address("prefill-1")]["requests"], timeout_s=120
+        )
         fleet.programs["prefill-1"].kill()
         fleet.start("prefill-1")
         fleet.await_work("prefill-1")

@@ -15,9 +15,9 @@ TEST(streaming_copies_are_exact_at_any_alignment) {
   for (size_t lead = 0; lead < 70; ++lead) {
     for (const size_t size : {1, 255, 256, 257, 1000}) {
       std::vector<std::byte> to(lead + size), expected(lead + size);
-      streaming_copy(&to[lead], from.block(0) + 3 * lead, size);
+      streaming_copy(&to[lead], from.block(0) + 3 * lead, size, from.block(0));
       streaming_fence();
-      std::memcpy(&expected[lead], from.block(0) + 3 * lead, size);
+      std::memcpy(&expected[lead], from.block(0) + 3 * lead, size, from.block(0));
       CHECK(to == expected);
     }
   }

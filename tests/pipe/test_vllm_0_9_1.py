@@ -11,7 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 WITHOUT_DEPENDENCIES = ["vllm==0.9.1", "vllm-ascend==0.9.1"]
 NEEDED_TO_IMPORT = (
-    "transformers==4.52.4 aiohttp blake3 cachetools cloudpickle fastapi openai pillow py-cpuinfo"
+    "transformers==4.52.4 aiohttp blake3 cachetools cloudpickle fastapi openai "
+    "partial-json-parser pillow py-cpuinfo"
 )
 
 
