@@ -38,12 +38,29 @@ Span next_and_prefetch(Walk& walk, uint64_t at_most) {
   return span;
 }
 
+void copy_while_prefetching(std::byte* to, Span from, const std::byte* ahead) {
+  uint64_t at = 0;
+  for (; at + 64 <= from.size; at += 64) {
+    __builtin_prefetch(ahead + at);
+    std::memcpy(to + at, from.data + at, 64);
+  }
+  std::memcpy(to + at, from.data + at, from.size - at);
+}
+
 }  // namespace
 
 void gather(Walk& from, std::byte* to, uint64_t size) {
+  // Runs a few short spans ahead, so that their addresses are translated by the time that they are needed.
+  Walk scout = from;
+  for (int lead = 0; lead < 3 && scout.remaining(); ++lead) scout.next(kShortSpan);
   while (size) {
     const Span span = next_and_prefetch(from, size);
-    std::memcpy(to, span.data, span.size);
+    if (span.size <= kShortSpan && from.remaining()) {
+      if (scout.remaining()) __builtin_prefetch(scout.next(kShortSpan).data);
+      copy_while_prefetching(to, span, from.position());
+    } else {
+      std::memcpy(to, span.data, span.size);
+    }
     to += span.size;
     size -= span.size;
   }

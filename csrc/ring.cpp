@@ -15,8 +15,8 @@ namespace {
 constexpr uint32_t kSlots = 8;
 constexpr uint64_t kSlotBytes = 256 << 10;
 constexpr uint64_t kHeaderBytes = 4096;
-// Half a slot's time. A longer spin gains nothing, and uses up our share of a busy core.
-constexpr std::chrono::microseconds kSpin{10};
+// About two slots' time. A longer spin would only keep the other end off a busy core.
+constexpr std::chrono::microseconds kSpin{40};
 
 void relax() {
 #if defined(__x86_64__)
