@@ -11,6 +11,8 @@
 #include <cstring>
 #include <thread>
 
+#include "copy.h"
+
 namespace ascend_kv {
 namespace {
 
@@ -18,6 +20,9 @@ constexpr size_t kBatchSpans = 1024;  // IOV_MAX
 constexpr uint64_t kBatchBytes = 1 << 20;
 // Pinning pages costs more than copying them for spans smaller than this.
 constexpr uint64_t kSpliceFrom = 16 << 10;
+// The kernel scatters spans smaller than this more slowly than we do from a buffer.
+constexpr uint64_t kBufferBelow = 4 << 10;
+constexpr uint64_t kBufferBytes = 256 << 10;
 // A queue of several packets is sent from timers and acknowledgements, which on one host take the
 // reader's core. A shorter one keeps that work on the sending thread. It does not limit the bytes in flight.
 constexpr int kUnsentBytes = 16 << 10;
@@ -184,6 +189,13 @@ void Socket::receive(void* data, uint64_t size, Patience& patience) {
 }
 
 void Socket::receive(Walk& walk, Patience& patience) {
+  if (walk.remaining() >= kBatchBytes && Walk(walk).next(kBufferBelow).size < kBufferBelow) {
+    std::vector<std::byte> buffer(kBufferBytes);
+    while (const uint64_t size = std::min(walk.remaining(), kBufferBytes)) {
+      receive(buffer.data(), size, patience);
+      scatter(buffer.data(), walk, size, true);
+    }
+  }
   for (Batch batch; walk.remaining(); receive_all(batch, patience)) batch.fill(walk);
 }
 
