@@ -207,7 +207,9 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def _progress(self) -> tuple[set[str], set[str], set[str]]:
         """The requests newly served, those newly loaded, and those of the latter that failed."""
-        served, loads = self._worker.progress() if self._worker else (set(), [])
+        if not (self._worker and self._worker.has_progressed):
+            return set(), set(), set()
+        served, loads = self._worker.progress()
         loaded, failed = set(), set()
         for load, report in loads:
             self._reports.append(report)

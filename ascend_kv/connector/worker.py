@@ -87,6 +87,10 @@ class Worker:
         except KVError as error:
             self._fail(order, error)
 
+    @property
+    def has_progressed(self) -> bool:
+        return bool(self._served or self._loaded)
+
     def progress(self) -> Progress:
         return Progress(
             {self._served.popleft() for _ in range(len(self._served))},
