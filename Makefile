@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
+# A file's tests share their engines, so they stay together.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
 
 .PHONY: run test test-all lint format env clean
@@ -10,10 +12,10 @@ run: env
 	$(BIN)/ascend-kv bench
 
 test: env
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-all: env
-	$(BIN)/pytest -m 'not npu'
+	$(PYTEST) -m 'not npu'
 
 lint: env
 	$(BIN)/ruff check .

@@ -52,8 +52,9 @@ _ON_HARDWARE = [
     Rig("npu-packed", {"transport": "datadist", "route": "packed"}, "npu"),
     Rig("npu-tcp", {"transport": "tcp"}, "npu"),
 ]
-EVERY_RIG = [pytest.param(rig, id=rig.name) for rig in _RIGS] + [
-    pytest.param(rig, id=rig.name, marks=pytest.mark.npu) for rig in _ON_HARDWARE
+EVERY_RIG = [
+    *(pytest.param(r, id=r.name, marks=[] if r.cann in (None, "9.1") else pytest.mark.slow) for r in _RIGS),
+    *(pytest.param(r, id=r.name, marks=pytest.mark.npu) for r in _ON_HARDWARE),
 ]
 
 

@@ -20,7 +20,7 @@ from tests.test_cli import cli
 
 from .trainers import Trainer
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 COMPLETE = "/v1/completions"
 # With no cache salt, so that KV left in a prefix cache would show.
@@ -73,7 +73,7 @@ class Pair(NamedTuple):
     tokens: dict[str, list[int]]  # of an engine that was started on those weights
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="TP {}".format)
+@pytest.fixture(scope="module", params=[1, 2], ids="TP {}".format)
 def pair(request, folders, tmp_path_factory):
     logs, flags = tmp_path_factory.mktemp("engines"), ("--tensor-parallel-size", str(request.param))
     with ExitStack() as stack:
@@ -179,7 +179,6 @@ def test_a_lease_from_before_an_update_yields_no_old_kv(pair, push, updated, cau
     assert (tokens, counted[LOADED]) == (pair.tokens["new"], len(BODY["prompt"]) - 1)
 
 
-@pytest.mark.slow
 def test_vllms_trainer_interface(pair, folders, push, tmp_path):
     push("old", pair.p)
     arguments = [f"{__package__}.inside_trainer", pair.p.url, str(folders["new"])]
@@ -188,7 +187,6 @@ def test_vllms_trainer_interface(pair, folders, push, tmp_path):
     assert _tokens(pair.p, cache_salt="this interface leaves the flush to its caller") == pair.tokens["new"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["1", "2"])
 def test_on_vllm_0_23(folders, tmp_path, workers):
     """It runs in a network namespace of its own, which each client must enter."""
