@@ -1,11 +1,11 @@
 """What a store asks of a transport, and what it tells its readers."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Annotated, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from ascend_kv.layout import Layout, Natural, Region
+from ascend_kv.layout import Layout, Region
 from ascend_kv.memory import Memory
 from ascend_kv.net import Address
 from ascend_kv.plan import Blocks, Plan
@@ -18,7 +18,7 @@ class Card(Struct, frozen=True):
     address: Address
     layout: Layout
     arena: Region  # where it packs; plans call it region number len(layout)
-    slot_bytes: Natural
+    slot_bytes: Annotated[int, Meta(ge=1 << 16)]  # a page at least
     contacts: dict[str, bytes]  # by transport name, each in that transport's own form
     about: bytes = b""  # whatever the adapter above wants its readers to know
 

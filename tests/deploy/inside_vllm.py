@@ -10,6 +10,7 @@ from pathlib import Path
 import vllm
 from vllm import utils
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
 
 from ascend_kv.connector import config as connector_config
 from ascend_kv.pipe import config as pipe_config
@@ -20,6 +21,7 @@ except ImportError:
     from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
 
 if vllm.__version__ == "0.9.1":
+    current_platform.device_type = "cpu"  # it finds no device, and its parser wants one
     PARSER = make_arg_parser(utils.FlexibleArgumentParser())
     PARSER.add_argument("model_tag")
 else:

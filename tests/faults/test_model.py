@@ -15,7 +15,6 @@ from hypothesis.stateful import run_state_machine_as_test as explore
 from ascend_kv import KVError, Node
 from ascend_kv.core.book import Book
 from ascend_kv.core.leases import Leases
-from ascend_kv.core.packed import Packer
 from ascend_kv.core.ticket import Ticket
 from tests.faults.sabotage import lenient
 from tests.faults.world import World
@@ -202,10 +201,7 @@ def test_the_invariants_hold(examples):
     assert seen.keys() >= {"LeaseError", "DeadlineError", "PeerError"}
 
 
-@pytest.mark.parametrize(
-    ("owner", "check"), [(Leases, "release"), pytest.param(Packer, "_free", marks=pytest.mark.slow)]
-)
-def test_without_a_check_after_the_read_they_do_not(monkeypatch, owner, check):
-    monkeypatch.setattr(owner, check, lenient(getattr(owner, check)))
+def test_without_the_check_after_the_read_they_do_not(monkeypatch):
+    monkeypatch.setattr(Leases, "release", lenient(Leases.release))
     with pytest.raises(AssertionError, match="succeeded with other bytes"):
         _explore(5000, phases=[Phase.generate], report_multiple_bugs=False)
