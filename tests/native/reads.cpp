@@ -17,7 +17,7 @@ TEST(streaming_copies_are_exact_at_any_alignment) {
       std::vector<std::byte> to(lead + size), expected(lead + size);
       streaming_copy(&to[lead], from.block(0) + 3 * lead, size, from.block(0));
       streaming_fence();
-      std::memcpy(&expected[lead], from.block(0) + 3 * lead, size, from.block(0));
+      std::memcpy(&expected[lead], from.block(0) + 3 * lead, size);
       CHECK(to == expected);
     }
   }
