@@ -50,7 +50,7 @@ def test_a_lease_ends_with_its_pull_and_its_ticket_survives_json(pair):
 
 
 def test_two_by_two_nodes_offer_and_pull_at_once(spawn, rig):
-    nodes = [spawn(NodeHost, rig, blocks=64, device=device) for device in range(4)]
+    nodes = [spawn(NodeHost, rig, blocks=64, device=device, lease_s=120) for device in range(4)]
     before = [node.snapshot() for node in nodes]
     expected, pulls = list(before), [[] for _ in nodes]
     for reader in range(4):
