@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import sys
 import time
 from contextlib import contextmanager
@@ -10,14 +9,11 @@ from pathlib import Path
 
 import psutil
 
+from ascend_kv.net import free_port as free_port
+
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 """A prefix for programs that listen at every address, whatever they are told."""
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def eventually(condition, timeout_s=15):
