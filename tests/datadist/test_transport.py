@@ -1,5 +1,7 @@
 """The datadist transport's limits, faults and routes, on the emulator."""
 
+import random
+
 import pytest
 
 from ascend_kv import Node
@@ -190,3 +192,17 @@ def test_a_long_deepseek_request_packs_where_small_segments_are_slow(spawn):
     assert direct.descriptors == 64 * 122 >= 7000
     assert packed.descriptors == 69 <= 600
     assert direct.bytes == packed.bytes == 8192 * 576 * 2 * 61
+
+
+def seeded_host(device):
+    """As vLLM leaves each worker before it builds the connector."""
+    random.seed(1024)
+    before = random.getstate()
+    host = NodeHost(DIRECT, device=device, port_range="22000-22199")
+    assert random.getstate() == before
+    return host
+
+
+def test_ranks_with_one_seed_find_their_own_ports(spawn):
+    first, *_, last = (spawn(seeded_host, device) for device in range(5))
+    assert pulls_exactly(first, last)

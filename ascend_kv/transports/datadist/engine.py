@@ -111,7 +111,8 @@ def _start(
 
     def attempt() -> tuple[links.Cluster, library.Instance]:
         # The library does not say which port it bound, so we find a free one for it.
-        ports = random.sample(settings.free_ports, len(settings.free_ports))
+        # vLLM gives every rank's `random` the same seed, so they would all try the same ports.
+        ports = random.SystemRandom().sample(settings.free_ports, len(settings.free_ports))
         with net.listen([ip], ports)[0] as probe:
             address = Address(ip, probe.getsockname()[1])
         # A random id, so that a restarted peer is never taken for its old self, whose memory is gone.

@@ -88,7 +88,8 @@ class Links:
             except StatusError as error:
                 if error.name not in _PASSING or error.name in TIMEOUTS or attempt == _ATTEMPTS:
                     raise
-            time.sleep(random.uniform(0, 0.01 * 2**attempt))  # two peers that dial each other both fail
+            # Two peers that dial each other both fail. vLLM may have seeded their `random` alike.
+            time.sleep(random.SystemRandom().uniform(0, 0.01 * 2**attempt))
 
     def expect(self, peer: Cluster, control: Address, generations: Generations) -> None:
         """`peer` has dropped its end and is about to dial."""
