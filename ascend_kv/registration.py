@@ -36,6 +36,7 @@ class Beat(Struct, omit_defaults=True):
     number: int = 0
     has_book: bool = False  # at zmq_address
     recomputes: bool = False  # it may hand a request back with the stop reason "recomputed"
+    prefills: bool = True  # otherwise this D fails a request whose prompt it would have to compute
     draining: bool = False
     leaving: bool = False  # a goodbye; a `type` of its own would upset other proxies
     challenge: Id | None = None

@@ -3,6 +3,8 @@
     connector            vLLM's hooks, passed on to the three parts below
     producer, consumer   in the scheduler: offer finished prefills; claim tickets and order loads
     worker               in each worker: serve leases, and carry out loads
+    misses               in the scheduler: whether a decoder may compute what it cannot load
+    scheduler            in the scheduler: what takes its private state, such as failing one request
     membership           in the scheduler: register with a proxy
     params               what travels in `kv_transfer_params`
     caches               what the bytes of each cache tensor mean
@@ -10,8 +12,9 @@
     route                those three, combined into plans
     weights              which version of the weights an engine has
     versions             every difference between vLLM versions
+    ascend               what vllm-ascend does differently
 
-Only `connector`, `metrics` and `versions` import vLLM.
+Only `connector`, `metrics`, `scheduler` and `versions` import vLLM.
 """
 
 from typing import TYPE_CHECKING

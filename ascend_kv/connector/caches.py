@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from ascend_kv.config import Count
 from ascend_kv.connector.engine import Attention, Engine, Group, State
-from ascend_kv.errors import LayoutError
+from ascend_kv.errors import ConfigError, LayoutError
 from ascend_kv.layout import Natural
 from ascend_kv.memory import dtype_name, require_plain
 
 Sharing = Literal["heads", "replicated", "unknown"]
 """How the tensor parallel ranks divide a piece."""
 
-_NZ_WIDTH, _NZ_INT8_WIDTH = 16, 32  # in elements
+_NZ_WIDTH = 16  # in elements
 
 
 class Axis(NamedTuple):
@@ -36,6 +36,8 @@ class Piece(Struct, frozen=True, array_like=True):
     tokens: Axis = Axis()
     runs: Axis = Axis()
     offset: Natural = 0
+    # The same bytes by head and token. Peers of version 0.1.0 know a paged K or V only as a whole.
+    detail: "Piece | None" = None
 
 
 class Cache(Struct, frozen=True, array_like=True):
@@ -97,37 +99,46 @@ def _attention(engine: Engine, layer: Attention, views: Sequence[torch.Tensor]) 
     if any(view.dim() != 4 for view in views):
         raise LayoutError("attention caches have four dimensions")
     on_cpu = engine.cpu_packing is not None
-    # DeepSeek V4 keeps several views in one padded page, and they may overlap.
-    in_shared_page = not on_cpu and not all(view.is_contiguous() for view in views)
-    for view in _outermost(views):
-        _, tokens, heads, _ = view.transpose(1, 2).shape if on_cpu else view.shape
+    heads_first = on_cpu or layer.heads_first
+    # From vllm-ascend 0.30, K and V take turns in one allocation. So do DeepSeek V4's caches.
+    shares_pages = not on_cpu and not all(view.is_contiguous() for view in views)
+    outermost = _outermost(views)
+    is_opaque = shares_pages and (layer.latent or len(outermost) < len(views))
+    is_pair = len(views) == 2 and not layer.indexer
+    is_nz = engine.latent_nz and layer.latent and is_pair
+    if is_pair and views[0].dtype == torch.int8 and not is_opaque:
+        raise ConfigError(
+            "this model's int8 KV cache (C8 or FA quantisation) cannot be loaded: vllm-ascend gives a "
+            "producer 16 bits and a consumer 8, and nothing is quantised on the way; use weights without it"
+        )
+    for view in outermost:
+        _, tokens, heads, _ = view.transpose(1, 2).shape if heads_first else view.shape
         if heads != layer.heads or max(layer.rows, tokens) % min(layer.rows, tokens):
             raise LayoutError(f"its layer has {layer.heads} heads, and {layer.rows} token rows in a block")
         pages = max(layer.rows // tokens, 1)
         blocks = view[: len(view) // pages * pages].view(-1, pages, *view.shape[1:])
         _, page, *inner, _ = (_axis(blocks, dim) for dim in range(5))
-        head, token = inner if on_cpu else reversed(inner)
+        head, token = inner if heads_first else reversed(inner)
         sharing: Sharing = "replicated" if layer.latent else "heads"
         piece = Piece(dtype_name(view.dtype), sharing, view.shape[3] * view.itemsize, head, page, token)
         if on_cpu:
             # Inside a head the shape misleads: K is transposed, and V follows it.
             packing = f"{piece.format} in {engine.cpu_packing} pages of {tokens} tokens"
             piece = replace(piece, format=packing, run_bytes=piece.run_bytes * tokens, tokens=Axis())
-        elif in_shared_page:
-            packing = f"{piece.format} in shared pages of {tokens} rows"
-            piece = Piece(packing, sharing if layer.latent else "unknown", _block_bytes(view), pages=page)
-        elif width := _nz_width(engine, layer, view, views):
-            piece = _in_nz_order(piece, width * view.itemsize)
-        yield blocks, (piece,)
+        elif is_opaque or (shares_pages and not heads_first):
+            packing = f"{piece.format} in shared pages of {tokens} rows" + " in NZ" * is_nz
+            whole = Piece(packing, sharing if layer.latent else "unknown", _block_bytes(view), pages=page)
+            piece = whole if is_opaque else replace(whole, detail=piece)
+        elif is_nz:  # no shape shows it
+            piece = _in_nz_order(piece, _NZ_WIDTH * view.itemsize)
+        yield _with_gaps(blocks) if shares_pages and pages > 1 else blocks, (piece,)
 
 
-def _nz_width(engine: Engine, layer: Attention, view: torch.Tensor, views: Sequence[torch.Tensor]) -> int:
-    """No shape shows NZ, so this follows vllm-ascend's kernels. 0 stands for the plain order."""
-    if layer.indexer or len(views) != 2:
-        return 0
-    if view.dtype == torch.int8:
-        return _NZ_INT8_WIDTH
-    return _NZ_WIDTH if layer.latent and (engine.latent_nz or views[0].dtype == torch.int8) else 0
+def _with_gaps(blocks: torch.Tensor) -> torch.Tensor:
+    """Each block from its first page to its last, with what lies between them: a region has no gaps."""
+    count, pages = blocks.shape[:2]
+    span = (pages - 1) * blocks.stride(1) + blocks[0, 0].numel()
+    return blocks.as_strided((count, span), (blocks.stride(0), 1))
 
 
 def _in_nz_order(piece: Piece, run_bytes: int) -> Piece:

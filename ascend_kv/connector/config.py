@@ -1,17 +1,20 @@
 """The connector's settings, from vLLM's KVTransferConfig."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from ascend_kv import config
-from ascend_kv.config import Seconds
+from ascend_kv.config import AnyCase, Seconds
 from ascend_kv.registration import Registration
 from ascend_kv.settings import Settings
 
 _VLLM_DEFAULT_PORT = 14579
 
+OnMiss = Literal["auto", "compute", "fail"]
+
 
 class ConnectorSettings(Settings, Registration):
     first_lease_s: Seconds = 60.0
+    on_miss: Annotated[OnMiss, AnyCase] = "auto"
 
 
 def read(kv_transfer_config: Any, data_parallel_rank: int) -> ConnectorSettings:

@@ -17,13 +17,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ascend_kv.closing import Closer
-from ascend_kv.connector import config, membership, metrics, tables, weights
+from ascend_kv.connector import ascend, config, membership, metrics, misses, params, tables, weights
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.journal import Entries, Journal
 from ascend_kv.connector.orders import Load, Report, Serve
 from ascend_kv.connector.producer import Producer
+from ascend_kv.connector.scheduler import SchedulerAccess
 from ascend_kv.connector.worker import Worker
 from ascend_kv.heartbeat import Heartbeat
+
+log = logging.getLogger(__name__)
 
 Finished = tuple[bool, dict[str, Any] | None]
 """Whether the blocks stay held, and the `kv_transfer_params` of the answer."""
@@ -66,15 +69,24 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._obeyed: Orders | None = None
         self._reports: list[Report] = []
         self._bad_blocks: set[int] = set()
-        if role == KVConnectorRole.SCHEDULER and transfer.is_kv_producer:
-            self._producer = Producer(self._settings, engine, self._journal)
-        if role == KVConnectorRole.SCHEDULER and transfer.is_kv_consumer:
-            expects_tickets = not transfer.is_kv_producer
-            self._consumer = Consumer(self._settings, engine, self._journal, expects_tickets=expects_tickets)
-        if role == KVConnectorRole.SCHEDULER:
-            book = self._producer.address if self._producer else None
-            self._heartbeat = membership.join(self._settings, vllm_config, book)
         self._close = Closer(self._close_parts)
+        if role == KVConnectorRole.SCHEDULER:
+            self._start_in_scheduler()
+
+    def _start_in_scheduler(self) -> None:
+        settings, engine, transfer = self._settings, self._engine, self._kv_transfer_config
+        self._scheduler = SchedulerAccess(engine.has_state)
+        if transfer.is_kv_consumer and engine.on_ascend:
+            ascend.require_scheduler_to_load(self._vllm_config, engine)
+        self._prefills = not transfer.is_kv_consumer or misses.can_prefill(
+            settings.on_miss, self._scheduler.vllm_config, engine
+        )
+        if transfer.is_kv_producer:
+            self._producer = Producer(settings, engine, self._journal)
+        if transfer.is_kv_consumer:
+            self._consumer = Consumer(settings, engine, self._journal, expects_tickets=not self._producer)
+        book = self._producer.address if self._producer else None
+        self._heartbeat = membership.join(settings, self._vllm_config, book, prefills=self._prefills)
 
     def shutdown(self) -> None:
         self._close()
@@ -94,17 +106,40 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             versions.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
         if self._consumer:
             self._consumer.admit(request)
+        if computes_all:  # some schedulers do not ask us about such a request
+            self._refuse_to_prefill(request, 0)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        if self._weights.is_in_doubt:
-            return None, False  # until the next step brings the workers' word
-        if not self._consumer:
-            return 0, False
-        wanted = 0 if versions.skips_external_kv(request) else request.num_prompt_tokens - 1
-        count = self._consumer.loadable(
-            request.request_id, num_computed_tokens, wanted, self._weights.version
-        )
+        """None makes vLLM ask again in the next step."""
+        self._scheduler.restore_prefix(request)
+        if self._weights.is_in_doubt or self._scheduler.is_failing(request):
+            return None, False
+        count: int | None = 0
+        if self._consumer:
+            wanted = 0 if versions.skips_external_kv(request) else request.num_prompt_tokens - 1
+            version = self._weights.version
+            count = self._consumer.loadable(request.request_id, num_computed_tokens, wanted, version)
+        if count is None or self._refuse_to_prefill(request, num_computed_tokens + count):
+            return None, False
+        if num_computed_tokens and not count and self._scheduler.hits_can_lack_state:
+            self._scheduler.hide_prefix(request)  # only a load would have brought the state
+            return None, False
         return count, bool(count)
+
+    def _refuse_to_prefill(self, request: Any, present: int) -> bool:
+        """Fails a request that lacks the KV of more than its last token, unless we may compute that."""
+        missing = request.num_tokens - 1 - present
+        is_for_decoding = not self._producer or params.params_of(request).get("do_remote_prefill")
+        if self._prefills or missing <= 0 or not is_for_decoding:
+            return False
+        log.warning(
+            "request %r fails: it lacks the KV of %d tokens, and this decoder does not prefill (see on_miss)",
+            request.request_id,
+            missing,
+        )
+        self._journal.note("refused", 1)
+        self._scheduler.fail(request)
+        return True
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(index for index, group in enumerate(self._engine.groups) if group.keeps != "nothing")
@@ -126,12 +161,19 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self._consumer and (heard or finished):
             for request in self._consumer.hear(heard.reports if heard else (), finished or ()):
                 if not (versions.FAILS_BY_REQUEST or self._fails_by_block):
-                    versions.recompute(request)
+                    self._apply_failure_policy(request)
+
+    def _apply_failure_policy(self, request: Any) -> None:
+        """Does for a failed load what later versions of vLLM do themselves."""
+        self._scheduler.recompute(request)  # which keeps its blocks out of the prefix cache
+        if self._scheduler.vllm_config.kv_transfer_config.kv_load_failure_policy == "fail":
+            self._scheduler.fail(request)
 
     def request_finished(self, request: Any, block_ids: Sequence[int]) -> Finished:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(self, request: Any, block_ids: Sequence[Sequence[int]]) -> Finished:
+        self._scheduler.restore_prefix(request)
         if self._consumer:
             self._consumer.finish(request)
         if not self._producer:

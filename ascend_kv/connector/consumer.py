@@ -97,11 +97,10 @@ class Consumer:
             if offered > cached and (offered <= wanted or self._engine.rewinds):
                 expected.cached = cached
                 return min(offered, wanted) - cached
-        self._forgo(request_id)
-        return 0
+        return 0  # the lease is kept until blocks are allocated, since what is cached may change till then
 
     def allocated(self, request: Any, blocks: Sequence[Sequence[Any]], count: int) -> None:
-        if not count:  # another connector was chosen, or this is vLLM's second call
+        if not count:  # nothing is missing, another connector was chosen, or this is vLLM's second call
             self._forgo(request.request_id)
             return
         expected = self._expected.pop(request.request_id)
@@ -168,7 +167,7 @@ class Consumer:
 
     def _miss(self, request_id: str, error: BaseException) -> None:
         self._journal.note("misses", cause_of(error))
-        log.warning("request %r is computed here, because its KV cannot be claimed: %s", request_id, error)
+        log.warning("the KV of request %r cannot be claimed: %s", request_id, error)
 
     def _account(self, reports: list[Report]) -> bool:
         """A load is good only if every worker said so."""

@@ -20,6 +20,7 @@ class Attention(NamedTuple):
     rows: int  # token rows in a block; fewer than its tokens where the model compresses them
     latent: bool = False  # MLA and its kin: every rank holds the same bytes
     indexer: bool = False  # it holds the keys of a sparse attention indexer
+    heads_first: bool = False  # HND: a page is [head, token, channel], not [token, head, channel]
 
 
 class State(NamedTuple):
@@ -41,11 +42,16 @@ class Engine(NamedTuple):
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     cpu_packing: str | None = None  # how the CPU kernels arrange a head; None under vllm-ascend
+    on_ascend: bool = False
     latent_nz: bool = False  # vllm-ascend's enable_kv_nz
 
     @property
     def workers(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def has_state(self) -> bool:
+        return any(group.keeps == "state" for group in self.groups)
 
     @property
     def rewinds(self) -> bool:

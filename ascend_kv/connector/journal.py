@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any, Literal
 
-Entry = Literal["bytes", "queue", "link", "copy", "misses", "failures", "leases", "expired"]
+Entry = Literal["bytes", "queue", "link", "copy", "misses", "failures", "refused", "leases", "expired"]
 Entries = dict[str, list[Any]]
 
 

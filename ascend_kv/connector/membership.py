@@ -3,13 +3,16 @@
 from typing import Any
 
 from ascend_kv import net
+from ascend_kv.connector import ascend
 from ascend_kv.connector.config import ConnectorSettings
 from ascend_kv.heartbeat import Heartbeat
 from ascend_kv.net import Address
 from ascend_kv.registration import Beat
 
 
-def join(settings: ConnectorSettings, vllm_config: Any, book: Address | None) -> Heartbeat | None:
+def join(
+    settings: ConnectorSettings, vllm_config: Any, book: Address | None, *, prefills: bool
+) -> Heartbeat | None:
     """`book` is None on an engine that only decodes."""
     if not (settings.proxy and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
         return None
@@ -19,9 +22,8 @@ def join(settings: ConnectorSettings, vllm_config: Any, book: Address | None) ->
     )
     beats = [Beat("P", http, str(book), has_book=True)] if book else []
     if vllm_config.kv_transfer_config.is_kv_consumer:
-        extra = vllm_config.additional_config
-        recomputes = isinstance(extra, dict) and bool(extra.get("recompute_scheduler_enable"))
-        beats.append(Beat("D", http, str(book or http), recomputes=recomputes))
+        recomputes = ascend.hands_requests_back(vllm_config)
+        beats.append(Beat("D", http, str(book or http), recomputes=recomputes, prefills=prefills))
     return Heartbeat(settings.proxy, beats, settings.secret_bytes)
 
 

@@ -1,4 +1,4 @@
-"""The journal, as vLLM's log lines and Prometheus metrics. docs/vllm.md lists the names."""
+"""The journal, as vLLM's log lines and Prometheus metrics. docs/operations.md lists the names."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -35,6 +35,8 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
             summary |= {f"mean {stage} ms": round(1000 * fmean(self.data[stage]), 2) for stage in _STAGES}
         for entry in ("misses", "failures"):
             summary |= {f"{entry} ({cause})": n for cause, n in Counter(self.data.get(entry, ())).items()}
+        if "refused" in self.data:
+            summary["refused prefills"] = len(self.data["refused"])
         if "leases" in self.data:
             summary["live leases"] = self.data["leases"][-1]
         if "expired" in self.data:
@@ -54,20 +56,21 @@ class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
             return kind(name=f"vllm:ascend_kv_{name}", documentation=text, labelnames=names, **options)
 
         counter, gauge = self._counter_cls, self._gauge_cls
-        self._bytes = metric(counter, "loaded_bytes", "KV loaded from producers.")
+        self._totals = {
+            "bytes": metric(counter, "loaded_bytes", "KV loaded from producers."),
+            "refused": metric(counter, "refused_prefills", "Requests failed here instead of being computed."),
+            "expired": metric(counter, "expired_leases", "Leases that no decoder released."),
+        }
         self._seconds = metric(
             self._histogram_cls, "load_seconds", "A load's slowest rank.", "stage", buckets=_BUCKETS_S
         )
         self._by_cause = {
-            "misses": metric(
-                counter, "misses", "Requests computed here for want of a usable ticket.", "cause"
-            ),
+            "misses": metric(counter, "misses", "Requests that came without a usable ticket.", "cause"),
             "failures": metric(counter, "failures", "Loads that failed after their claim.", "cause"),
         }
         self._leases = metric(gauge, "leases", "Leases that hold blocks.", multiprocess_mode="mostrecent")
-        self._expired = metric(counter, "expired_leases", "Leases that no decoder released.")
         for labels in per_engine_labelvalues.values():
-            for starts_at_zero in (self._bytes, self._leases, self._expired):
+            for starts_at_zero in (*self._totals.values(), self._leases):
                 starts_at_zero.labels(*labels)
 
     def observe(self, transfer_stats_data: Entries, engine_idx: int = 0) -> None:
@@ -82,4 +85,4 @@ class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
                 for cause in values:
                     self._by_cause[entry].labels(*labels, cause).inc()
             else:
-                (self._bytes if entry == "bytes" else self._expired).labels(*labels).inc(sum(values))
+                self._totals[entry].labels(*labels).inc(sum(values))

@@ -84,7 +84,7 @@ class Route:
         _require_equal("what it keeps of a prompt", their_group.keeps, our_group.keeps)
         _require_equal("the number of its parts", len(theirs.pieces), len(ours.pieces))
         ranks = self._theirs.tensor_parallel
-        pieces = list(zip(theirs.pieces, ours.pieces, strict=True))
+        pieces = [_in_common_terms(*pair) for pair in zip(theirs.pieces, ours.pieces, strict=True)]
         if len(pieces) > 1 and theirs.pieces == ours.pieces and ranks == self._ours.tensor_parallel:
             whole = Piece("", "unknown", ours.block_bytes)  # which every link can move without packing
             pieces = [(whole, whole)]
@@ -115,6 +115,13 @@ class Route:
         if dst.sharing == "unknown":
             _require_equal("it cannot be split, and the tensor parallel size", their_ranks, our_ranks)
         return shares(Split(their_ranks, src.heads.size), Split(our_ranks, dst.heads.size), self._rank)
+
+
+def _in_common_terms(src: Piece, dst: Piece) -> tuple[Piece, Piece]:
+    """Gives both pieces in detail, unless one side knows its piece only as a whole."""
+    if src.format == dst.format and not (src.detail and dst.detail):
+        return src, dst
+    return src.detail or src, dst.detail or dst
 
 
 def _copies(stencils: list[_Stencil], pairs: tables.Pairs) -> list[Copy]:

@@ -8,9 +8,11 @@ from typing import Any, Literal
 import torch
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.platforms import current_platform
 
+from ascend_kv.connector import ascend
 from ascend_kv.connector.engine import Attention, Engine, Group, State
-from ascend_kv.errors import ConfigError, KVError
+from ascend_kv.errors import ConfigError
 from ascend_kv.memory import dtype_name
 
 _NEEDED_HOOKS = ("on_new_request", "build_connector_worker_meta", "set_xfer_handshake_metadata_pp_aware")
@@ -46,9 +48,12 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
             )
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise ConfigError("the external_launcher backend is not supported: it runs a scheduler on every rank")
+    if model.enable_sleep_mode:
+        raise ConfigError(
+            "--enable-sleep-mode is not supported: sleep frees the KV memory that peers have links to"
+        )
     dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
     groups = kv_cache_config.kv_cache_groups
-    extra = vllm_config.additional_config
     return Engine(
         identity={
             "the served model name": str(model.served_model_name),
@@ -57,14 +62,15 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
         },
         groups=tuple(_group(group) for group in groups),
         layers={
-            name: _layer(spec, index)
+            name: _layer(spec, index, ascend.keeps_heads_first(vllm_config, name))
             for index, group in enumerate(groups)
             for name, spec in _specs(group).items()
         },
         tensor_parallel=parallel.tensor_parallel_size,
         pipeline_parallel=parallel.pipeline_parallel_size,
         cpu_packing=_cpu_packing(model.dtype) if vllm_config.device_config.device_type == "cpu" else None,
-        latent_nz=isinstance(extra, dict) and bool(extra.get("enable_kv_nz")),
+        on_ascend=type(current_platform).__module__.startswith("vllm_ascend"),
+        latent_nz=ascend.keeps_latents_in_nz(vllm_config),
     )
 
 
@@ -102,30 +108,12 @@ def peer_hit_source() -> Any:
     return base.CacheHitSource.P2P if hasattr(base, "CacheHitSource") else None
 
 
-def recompute(request: Any) -> None:
-    """Fails one request's load where vLLM has no hook for that. Call it from `update_connector_output`.
-
-    It leaves the two marks that later versions leave for `failed_recving`. The scheduler then frees
-    the request's blocks uncached, and starts it again. No hook hands the scheduler over, but it is
-    our caller.
-    """
-    if scheduler := _caller_with("failed_recving_kv_req_ids"):
-        request.num_computed_tokens = 0
-        scheduler.failed_recving_kv_req_ids.add(request.request_id)
-        return
-    raise KVError(
-        f"the KV of request {request.request_id!r} was not loaded, and the scheduler of vLLM "
-        f"{vllm.__version__} cannot redo one request with several cache groups; "
-        "stopping, so as to serve nothing wrong"
-    )
-
-
 class WeightWorker:
     """The worker that is building a weight engine. No hook hands it over, but it is our caller."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
-        self._worker = _caller_with("weight_transfer_engine")
+        self._worker = caller_with("weight_transfer_engine")
         if self._worker is None:
             raise ConfigError(f"the weight backend cannot find its worker in vLLM {vllm.__version__}")
         self.vllm_config = self._worker.vllm_config
@@ -155,7 +143,8 @@ async def ranks(engine_client: Any) -> list[dict[str, int]]:
     return [worker for engine in await ask_all("collective_rpc", "ascend_kv_ranks") for worker in engine]
 
 
-def _caller_with(attribute: str) -> Any:
+def caller_with(attribute: str) -> Any:
+    """The nearest object up the call stack that has this attribute, or None."""
     frame = inspect.currentframe()
     while frame and not hasattr(frame.f_locals.get("self"), attribute):
         frame = frame.f_back
@@ -186,7 +175,7 @@ def _group(group: Any) -> Group:
     return Group(keeps, block_size)
 
 
-def _layer(spec: Any, group: int) -> Attention | State:
+def _layer(spec: Any, group: int, heads_first: bool) -> Attention | State:
     lineage = " ".join(_lineage(type(spec)))
     if "MambaSpec" in lineage:
         from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -200,10 +189,11 @@ def _layer(spec: Any, group: int) -> Attention | State:
             replicated=getattr(spec, "tp_replicated", False),
             alignment=getattr(spec, "state_alignment", 1),
         )
-    rows = spec.num_states if hasattr(spec, "num_states") else spec.storage_block_size
+    # vllm-ascend 0.23 gives a compressed cache's block size in rows already, and vLLM divides it again.
+    rows = spec.num_states if hasattr(spec, "num_states") else max(spec.storage_block_size, 1)
     # vllm-ascend 0.23 keeps the indexer's keys with the attention layer's, and later versions apart.
     indexer = "Indexer" in lineage or getattr(spec, "sparse_head_dim", None) is not None
-    return Attention(group, spec.num_kv_heads, rows, latent="MLA" in lineage, indexer=indexer)
+    return Attention(group, spec.num_kv_heads, rows, "MLA" in lineage, indexer, heads_first)
 
 
 def _lineage(kind: type) -> list[str]:

@@ -13,7 +13,7 @@ def nurseries(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[[st
     def nursery(version: str) -> Nursery:
         if version not in started:
             folder = tmp_path_factory.mktemp(f"vllm-{version}-")
-            started[version] = Nursery(version, folder, preloaded=["engine", "models"])
+            started[version] = Nursery(version, folder, preloaded=["preload"])
         return started[version]
 
     yield nursery

@@ -15,23 +15,22 @@ from tests.support import OWN_NETWORK, eventually
 from .environments import CACHE, environment
 
 ROOT = Path(__file__).parents[2]
-_VARIABLES = {
+VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": "",  # or every process would compile all of vLLM again
     "TORCHDYNAMO_DISABLE": "1",  # even an eager engine would compile parts of its sampler
 }
+_ON_CPU = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def variables_for(version: str) -> dict[str, str]:
     # The editable install leaves its metadata in ROOT, so vLLM finds our entry point there too.
     path = os.pathsep.join(str(folder) for folder in (environment(version).overlay, ROOT) if folder)
-    return _VARIABLES | {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(CACHE / f"scratch-{version}")}
+    return VARIABLES | _ON_CPU | {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(CACHE / f"scratch-{version}")}
 
 
 class Program:
@@ -114,7 +113,10 @@ class Remote:
 
 
 class Nursery:
-    """Builds the objects of `inside/`, in forks of one process that has done the imports."""
+    """Builds the objects of a package, in forks of one process that has done the imports."""
+
+    package = f"{__package__}.inside"
+    engine_module = "engine"
 
     def __init__(self, version: str, folder: Path, preloaded: Sequence[str] = ()) -> None:
         self.version = version
@@ -122,17 +124,20 @@ class Nursery:
         self._sockets = tempfile.TemporaryDirectory()  # pytest's paths can be too long for one
         self._address = f"{self._sockets.name}/nursery"
         self._children: list[Remote] = []
-        arguments = [f"{__package__}.inside.nursery", self._address, *map(_inside, preloaded)]
-        self._process = Process(version, arguments, folder / "log", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-        self.log = self._process.log
+        modules = [f"{self.package}.{name}" for name in preloaded]
+        self.log = folder / "log"
+        self._process = self._start([f"{__package__}.inside.nursery", self._address, *modules])
         self._process.await_ready(Path(self._address).exists)
+
+    def _start(self, arguments: Sequence[str]) -> Program:
+        return Process(self.version, arguments, self.log, VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
     def build(self, factory: str, *calls: tuple[tuple[Any, ...], dict[str, Any]]) -> list[Remote]:
         """One object for each pair of arguments, all started at once."""
         children = [Remote(self._address) for _ in calls]
         self._children += children
         for child, (args, kwargs) in zip(children, calls, strict=True):
-            child.begin(_inside(factory), *args, **kwargs)
+            child.begin(f"{self.package}.{factory}", *args, **kwargs)
         for child in children:
             child.result()
         return children
@@ -144,7 +149,9 @@ class Nursery:
         return str(folder)
 
     def engines(self, family: str, *options: dict[str, Any]) -> list[Remote]:
-        return self.build("engine:Engine", *(((self.model(family),), each) for each in options))
+        return self.build(
+            f"{self.engine_module}:Engine", *(((self.model(family),), each) for each in options)
+        )
 
     def kill_children(self) -> None:
         while self._children:
@@ -154,7 +161,3 @@ class Nursery:
         self.kill_children()
         self._process.kill()
         self._sockets.cleanup()
-
-
-def _inside(name: str) -> str:
-    return f"{__package__}.inside.{name}"

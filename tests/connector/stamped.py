@@ -1,6 +1,7 @@
-"""Caches in each of vllm-ascend's layouts, whose every element says where in the model it belongs.
+"""Small dense caches whose every element says where in the model it belongs.
 
-They are built and read with plain torch views, and share no arithmetic with the connector.
+They test the arithmetic of resharding at sizes that no engine here can have, such as 16 ranks. They are built
+and read with plain torch views, and share no code with the connector. tests/ascend/ has the real layouts.
 """
 
 import math
@@ -20,33 +21,9 @@ KERNEL_TOKENS = 4
 _ALIGNMENT = 2 << 20
 _BF16, _INT8, _FP32 = torch.bfloat16, torch.int8, torch.float32
 
-
-class Tensor(NamedTuple):
-    dtype: torch.dtype
-    channels: int
-    nz: int = 0
-    nz_on_d: int = 0
-
-
-ATTENTION = {
-    "gqa": [Tensor(_BF16, 8), Tensor(_BF16, 4)],
-    "gqa-int8": [Tensor(_INT8, 64, nz=32)] * 2,
-    "window": [Tensor(_BF16, 8)] * 2,
-    "gdn": [Tensor(_BF16, 4)] * 2,
-    "mamba2": [Tensor(_BF16, 4)] * 2,
-    "mla": [Tensor(_BF16, 64), Tensor(_BF16, 16)],
-    "mla-nz": [Tensor(_BF16, 64, nz_on_d=16), Tensor(_BF16, 32, nz_on_d=16)],
-    "mla-int8": [Tensor(_INT8, 64, nz=32), Tensor(_BF16, 32, nz=16)],
-    "sparse": [Tensor(_BF16, 64), Tensor(_BF16, 16)],
-    "sparse-int8": [Tensor(_INT8, 82)],
-    "sparse-0.23": [Tensor(_BF16, 64), Tensor(_BF16, 16), Tensor(_INT8, 32), Tensor(torch.float16, 1)],
-    "sparse-int8-0.23": [Tensor(_INT8, 82), Tensor(_BF16, 32)],
-    "compressed": [Tensor(_INT8, 32), Tensor(torch.float16, 2)],
-}
-LAYOUTS = list(ATTENTION)
-_LATENT = {layout for layout in LAYOUTS if layout.startswith(("mla", "sparse", "compressed"))}
-_HYBRID = {"gdn", "mamba2"}
-_INDEXER = [Tensor(_INT8, 32), Tensor(torch.float16, 1)]
+CHANNELS = {"gqa": (8, 4), "window": (8, 8), "mamba2": (4, 4), "mla": (64, 16)}
+"""Of each tensor of an attention layer."""
+LAYOUTS = list(CHANNELS)
 _WINDOW = 8
 
 
@@ -70,7 +47,7 @@ class Scenario:
     layers: int = 3
 
     def groups(self, side: Side) -> tuple[Group, ...]:
-        second = {"window": "window", "gdn": "state", "mamba2": "state"}.get(self.layout)
+        second = {"window": "window", "mamba2": "state"}.get(self.layout)
         return tuple(Group(keeps, side.block_size) for keeps in ("all", second) if keeps)
 
     def tables(self, side: Side) -> list[list[int]]:
@@ -89,7 +66,7 @@ class Scenario:
 def scenarios(draw: Any, layout: str) -> Scenario:
     ranks = draw(st.integers(1, 16)), draw(st.integers(1, 16))
     sizes = [draw(st.sampled_from([4, 8, 12])) for _ in ranks]
-    if layout in ("gdn", "compressed") or (layout == "window" and sizes[0] % sizes[1]):
+    if layout == "window" and sizes[0] % sizes[1]:
         sizes[1] = sizes[0]
     common = math.lcm(*ranks)
     fitting = [n for n in {*range(1, 17), common, 2 * common} if all(n % r == 0 or r % n == 0 for r in ranks)]
@@ -97,11 +74,7 @@ def scenarios(draw: Any, layout: str) -> Scenario:
         layout,
         Side(ranks[0], draw(st.integers(1, 3)), sizes[0], decodes=False),
         Side(ranks[1], 1, sizes[1], decodes=True),
-        heads=1
-        if layout in _LATENT
-        else common
-        if layout == "gdn"
-        else draw(st.sampled_from(sorted(fitting))),
+        heads=1 if layout == "mla" else draw(st.sampled_from(sorted(fitting))),
         tokens=draw(st.integers(1, 48)),
         cached_blocks=draw(st.integers(0, 3)),
         state_groups=draw(st.sampled_from([1, common])) if layout == "mamba2" else common,
@@ -130,9 +103,7 @@ class Rank:
         for layer in range(scenario.layers):
             if layer * side.stages // scenario.layers == rank // side.ranks:
                 self._add_layer(layer)
-        nz = side.decodes and scenario.layout == "mla-nz"
-        groups = scenario.groups(side)
-        self.engine = Engine({"model": "m"}, groups, self._layers, side.ranks, side.stages, latent_nz=nz)
+        self.engine = Engine({"model": "m"}, scenario.groups(side), self._layers, side.ranks, side.stages)
         if not side.decodes:
             for view, stamps in self._slots:
                 view.copy_(stamps.view(view.shape))
@@ -158,51 +129,27 @@ class Rank:
         layout = self._scenario.layout
         # The last layer plays the draft model's.
         name = "draft.layers.0" if layer == self._scenario.layers - 1 else f"model.layers.{layer}"
-        keys = self._add_attention(
-            f"{name}.attn", ATTENTION[layout], group=int(layout == "window" and layer != 1)
-        )
+        self._add_attention(f"{name}.attn", group=int(layout == "window" and layer != 1))
         if layout == "gqa":
             self.kv_caches[f"{name}.sharing"] = self.kv_caches[f"{name}.attn"]
-        if layout in ("sparse", "sparse-int8"):
-            self._add_attention(f"{name}.indexer", _INDEXER, group=0, indexer=True)
-        if layout in _HYBRID and layer != 1:  # so that some pipeline stage lacks the second group
-            self._add_state(f"{name}.mixer", keys)
+        if layout == "mamba2" and layer != 1:  # so that some pipeline stage lacks the second group
+            self._add_state(f"{name}.mixer")
 
-    def _add_attention(
-        self, name: str, tensors: list[Tensor], group: int, indexer: bool = False
-    ) -> torch.Tensor:
+    def _add_attention(self, name: str, group: int) -> None:
         layout, heads = self._scenario.layout, self._my_share(self._scenario.heads)
-        rows = self._side.block_size // (2 if layout == "compressed" else 1)
-        page = KERNEL_TOKENS if layout in _HYBRID else rows
-        shapes = [(BLOCKS * rows // page, page, len(heads), tensor.channels) for tensor in tensors]
-        sizes = [
-            math.prod(shape) * tensor.dtype.itemsize for shape, tensor in zip(shapes, tensors, strict=True)
-        ]
-        extra = []
-        if layout == "compressed":
-            pages = self._allocate(sum(sizes) + 64 * BLOCKS).view(BLOCKS, -1)
-            *raws, _ = pages.split([*(size // BLOCKS for size in sizes), 64], dim=1)
-            extra = [pages[:, :-64].view(BLOCKS, rows, 1, -1)] * (name[0] == "d")  # the A5's view of both
-        elif indexer or layout in _HYBRID:
-            raws = self._allocate(sum(sizes)).split(sizes)
-        else:
-            raws = [self._allocate(size) for size in sizes]
-        views = [raw.view(t.dtype).view(shape) for raw, t, shape in zip(raws, tensors, shapes, strict=True)]
-        self.kv_caches[name] = (*views, *extra)
-        self._layers[name] = Attention(
-            group, len(heads), rows, layout in _LATENT, indexer or layout.endswith("0.23")
-        )
-        for index, (view, tensor) in enumerate(zip(views, tensors, strict=True)):
-            stamps = _stamps(f"{name} {index}", (64, self._scenario.heads, tensor.channels), tensor.dtype)
-            if width := tensor.nz or (tensor.nz_on_d if self._side.decodes else 0):
-                view = view.view(len(view), len(heads), -1, page, width).permute(0, 3, 1, 2, 4)
-            self._place_tokens(view.unflatten(0, (BLOCKS, -1)), stamps[:, heads], group, rows)
-        return views[0]
+        rows = self._side.block_size
+        page = KERNEL_TOKENS if layout == "mamba2" else rows
+        self._layers[name] = Attention(group, len(heads), rows, latent=layout == "mla")
+        self.kv_caches[name] = []
+        for index, channels in enumerate(CHANNELS[layout]):
+            view = self._allocate(_BF16, BLOCKS * rows // page, page, len(heads), channels)
+            stamps = _stamps(f"{name} {index}", (64, self._scenario.heads, channels), _BF16)
+            self.kv_caches[name].append(view)
+            self._place_tokens(view.unflatten(0, (BLOCKS, -1)), stamps[:, heads], group)
 
-    def _place_tokens(self, blocks: torch.Tensor, stamps: torch.Tensor, group: int, rows: int) -> None:
+    def _place_tokens(self, blocks: torch.Tensor, stamps: torch.Tensor, group: int) -> None:
         """`blocks` is [block, page, token, ...]."""
-        filled = math.ceil(self._scenario.tokens * rows / self._side.block_size)
-        page = blocks.shape[2]
+        rows, page, filled = self._side.block_size, blocks.shape[2], self._scenario.tokens
         for place, block in self._held(group):
             self._own_blocks.append(blocks[block])
             for start in range(place * rows, min((place + 1) * rows, filled), page):
@@ -210,13 +157,11 @@ class Rank:
                 view = blocks[block, start % rows // page, :count]
                 self._slots.append(_Slot(view, stamps[start : start + count]))
 
-    def _add_state(self, name: str, keys: torch.Tensor) -> None:
+    def _add_state(self, name: str) -> None:
         scenario = self._scenario
         heads = math.lcm(scenario.p.ranks, scenario.d.ranks)
-        # For GDN a head's state is as large as its keys in a block, so that the two can alias.
-        value_width, key_width = self._side.block_size if scenario.layout == "gdn" else 3, 2
-        value, key = (heads, value_width), (scenario.state_groups, key_width)
-        projections = [key, key, value] if scenario.layout == "gdn" else [value, key, key]
+        value_width, key_width = 3, 2
+        projections = (heads, value_width), *[(scenario.state_groups, key_width)] * 2
         conv = torch.cat(
             [
                 _stamps(f"{name} {index}", (3, count, width), _BF16)[:, self._my_share(count)].flatten(1)
@@ -226,15 +171,10 @@ class Rank:
         )
         conv = conv.T.contiguous() if scenario.channels_first else conv
         ssm = _stamps(name, (heads, value_width, key_width), _FP32)[self._my_share(heads)]
-        ssm_bytes = keys.flatten() if scenario.layout == "gdn" else self._allocate(BLOCKS * ssm.nbytes)
-        views = [
-            self._allocate(BLOCKS * conv.nbytes).view(_BF16).view(BLOCKS, *conv.shape),
-            ssm_bytes.view(_FP32).view(BLOCKS, *ssm.shape),
-        ]
+        views = [self._allocate(state.dtype, BLOCKS, *state.shape) for state in (conv, ssm)]
         self.kv_caches[name] = views
-        mixer = "GDN_ATTN" if scenario.layout == "gdn" else "MAMBA2"
         shapes = tuple(conv.shape), tuple(ssm.shape)
-        self._layers[name] = State(1, mixer, shapes, ("bfloat16", "float32"), scenario.channels_first)
+        self._layers[name] = State(1, "MAMBA2", shapes, ("bfloat16", "float32"), scenario.channels_first)
         for _, block in self._held(1):
             self._own_blocks += [view[block] for view in views]
             self._slots += [_Slot(views[0][block], conv), _Slot(views[1][block], ssm)]
@@ -246,12 +186,13 @@ class Rank:
         first = self._rank * heads // self._side.ranks
         return list(range(first, first + max(heads // self._side.ranks, 1)))
 
-    def _allocate(self, size: int) -> torch.Tensor:
+    def _allocate(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
         buffer = torch.empty(size + _ALIGNMENT, dtype=_INT8)
         self._buffers.append(
             buffer[-buffer.data_ptr() % _ALIGNMENT :][:size].fill_(-2 if self._side.decodes else -3)
         )
-        return self._buffers[-1]
+        return self._buffers[-1].view(dtype).view(shape)
 
 
 def _stamps(label: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

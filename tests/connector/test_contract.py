@@ -65,14 +65,15 @@ def test_a_hand_over(start, hybrid):
 
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
 @pytest.mark.parametrize("hybrid", [False, True])
-def test_a_failed_load(start, nursery, hybrid, policy):
+def test_a_failed_load(start, hybrid, policy):
     p, d, prefilled = pair(start, hybrid, policy)
     d.submit("request", PROMPT, prefilled["params"], pause=True)
     d.await_claim("request")
     p.kill()
     decoded = d.collect("request")
-    recomputes = policy == "recompute" or (hybrid and nursery.version == "0.27.1")
-    assert (decoded["reason"], decoded["computed"]) == (("length", 100) if recomputes else ("error", 0))
+    assert (decoded["reason"], decoded["computed"]) == (
+        ("length", 100) if policy == "recompute" else ("error", 0)
+    )
     assert (d.used_blocks(), d.metrics()["ascend_kv_failures:peer"]) == (0, 1)
 
 
@@ -87,7 +88,13 @@ def test_every_hook_is_one_of_vllms(start, nursery):
 def test_context_parallelism_is_refused(start):
     (engine,) = start({"kv_role": "kv_both"})
     with pytest.raises(RemoteError, match="not supported, and decode_context_parallel_size is 2"):
-        engine.rebuild_with(decode_context_parallel_size=2)
+        engine.rebuild_with("parallel_config", decode_context_parallel_size=2)
+
+
+def test_sleep_mode_is_refused(start):
+    (engine,) = start({"kv_role": "kv_both"})
+    with pytest.raises(RemoteError, match="--enable-sleep-mode is not supported"):
+        engine.rebuild_with("model_config", enable_sleep_mode=True)
 
 
 def test_the_binding_covers_lora_media_and_embeddings(start):

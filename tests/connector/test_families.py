@@ -32,7 +32,7 @@ CASES = {
     "mamba2": Case("mamba2", HYBRID, NO_PREFIX_CACHE),
     "mamba2-tp-2-to-1": Case("mamba2", HYBRID, NO_PREFIX_CACHE | {"p": TP2}),
     "gdn": Case("gdn", HYBRID, {"dtype": "bfloat16"}, appended=True),
-    "mla": Case("mla", ("MLA",), {"block_size": 16}, appended=True),
+    "mla": Case("mla", options={"block_size": 16}, appended=True),
     "llama-0.23": Case("llama", version="0.23.0"),
     "sliding-window-0.23": Case("window", WINDOWED, version="0.23.0"),
 }

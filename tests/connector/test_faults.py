@@ -37,8 +37,7 @@ def test_killing_the_producer_after_the_claim(nursery, family, policy):
     trio.p.kill()
 
     decoded = trio.finish(name, before)
-    cannot_fail_one_request = nursery.version == "0.23.0" and family == "window"
-    if policy == "recompute" or cannot_fail_one_request:
+    if policy == "recompute":
         assert (decoded.tokens, decoded.reason) == (expected, "length")
     else:
         assert (decoded.tokens, decoded.reason) == ([], "error")
@@ -129,6 +128,14 @@ def test_a_draft_models_layers_travel_too(nursery):
         decoded = trio.hand_over(prompt_of(length))
         assert decoded.tokens == trio.alone(prompt_of(length))
         assert decoded.counted["ascend_kv_loaded_bytes"] == 2 * 2 * BLOCK_BYTES
+
+
+@pytest.mark.parametrize("nursery", [CURRENT, "0.23.0"], indirect=True)
+def test_on_miss_fail_ends_the_request_and_no_other(nursery):
+    trio = Trio.start(nursery, "window", d=role("kv_consumer", kv_connector_extra_config={"on_miss": "fail"}))
+    missed = trio.decode(PROMPT, None, new_salt())
+    assert (missed.tokens, missed.reason, missed.counted["ascend_kv_refused_prefills"]) == ([], "error", 1)
+    assert trio.hand_over(PROMPT).tokens == trio.alone(PROMPT)
 
 
 def test_a_bad_setting_stops_the_start(nursery):

@@ -24,7 +24,7 @@ def join(port, book=None, consumer=True, index=0, local=0, balancing="internal")
             data_parallel_hybrid_lb=balancing == "hybrid",
         ),
     )
-    return membership.join(config.parse(ConnectorSettings, settings), vllm_config, book)
+    return membership.join(config.parse(ConnectorSettings, settings), vllm_config, book, prefills=False)
 
 
 def test_kv_both_registers_in_both_roles():
@@ -34,7 +34,12 @@ def test_kv_both_registers_in_both_roles():
         p, d = (msgpack.unpackb(proxy.recv_multipart()[1]) for _ in range(2))
         heartbeat.close()
     assert (p["type"], p["zmq_address"], p["has_book"]) == ("P", "127.0.0.1:41000", True)
-    assert (d["type"], d["http_address"], d["recomputes"]) == ("D", "127.0.0.1:8100", True)
+    assert (d["type"], d["http_address"], d["recomputes"], d["prefills"]) == (
+        "D",
+        "127.0.0.1:8100",
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from ascend_kv import memory
 from ascend_kv.connector import tables
@@ -87,7 +88,7 @@ def test_reads_spread_evenly_over_replicas(layout):
     )
 
 
-@pytest.mark.parametrize("layout", ["gqa", "gqa-int8", "mla", "mla-int8", "sparse", "gdn", "mamba2"])
+@pytest.mark.parametrize("layout", ["gqa", "mla", "mamba2"])
 def test_equal_engines_move_whole_blocks(layout):
     scenario = Scenario(layout, P, D)
     sizes = [cache.block_bytes for cache in about(scenario, D).caches]
@@ -103,7 +104,6 @@ GQA = Scenario("gqa", P, D, heads=2)
     ("theirs", "ours", "message"),
     [
         (GQA, replace(GQA, heads=4), "head count differs: the peer has 2 on each of 1 ranks, and we have 4"),
-        (GQA, replace(GQA, layout="gqa-int8"), "KV format differs: 'bfloat16' on the peer and 'int8' here"),
         (
             GQA,
             replace(GQA, layout="window"),
@@ -137,6 +137,33 @@ def test_another_model_is_refused():
     theirs, ours = (one_layer(*caches, identity={"the served model name": name}) for name in "ab")
     with pytest.raises(LayoutError, match="served model name differs: 'a' on the peer and 'b' here"):
         Route([theirs], ours, 0)
+
+
+def test_another_dtype_is_refused():
+    theirs, ours = (
+        one_layer(Attention(0, 2, 32), torch.zeros(4, 32, 2, 8, dtype=dtype))
+        for dtype in (torch.bfloat16, torch.float16)
+    )
+    with pytest.raises(LayoutError, match="KV format differs: 'bfloat16' on the peer and 'float16' here"):
+        Route([theirs], ours, 0)
+
+
+def test_a_view_inside_a_wider_one_travels_once():
+    """As DeepSeek V4's keys and scales do on Atlas A5, for which there is no engine here."""
+    pages = torch.zeros(4, 32 * 34 + 64, dtype=torch.int8)
+    views = [pages[:, span].view(4, 32, 1, -1) for span in (slice(32 * 32), slice(32 * 32, -64), slice(-64))]
+    (cache,) = one_layer(Attention(0, 1, 32, latent=True), views).caches
+    assert cache.block_bytes == 32 * 34
+
+
+def test_a_paged_cache_pairs_with_a_peer_that_knows_it_only_as_a_whole():
+    """Version 0.1.0 neither sends nor reads a piece's detail."""
+    ours = one_layer(Attention(0, 2, 32), torch.zeros(4, 2, 32, 2, 8).unbind(1))
+    whole = [structs.replace(c, pieces=(structs.replace(c.pieces[0], detail=None),)) for c in ours.caches]
+    assert whole != list(ours.caches)
+    for pair in itertools.permutations([ours, structs.replace(ours, caches=tuple(whole))]):
+        (plan,) = Route([pair[0]], pair[1], 0).plans([np.array([1])], [np.array([2])], 0).values()
+        assert [(copy.length, copy.repeat) for copy in plan] == [(32 * 2 * 8 * 4, 1)] * 2
 
 
 def test_cpu_blocks_are_not_cut_by_token():

@@ -1,4 +1,4 @@
-"""Whole hand-overs between workers that hold vllm-ascend's layouts, on emulated NPUs."""
+"""Whole hand-overs between workers with stamped caches, on emulated NPUs."""
 
 from contextlib import ExitStack, closing
 
@@ -104,7 +104,7 @@ def hand_over(instances, scenario: Scenario, transport: str) -> None:
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("transport", ["datadist", "tcp"])
 def test_each_layout_between_unequal_ranks(instances, layout, transport):
-    heads = 4 if layout in ("gqa", "gqa-int8", "window", "gdn", "mamba2") else 1
+    heads = 1 if layout == "mla" else 4
     sides = Side(4, 2, 4, decodes=False), Side(2, 1, 4, decodes=True)
     hand_over(instances, Scenario(layout, *sides, heads, cached_blocks=1, state_groups=4), transport)
 

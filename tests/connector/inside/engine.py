@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 import torch
-import vllm.v1.worker.cpu_worker  # noqa: F401 (loaded once here, and not in each fork)
 from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.config import KVTransferConfig
 
@@ -66,7 +65,9 @@ class Engine:
         while name not in self._finished:
             self.step()
         self.step()  # which brings the last statistics
-        output = self._finished.pop(name)
+        return self._describe(self._finished.pop(name))
+
+    def _describe(self, output: Any) -> dict[str, Any]:
         return {
             "tokens": list(output.outputs[0].token_ids),
             "reason": output.outputs[0].finish_reason,
@@ -97,18 +98,27 @@ class Engine:
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
 
     def damage(self, kind: str, first: int | None = None) -> None:
-        """Zeroes the one held request's blocks, in the groups whose spec is named like `kind`."""
-        (held,) = self._scheduler.requests
-        tables = self._scheduler.kv_cache_manager.get_block_ids(held)
-        groups = zip(self._scheduler.kv_cache_config.kv_cache_groups, tables, strict=True)
-        blocks = {
-            name: table[:first]
-            for group, table in groups
-            for name in group.layer_names
-            if kind in type(group.kv_cache_spec).__name__
-        }
+        """Zeroes the one held request's blocks, in the groups whose kind is named like `kind`."""
+        blocks = {name: table[:first] for name, table in self.held_blocks(kind).items()}
         assert blocks
         self._llm.collective_rpc("zero_blocks", args=(blocks,))
+
+    def held_blocks(self, kind: str = "") -> dict[str, list[int]]:
+        """The one held request's block table, by layer, in the groups whose kind is named like `kind`."""
+        (held,) = self._scheduler.requests
+        manager = self._scheduler.kv_cache_manager
+        groups = zip(
+            self._scheduler.kv_cache_config.kv_cache_groups,
+            manager.coordinator.single_type_managers,
+            manager.get_block_ids(held),
+            strict=True,
+        )
+        return {
+            name: table
+            for group, keeper, table in groups
+            for name in group.layer_names
+            if kind in type(keeper).__name__
+        }
 
     def spoil_next_read(self, rank: int) -> None:
         self._llm.collective_rpc("spoil_next_read", args=(rank,))

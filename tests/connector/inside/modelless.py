@@ -1,6 +1,6 @@
 """vLLM's real scheduler and connector glue around no model, for the versions that cannot generate here.
 
-The caches are in vllm-ascend's layout. They start as random numbers, and nothing computes into them.
+The caches are plain dense tensors. They start as random numbers, and nothing computes into them.
 """
 
 import inspect
@@ -143,8 +143,8 @@ class Modelless:
     def cache_access(self) -> str:
         return get_kv_transfer_group().kv_cache_access(self._config.kv_transfer_config).name
 
-    def rebuild_with(self, **parallel: Any) -> None:
-        vars(self._config.parallel_config).update(parallel)
+    def rebuild_with(self, section: str, **fields: Any) -> None:
+        vars(getattr(self._config, section)).update(fields)
         AscendKVConnector(self._config, self._scheduler.connector.role, self._cache_config)
 
     def binding(self, lora: str = "", image: str = "", embedding: float = 0, media_of: str = "") -> bytes:

@@ -1,5 +1,6 @@
 """Imports vLLM once, then forks a process for each connection, which builds one object and serves calls."""
 
+import importlib
 import os
 import pkgutil
 import signal
@@ -11,7 +12,7 @@ from typing import Any
 
 def main(address: str, *preloaded: str) -> None:
     for module in preloaded:
-        pkgutil.resolve_name(module)
+        importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with Listener(address) as listener:
         while True:

@@ -1,0 +1,49 @@
+"""Decides what a decoder does with a prompt whose KV it cannot load: compute it, or fail the request."""
+
+import logging
+from typing import Any
+
+from ascend_kv.connector import ascend
+from ascend_kv.connector.config import OnMiss
+from ascend_kv.connector.engine import Engine
+from ascend_kv.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+_OURS = "AscendKVConnector"
+
+
+def can_prefill(on_miss: OnMiss, vllm_config: Any, engine: Engine) -> bool:
+    """Resolves `on_miss`, and logs why. It refuses the settings under which vLLM would compute regardless."""
+    doubt = next(ascend.doubts_about_prefill(vllm_config, engine), None) if engine.on_ascend else None
+    if on_miss == "compute" and doubt:
+        log.warning("on_miss is compute, although %s", doubt)
+        return True
+    if on_miss != "auto":
+        reason = "on_miss says so"
+    elif engine.on_ascend:
+        reason = doubt or "a decoder's prefill has been checked in this set-up of vllm-ascend"
+    else:
+        reason = "plain vLLM can always prefill"
+    if on_miss != "fail" and not doubt:
+        log.info("a request without usable KV is computed here, because %s", reason)
+        return True
+    log.info("a request without usable KV fails here, because %s", reason)
+    if conflict := _conflict(vllm_config):
+        raise ConfigError(
+            f"this decoder must not compute prompts, because {reason}; but {conflict}. "
+            "If you know that it can prefill, set on_miss to compute"
+        )
+    return False
+
+
+def _conflict(vllm_config: Any) -> str | None:
+    transfer = vllm_config.kv_transfer_config
+    if transfer.kv_load_failure_policy != "fail":
+        return f"kv_load_failure_policy is {transfer.kv_load_failure_policy}, so set it to fail"
+    if getattr(getattr(vllm_config, "aux_output_config", None), "enable_return_routed_experts", False):
+        return "--enable-return-routed-experts computes the prompt to record its experts, so leave it out"
+    listed = transfer.kv_connector_extra_config.get("connectors")
+    if transfer.kv_connector != _OURS and listed and listed[0].get("kv_connector") != _OURS:
+        return f"an earlier connector's partial hit would leave the rest to compute, so list {_OURS} first"
+    return None
