@@ -13,6 +13,7 @@ T = TypeVar("T")
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
 _LIMITS = "max_completion_tokens", "max_tokens"
+_PROMPT_SCORES = "prompt_logprobs", "prompt_logprob_token_ids"
 _DEFAULT_COMPLETION_TOKENS = 16
 _TO_PREFILL = {
     "do_remote_decode": True,
@@ -64,6 +65,15 @@ class Body:
     @property
     def has_one_choice(self) -> bool:
         return self.samples == 1 and not self.lists_prompts
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it asks for the prompt's log-probabilities, which D has only if it computes the prompt."""
+        if any(self.raw(key) not in (b"", b"null") for key in _PROMPT_SCORES):
+            return True
+        # With `echo`, vLLM scores the prompt as it does the answer. In a chat it does so by default.
+        scores = (self.raw("top_logprobs") or b"0") if self.is_chat else self.raw("logprobs")
+        return bool(self.get("echo", bool)) and scores not in (b"", b"null")
 
     @property
     def limit(self) -> int | None:

@@ -29,6 +29,10 @@ _ATTEMPTS = 4
 _REFUSALS = 64  # are counted apart: all the ranks of a data parallel group die together
 _FORWARDED_HEADERS = "Authorization", "traceparent", "tracestate", "X-Session-Id"
 _ROLE_NAMES = {"P": "prefill", "D": "decode"}
+_CANNOT_SCORE = (
+    "prompt_logprobs, and echo in a chat or with logprobs, make a decode instance compute the prompt, "
+    "and {}. See the connector's setting on_miss"
+)
 
 
 class Services(NamedTuple):
@@ -45,6 +49,11 @@ class _Prefilled(Struct):
 class _AttemptError(Exception):
     def __init__(self, instance: Instance, cause: str, reply: ReplyError) -> None:
         self.instance, self.cause, self.reply = instance, cause, reply
+
+    @property
+    def may_be_miss(self) -> bool:
+        """vLLM answers a bare 500 for a request that a connector has failed."""
+        return self.instance.role == "D" and not self.instance.prefills and self.reply.code == 500
 
 
 class _Pair:
@@ -105,7 +114,7 @@ class Exchange:
         attempts = refusals = 0
         self._answer.can_retry, self._answer.is_leg_complete = True, False
         while True:
-            pair = _Pair(prompt, self._candidates("P", tried), self._candidates("D", tried))
+            pair = _Pair(prompt, *(self._candidates(role, leg.body, tried) for role in ("P", "D")))
             try:
                 return await self._attempt(leg, pair)
             except _AttemptError as failure:
@@ -114,23 +123,28 @@ class Exchange:
                 tried |= suspects
                 refusals += failure.cause == "refused"
                 attempts += failure.cause != "refused"
+                # After a miss the same pair will do, with a new prefill.
+                is_first_miss = failure.may_be_miss and attempts == 1 and not leg.body.scores_prompt
+                may_retry = is_first_miss or self._may_try_another(failure, suspects, tried)
                 if (
                     attempts == _ATTEMPTS
                     or refusals == _REFUSALS
-                    or not self._may_retry(failure, suspects, tried)
+                    or not (self._answer.can_retry and may_retry)
                 ):
-                    raise failure.reply from None
+                    raise _explain(failure, leg.body) from None
             finally:
                 pair.close()
 
-    def _candidates(self, role: Role, tried: set[Instance]) -> list[Instance]:
+    def _candidates(self, role: Role, body: Body, tried: set[Instance]) -> list[Instance]:
         if not (live := self._fleet.live(role)):
             raise unavailable(role)
+        if role == "D" and body.scores_prompt:
+            live = [instance for instance in live if instance.prefills is not False]
+        if not live:
+            raise ReplyError.saying(400, _CANNOT_SCORE.format("none in this fleet does that"))
         return [instance for instance in live if instance not in tried] or live
 
-    def _may_retry(self, failure: _AttemptError, suspects: set[Instance], tried: set[Instance]) -> bool:
-        if not self._answer.can_retry:
-            return False
+    def _may_try_another(self, failure: _AttemptError, suspects: set[Instance], tried: set[Instance]) -> bool:
         if failure.cause in ("refused", "broken"):  # perhaps only an idle connection had been closed
             return True
         return any(set(self._fleet.live(suspect.role)) - tried for suspect in suspects)
@@ -203,6 +217,13 @@ def forwarded_headers(request: web.BaseRequest) -> dict[str, str]:
 
 def unavailable(role: Role) -> ReplyError:
     return ReplyError.saying(503, f"no {_ROLE_NAMES[role]} instance is serving")
+
+
+def _explain(failure: _AttemptError, body: Body) -> ReplyError:
+    if failure.may_be_miss and body.scores_prompt:
+        problem = f"the one at {failure.instance.address} answered 500, as it does if it must not"
+        return ReplyError.saying(400, _CANNOT_SCORE.format(problem))
+    return failure.reply
 
 
 def _blame(

@@ -58,6 +58,11 @@ class Instance(Load):
         return "starting" if self.is_up is None else "serving" if self.is_up else "unreachable"
 
     @property
+    def prefills(self) -> bool | None:
+        """Whether a D computes a prompt whose KV it lacks. None if it sends no heartbeat to say so."""
+        return self.beat.prefills if self.beat else None
+
+    @property
     def kv_address(self) -> str:
         return self.beat.zmq_address if self.beat else self.address
 

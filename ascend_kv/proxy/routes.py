@@ -127,6 +127,7 @@ class Routes:
             "address": instance.address,
             "state": instance.state,
             "requests": instance.requests,
+            "prefills": instance.prefills,
             "heartbeat_age_s": time.monotonic() - instance.beat_at if instance.beat else None,
             "books": await asyncio.gather(*map(self._services.books.survey, instance.books)),
         }

@@ -52,10 +52,10 @@ def engine(closing):
 def fleet(proxy, engine):
     """`fleet("PDD")` gives engines that are serving behind `proxy`, or behind `at`."""
 
-    def start(roles, at=proxy, recomputes=False, **options):
+    def start(roles, at=proxy, recomputes=False, prefills=True, **options):
         engines = [engine(role, secret=at.secret, **options) for role in roles]
         for each in engines:
-            each.join(at.register_port, recomputes=recomputes)
+            each.join(at.register_port, recomputes=recomputes, prefills=prefills)
             assert eventually(lambda each=each: at.states().get(each.address) == "serving")
         return engines
 
