@@ -1,0 +1,48 @@
+"""A real vllm-ascend engine, stepped by hand."""
+
+import os
+from typing import Any
+
+import ascend_kv
+from tests.connector.inside import engine
+
+from . import answers
+
+_DEFAULTS = {
+    "dtype": "float16",
+    "block_size": None,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 512,
+    "kv_cache_memory_bytes": 24 << 20,
+    "served_model_name": "tiny",
+    "worker_extension_cls": "tests.ascend.inside.extension.Extension",
+}
+
+
+class Engine(engine.Engine):
+    def __init__(self, model: str, env: dict[str, str] | None = None, **options: Any) -> None:
+        os.environ.update(env or {})
+        if options.get("transfer", {}).get("kv_role") == "kv_consumer":
+            os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "4,5,6,7"
+        extra = {"enable_cpu_binding": False} | options.pop("additional_config", {})
+        super().__init__(model, **_DEFAULTS | options, additional_config=extra)
+
+    def in_workers(self, method: str, *arguments: Any) -> list[Any]:
+        return self._llm.collective_rpc(method, args=arguments)
+
+    def block_size(self) -> int:
+        """Of its first cache group."""
+        return self._scheduler.kv_cache_manager.coordinator.single_type_managers[0].block_size
+
+    def scheduler_name(self) -> str:
+        return type(self._scheduler).__name__
+
+    def release(self, params: dict[str, Any]) -> None:
+        """As a router would. pytest cannot, from outside this network."""
+        ascend_kv.release(params)
+
+    def clear_case(self, *arguments: Any) -> tuple[list[int], list[int]]:
+        return answers.clear_case(self.generate, *arguments)
+
+    def _describe(self, output: Any) -> dict[str, Any]:
+        return super()._describe(output) | {"margin": answers.margin_of(output)}
