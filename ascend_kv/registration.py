@@ -5,7 +5,7 @@ last. So a recorded one is useless, even after the proxy restarts, and no two cl
 """
 
 import hmac
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from pydantic import model_validator
 
 from ascend_kv.config import Config, Port
 from ascend_kv.control import wire
+from ascend_kv.control.wire import Message
 from ascend_kv.core.ticket import Id
 from ascend_kv.net import Address
 
@@ -28,6 +29,7 @@ Word = Annotated[str, Meta(pattern=r"^[!-~]{1,300}\Z")]
 class Beat(Struct, omit_defaults=True):
     """Other proxies read the first three fields, and other connectors send no more."""
 
+    kind: ClassVar[str] = "Beat"  # signed with it, so that one message cannot pass for the other
     type: Role
     http_address: Word
     zmq_address: Word
@@ -46,6 +48,7 @@ class Beat(Struct, omit_defaults=True):
 class Answer(Struct, omit_defaults=True):
     """The proxy's, to one beat."""
 
+    kind: ClassVar[str] = "Answer"
     version: int
     boot: Id
     number: int
@@ -55,12 +58,13 @@ class Answer(Struct, omit_defaults=True):
     signature: Id | None = None
 
 
-class Withdraw(Struct):
+class Withdraw(Message):
     """To P's book: ends the leases that nobody holds of a request whose id contains `request`.
 
     A proxy needs it for a ticket that it never got, and for those of a list's later prompts.
     """
 
+    kind = "Withdraw"
     request: Id
 
 
@@ -89,14 +93,14 @@ def seal(message: Beat | Answer, secret: bytes) -> bytes:
     if not secret:
         return wire.encode(message)
     head = wire.encode(replace(message, signature="0" * _SIGNATURE_LENGTH))[:-_SIGNATURE_LENGTH]
-    return head + _signature(head, type(message), secret)
+    return head + _signature(head, message.kind, secret)
 
 
-def is_authentic(frame: bytes, kind: type[Beat | Answer], secret: bytes) -> bool:
+def is_authentic(frame: bytes, expected: type[Beat | Answer], secret: bytes) -> bool:
     head, tail = frame[:-_SIGNATURE_LENGTH], frame[-_SIGNATURE_LENGTH:]
-    return not secret or hmac.compare_digest(tail, _signature(head, kind, secret))
+    return not secret or hmac.compare_digest(tail, _signature(head, expected.kind, secret))
 
 
-def _signature(head: bytes, kind: type, secret: bytes) -> bytes:
-    digest = hmac.digest(secret, f"{kind.__name__} ".encode() + head, "sha256")
+def _signature(head: bytes, kind: str, secret: bytes) -> bytes:
+    digest = hmac.digest(secret, f"{kind} ".encode() + head, "sha256")
     return digest.hex()[:_SIGNATURE_LENGTH].encode()

@@ -14,6 +14,12 @@ os.environ.pop("ASCEND_KV_SECRET_FILE", None)
 
 
 @pytest.fixture
+def closing():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
 def spawn():
     """Builds `factory(*args, **kwargs)` in a child process that ends with the test."""
     children = []

@@ -75,10 +75,7 @@ def _unchecked_features(vllm_config: Any, engine: Engine, release: str) -> Itera
     mixers = {layer.mixer for layer in engine.layers.values() if isinstance(layer, State)}
     if not release.startswith(_CHECKED_LINES):
         yield f"vllm-ascend {release}"
-    if model.quantization or vllm_config.cache_config.cache_dtype not in (
-        "auto",
-        engine.identity["the dtype"],
-    ):
+    if model.quantization or engine.identity.cache_dtype != engine.identity.dtype:
         yield "quantisation"
     if hasattr(model.hf_text_config, "index_topk"):
         yield "sparse attention"

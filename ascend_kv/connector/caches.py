@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ascend_kv.config import Count
-from ascend_kv.connector.engine import Attention, Engine, Group, State
+from ascend_kv.connector.engine import Attention, Engine, Group, Identity, State
 from ascend_kv.errors import ConfigError, LayoutError
 from ascend_kv.layout import Natural
 from ascend_kv.memory import dtype_name, require_plain
@@ -28,7 +28,8 @@ class Axis(NamedTuple):
 class Piece(Struct, frozen=True, array_like=True):
     """Part of a block, as a nest of loops: for each head, page and token, some runs of bytes."""
 
-    format: str  # the dtype, and whatever else must be equal for the bytes to mean the same
+    # The dtype, and whatever else must be equal for the bytes to mean the same. Peers compare it as text.
+    format: str
     sharing: Sharing
     run_bytes: Natural
     heads: Axis = Axis()
@@ -52,7 +53,7 @@ class Cache(Struct, frozen=True, array_like=True):
 class About(Struct, frozen=True):
     """A worker's half of the handshake."""
 
-    identity: dict[str, str]
+    identity: Identity
     tensor_parallel: Count
     groups: tuple[Group, ...]
     caches: tuple[Cache, ...]  # in the order of the store's regions

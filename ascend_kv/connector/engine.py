@@ -2,9 +2,17 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ascend_kv.config import Count
+
+
+class Identity(Struct, frozen=True, omit_defaults=True):
+    """What must be equal on two engines for one to use the other's KV. None is a field that a peer lacks."""
+
+    model: str | None = field(default=None, name="the served model name")
+    dtype: str | None = field(default=None, name="the dtype")
+    cache_dtype: str | None = field(default=None, name="the KV cache dtype")
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -36,7 +44,7 @@ class State(NamedTuple):
 
 
 class Engine(NamedTuple):
-    identity: dict[str, str]  # what must be equal on both sides
+    identity: Identity  # what must be equal on both sides
     groups: tuple[Group, ...]
     layers: dict[str, Attention | State]  # those of this pipeline stage
     tensor_parallel: int = 1

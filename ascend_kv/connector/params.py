@@ -10,6 +10,7 @@ import torch
 from msgspec import Meta, Struct
 
 from ascend_kv.control import wire
+from ascend_kv.control.wire import Message
 from ascend_kv.core.ticket import Id, Ticket
 from ascend_kv.errors import TicketError
 
@@ -57,9 +58,10 @@ class Handover(NamedTuple):
         }
 
 
-class FindPrompt(Struct):
+class FindPrompt(Message):
     """Answered with a Handover. vLLM returns only the first ticket of a list of prompts."""
 
+    kind = "FindPrompt"
     batch: Id
     index: int
 

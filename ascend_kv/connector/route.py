@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ascend_kv.connector import tables
 from ascend_kv.connector.caches import About, Axis, Cache, Piece
-from ascend_kv.connector.engine import Group
+from ascend_kv.connector.engine import Group, Identity
 from ascend_kv.connector.shards import Share, Split, shares
 from ascend_kv.errors import LayoutError
 from ascend_kv.plan import Copy, Groups
@@ -47,8 +49,10 @@ class Route:
         """`stages` has one worker of each of P's pipeline stages. `rank` is our tensor parallel rank."""
         self._theirs, self._ours, self._rank = stages[0], ours, rank
         self._stencils: dict[tuple[range, _Pairing], list[_Stencil]] = defaultdict(list)
-        for field, value in ours.identity.items():
-            _require_equal(field, self._theirs.identity.get(field), value)
+        for field in structs.fields(Identity):
+            values = [getattr(side.identity, field.name) for side in (self._theirs, ours)]
+            if None not in values:
+                _require_equal(field.encode_name, *values)
         homes = defaultdict(list)
         for stage, about in enumerate(stages):
             for region, cache in enumerate(about.caches):

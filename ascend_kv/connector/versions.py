@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.platforms import current_platform
 
 from ascend_kv.connector import ascend
-from ascend_kv.connector.engine import Attention, Engine, Group, State
+from ascend_kv.connector.engine import Attention, Engine, Group, Identity, State
 from ascend_kv.errors import ConfigError
 from ascend_kv.memory import dtype_name
 
@@ -55,11 +55,9 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
     dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
     groups = kv_cache_config.kv_cache_groups
     return Engine(
-        identity={
-            "the served model name": str(model.served_model_name),
-            "the dtype": dtype,
-            "the KV cache dtype": dtype if cache_dtype == "auto" else cache_dtype,
-        },
+        identity=Identity(
+            str(model.served_model_name), dtype, dtype if cache_dtype == "auto" else cache_dtype
+        ),
         groups=tuple(_group(group) for group in groups),
         layers={
             name: _layer(spec, index, ascend.keeps_heads_first(vllm_config, name))

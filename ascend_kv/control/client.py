@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import zmq
-from msgspec import Raw, Struct
+from msgspec import Raw
 from zmq.utils.monitor import parse_monitor_message
 
 from ascend_kv.control import wire
@@ -49,7 +49,9 @@ class Client:
         self._closed = False
         loop.every(TICK_S, self._expire)
 
-    def call(self, address: Address, body: Struct, expected: Any = None, wait_s: float = 0) -> "Future[Any]":
+    def call(
+        self, address: Address, body: wire.Message, expected: Any = None, wait_s: float = 0
+    ) -> "Future[Any]":
         """Sends a request that is safe to repeat. The peer may hold its answer back for `wait_s`.
 
         Any thread may call this. The future's callbacks run on the loop.
@@ -57,7 +59,7 @@ class Client:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         number = next(self._numbers)
-        request = wire.Request(wire.VERSION, number, type(body).__name__, Raw(wire.encode(body)), wait_s)
+        request = wire.Request(wire.VERSION, number, body.kind, Raw(wire.encode(body)), wait_s)
         # A held answer needs a moment to travel after the peer's own deadline.
         deadline = time.monotonic() + max(self._timeout_s, wait_s + 1)
         try:

@@ -8,7 +8,6 @@ from socket import socket as Listener  # noqa: N812
 from typing import Any, NamedTuple, TypeVar
 
 import zmq
-from msgspec import Struct
 
 from ascend_kv.control import wire
 from ascend_kv.control.doorman import Doorman
@@ -18,7 +17,7 @@ from ascend_kv.net import Address
 
 log = logging.getLogger(__name__)
 
-BodyT = TypeVar("BodyT", bound=Struct)
+BodyT = TypeVar("BodyT", bound=wire.Message)
 _MAX_PARKED_BYTES = 256 << 20
 _OVERHEAD_BYTES = 768  # of a parked request
 _START_S = 1.0
@@ -44,7 +43,7 @@ class Server:
     def __init__(self, loop: Loop, listeners: Sequence[Listener], secret: bytes) -> None:
         """On the loop. Takes the listening sockets over."""
         self._loop = loop
-        self._handlers: dict[str, tuple[type[Struct], Callable[[Any], object]]] = {}
+        self._handlers: dict[str, tuple[type[wire.Message], Callable[[Any], object]]] = {}
         self._parked: dict[Hashable, list[tuple[_Caller, object]]] = {}
         self._parked_bytes = 0
         socket = loop.context.socket(zmq.ROUTER)
@@ -58,9 +57,9 @@ class Server:
         self._port = loop.attach(socket, self._receive)
         loop.every(TICK_S, self._expire)
 
-    def handle(self, kind: type[BodyT], handler: Callable[[BodyT], object]) -> None:
-        self._handlers[kind.__name__] = kind, handler
-        self.wake((Server, kind.__name__))
+    def handle(self, message: type[BodyT], handler: Callable[[BodyT], object]) -> None:
+        self._handlers[message.kind] = message, handler
+        self.wake((Server, message.kind))
 
     def wake(self, topic: Hashable) -> None:
         """Any thread may call this."""
@@ -101,8 +100,8 @@ class Server:
             return NotYet(
                 (Server, request.kind), unknown if self._handlers else PeerError("the peer is starting")
             )
-        kind, handler = self._handlers[request.kind]
-        return handler(wire.decode(request.body, kind))
+        message, handler = self._handlers[request.kind]
+        return handler(wire.decode(request.body, message))
 
     def _reply(self, caller: _Caller, outcome: object) -> None:
         if not self._port.socket.closed:

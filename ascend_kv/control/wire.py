@@ -1,7 +1,11 @@
-"""The frames of the control protocol. Unknown fields are ignored, so adding one needs no new version."""
+"""The frames of the control protocol.
+
+Unknown fields are ignored, so a new field with a default needs no new version. A field's name travels: to
+rename one, keep the old name with `msgspec.field(name=...)`. tests/compat/ holds all of them to a recording.
+"""
 
 import hashlib
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 import zmq
@@ -18,6 +22,12 @@ MAX_CALLS_IN_FLIGHT = 1 << 16
 T = TypeVar("T")
 encode = msgspec.msgpack.encode
 _NOTHING = Raw(encode(None))
+
+
+class Message(Struct):
+    """The body of a request. Each subclass has a `kind` of its own, which names it on the wire for good."""
+
+    kind: ClassVar[str]
 
 
 class Request(Struct):

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from ascend_kv import npu
 from ascend_kv.control.server import NotYet
+from ascend_kv.control.wire import Message
 from ascend_kv.core import messages
 from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
 from ascend_kv.core.buffers import Buffers
@@ -36,7 +37,7 @@ _LINGER_S = 2.0
 _SPARES_KEPT_S = 10.0
 
 
-class Gap(Struct, tag=True):
+class Gap(Struct, tag="Gap"):
     """Entries that were to be read in order have expired."""
 
     boot: str
@@ -44,14 +45,15 @@ class Gap(Struct, tag=True):
     ever: int
 
 
-class Peek(Struct):
+class Peek(Message):
     """Asks for the entry under a key, or for the oldest without one. Answered with Waiting, Gap or None."""
 
+    kind = "Peek"
     key: str | None
     heard: Gap | None = None  # a gap is reported until it comes back, because an answer can be lost
 
 
-class Waiting(Struct, tag=True):
+class Waiting(Struct, tag="Waiting"):
     ticket: dict[str, Any]
     parcel: Parcel
 

@@ -1,10 +1,11 @@
-"""What readers and stores say to a book. A class's name is its kind on the wire; each is safe to repeat."""
+"""What readers and stores say to a book. Each request is safe to repeat."""
 
 from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
 
+from ascend_kv.control.wire import Message
 from ascend_kv.core.ticket import Id
 from ascend_kv.errors import ProtocolError
 from ascend_kv.plan import Blocks
@@ -12,7 +13,7 @@ from ascend_kv.plan import Blocks
 MAX_SURVEYED = 4096
 
 
-class AboutLease(Struct):
+class AboutLease(Message):
     boot: Id
     id: Id
 
@@ -20,6 +21,7 @@ class AboutLease(Struct):
 class Claim(AboutLease):
     """Answered with Granted, once the lease is no longer pending."""
 
+    kind = "Claim"
     holder: Id
     binding: bytes = b""
     reader: Annotated[str, Meta(max_length=300)] = ""  # what operators know the claimant by
@@ -28,6 +30,7 @@ class Claim(AboutLease):
 class Take(Claim):
     """Claims a Node's lease of `count` blocks and releases it. Answered with their bytes."""
 
+    kind = "Take"
     count: int = 0
 
 
@@ -37,9 +40,10 @@ class Granted(Struct):
     cards: list[bytes]  # by store rank
 
 
-class Renew(Struct):
+class Renew(Message):
     """Answered with the holders that no longer hold."""
 
+    kind = "Renew"
     boot: Id
     holds: list[tuple[Id, Id]]  # transfer id and holder
 
@@ -47,26 +51,33 @@ class Renew(Struct):
 class Confirm(AboutLease):
     """Fails unless the lease still holds."""
 
+    kind = "Confirm"
+
 
 class Release(AboutLease):
     """Confirms, then lets go for good."""
 
+    kind = "Release"
     holder: Id
 
 
 class Abandon(AboutLease):
     """Confirms, then lets go without spending the ticket."""
 
+    kind = "Abandon"
     holder: Id
 
 
 class Discard(AboutLease):
     """Ends the lease if nobody holds it."""
 
+    kind = "Discard"
+
 
 class Ready(AboutLease):
     """A store knows the blocks, and its writes to them have landed."""
 
+    kind = "Ready"
     rank: int
     card: bytes
 
@@ -74,9 +85,13 @@ class Ready(AboutLease):
 class AwaitEnd(AboutLease):
     """Answered with whether the lease has ended."""
 
+    kind = "AwaitEnd"
 
-class Survey(Struct):
+
+class Survey(Message):
     """Answered with a LeaseState for each of the oldest MAX_SURVEYED leases."""
+
+    kind = "Survey"
 
 
 class HolderState(Struct):
@@ -93,8 +108,10 @@ class LeaseState(Struct):
     holders: list[HolderState]
 
 
-class ListReaders(Struct):
+class ListReaders(Message):
     """Answered with a Reader for each process that has claimed a lease, the latest last."""
+
+    kind = "ListReaders"
 
 
 class Reader(Struct):

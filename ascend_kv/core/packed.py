@@ -21,6 +21,7 @@ from ascend_kv import _native, memory, npu
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.lanes import Lanes
 from ascend_kv.control.loop import TICK_S
+from ascend_kv.control.wire import Message
 from ascend_kv.core.leases import Ending, Leases
 from ascend_kv.core.messages import blocks_from
 from ascend_kv.core.staging import PAGE_BYTES, SLOTS_PER_PEER, Slot, Staging, pages_from
@@ -45,9 +46,10 @@ class Strip(Struct, array_like=True):
     stride: Natural
 
 
-class Pack(Struct):
+class Pack(Message):
     """Answered with Packed."""
 
+    kind = "Pack"
     id: Id
     reader: Id
     strips: list[Strip]
@@ -59,9 +61,10 @@ class Packed(Struct):
     first_page: Natural
 
 
-class FreeSlot(Struct):
+class FreeSlot(Message):
     """Fails unless the slot was still the reader's."""
 
+    kind = "FreeSlot"
     slot: Id
     reader: Id
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from msgspec import Struct
-
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.loop import TICK_S
+from ascend_kv.control.wire import Message
 from ascend_kv.core.leases import Ending
 from ascend_kv.core.mailbox import Mailbox, Posted
 from ascend_kv.core.ticket import Id
@@ -30,9 +29,10 @@ _REAPED_PER_TICK = 1024
 _LISTEN_RETRY_S = 1.0
 
 
-class FindNotes(Struct):
+class FindNotes(Message):
     """Answered with those of the notes that are on this host's shelf, or None if the asker shares it."""
 
+    kind = "FindNotes"
     names: list[Id]
     shelf: str
     version: int

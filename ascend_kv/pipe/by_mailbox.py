@@ -3,9 +3,9 @@
 import threading
 
 import torch
-from msgspec import Struct
 
 from ascend_kv import net, npu
+from ascend_kv.control.wire import Message
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import ClosedError, DeadlineError
 from ascend_kv.net import Address
@@ -21,9 +21,10 @@ _DEVICE_ARENA_BYTES = 220 << 20
 _DEVICE_STAGING_BYTES = 32 << 20
 
 
-class Introduce(Struct):
+class Introduce(Message):
     """Tells the listening side where the other's mailbox is, so that tensors can go both ways."""
 
+    kind = "Introduce"
     address: Address
 
 

@@ -3,16 +3,17 @@
 import secrets
 from ipaddress import IPv4Address, ip_address
 
-from msgspec import Struct
-
+from ascend_kv.control.wire import Message
 from ascend_kv.net import Address
 
 _TAG_SHIFT = 48
 _PRODUCER_TAG = 0x4B56
 
 
-class Identify(Struct):
+class Identify(Message):
     """Asks a producer for its cluster id."""
+
+    kind = "Identify"
 
 
 def producer_id(at: Address) -> int:

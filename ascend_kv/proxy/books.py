@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from ascend_kv.control.endpoint import Caller
+from ascend_kv.control.wire import Message
 from ascend_kv.core import messages
 from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import KVError
@@ -87,6 +87,6 @@ class Books:
         with suppress(KVError):  # only the vLLM connector's books take it
             await self._call(book, Withdraw(request))
 
-    async def _call(self, book: Address, request: Struct, expected: Any = None) -> Any:
+    async def _call(self, book: Address, request: Message, expected: Any = None) -> Any:
         # Even starting a call may wait for a name server.
         return await asyncio.wrap_future(await asyncio.to_thread(self._caller.call, book, request, expected))

@@ -5,13 +5,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from ascend_kv.control.wire import Message
 from ascend_kv.core.ticket import Id
 from ascend_kv.parcel import Parcel, aligned
 
 
-class DescribeWeights(Struct):
+class DescribeWeights(Message):
     """Answered with a Manifest."""
 
+    kind = "DescribeWeights"
     version: str
 
 
@@ -24,9 +26,10 @@ class Manifest(Struct):
     timeout_s: Annotated[float, Meta(gt=0, le=1e6)]
 
 
-class FillBucket(Struct):
+class FillBucket(Message):
     """Answered with the ticket of a mailbox entry, or with None if it is to be asked again."""
 
+    kind = "FillBucket"
     publication: Id
     number: int
     request: Id

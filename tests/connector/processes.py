@@ -27,9 +27,11 @@ VARIABLES = {
 _ON_CPU = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
-def variables_for(version: str) -> dict[str, str]:
+def variables_for(version: str, release: Path | None = None) -> dict[str, str]:
+    """`release` is a folder with another ascend_kv than this checkout's."""
     # The editable install leaves its metadata in ROOT, so vLLM finds our entry point there too.
-    path = os.pathsep.join(str(folder) for folder in (environment(version).overlay, ROOT) if folder)
+    folders = release, environment(version).overlay, ROOT
+    path = os.pathsep.join(str(folder) for folder in folders if folder)
     return VARIABLES | _ON_CPU | {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(CACHE / f"scratch-{version}")}
 
 
@@ -118,8 +120,11 @@ class Nursery:
     package = f"{__package__}.inside"
     engine_module = "engine"
 
-    def __init__(self, version: str, folder: Path, preloaded: Sequence[str] = ()) -> None:
+    def __init__(
+        self, version: str, folder: Path, preloaded: Sequence[str] = (), release: Path | None = None
+    ) -> None:
         self.version = version
+        self._release = release
         self._folder = folder
         self._sockets = tempfile.TemporaryDirectory()  # pytest's paths can be too long for one
         self._address = f"{self._sockets.name}/nursery"
@@ -130,7 +135,8 @@ class Nursery:
         self._process.await_ready(Path(self._address).exists)
 
     def _start(self, arguments: Sequence[str]) -> Program:
-        return Process(self.version, arguments, self.log, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        variables = variables_for(self.version, self._release) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        return Process(self.version, arguments, self.log, **variables)
 
     def build(self, factory: str, *calls: tuple[tuple[Any, ...], dict[str, Any]]) -> list[Remote]:
         """One object for each pair of arguments, all started at once."""

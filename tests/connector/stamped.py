@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from hypothesis import strategies as st
 
-from ascend_kv.connector.engine import Attention, Engine, Group, State
+from ascend_kv.connector.engine import Attention, Engine, Group, Identity, State
 
 BLOCKS = 28
 KERNEL_TOKENS = 4
@@ -103,7 +103,7 @@ class Rank:
         for layer in range(scenario.layers):
             if layer * side.stages // scenario.layers == rank // side.ranks:
                 self._add_layer(layer)
-        self.engine = Engine({"model": "m"}, scenario.groups(side), self._layers, side.ranks, side.stages)
+        self.engine = Engine(Identity(), scenario.groups(side), self._layers, side.ranks, side.stages)
         if not side.decodes:
             for view, stamps in self._slots:
                 view.copy_(stamps.view(view.shape))

@@ -14,7 +14,7 @@ from msgspec import structs
 from ascend_kv import memory
 from ascend_kv.connector import tables
 from ascend_kv.connector.caches import describe
-from ascend_kv.connector.engine import Attention, Engine, Group, State
+from ascend_kv.connector.engine import Attention, Engine, Group, Identity, State
 from ascend_kv.connector.route import Route
 from ascend_kv.connector.shards import Split, shares
 from ascend_kv.errors import BlockError, LayoutError
@@ -128,15 +128,26 @@ def test_engines_that_differ_are_refused_with_both_values(theirs, ours, message)
 
 
 def one_layer(layer, cache, keeps="all", block_size=32, **engine):
-    fields = {"identity": {}, "groups": (Group(keeps, block_size),), "layers": {"layer": layer}} | engine
+    fields = {
+        "identity": Identity(),
+        "groups": (Group(keeps, block_size),),
+        "layers": {"layer": layer},
+    } | engine
     return describe(Engine(**fields), {"layer": cache})[0]
 
 
 def test_another_model_is_refused():
     caches = Attention(0, 2, 32), torch.zeros(4, 32, 2, 8)
-    theirs, ours = (one_layer(*caches, identity={"the served model name": name}) for name in "ab")
+    theirs, ours = (one_layer(*caches, identity=Identity(name)) for name in "ab")
     with pytest.raises(LayoutError, match="served model name differs: 'a' on the peer and 'b' here"):
         Route([theirs], ours, 0)
+
+
+def test_a_field_of_the_identity_that_one_side_lacks_is_no_difference():
+    caches = Attention(0, 2, 32), torch.zeros(4, 32, 2, 8)
+    pair = [one_layer(*caches, identity=each) for each in (Identity("a"), Identity("a", "float32"))]
+    for theirs, ours in itertools.permutations(pair):
+        assert Route([theirs], ours, 0).plans([np.array([1])], [np.array([2])])
 
 
 def test_another_dtype_is_refused():

@@ -1,5 +1,3 @@
-from contextlib import ExitStack
-
 import pytest
 
 from tests.support import eventually
@@ -20,12 +18,6 @@ def proxy(shared_proxy):
     """With no instance. A test must leave no request behind."""
     yield shared_proxy
     assert eventually(lambda: not shared_proxy.states() and not shared_proxy.metrics()["active_requests"])
-
-
-@pytest.fixture
-def closing():
-    with ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from ascend_kv import memory, npu
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.lanes import Lanes
+from ascend_kv.control.wire import Message
 from ascend_kv.errors import ClosedError, ConfigError, KVError, PeerError, ProtocolError
 from ascend_kv.memory import Memory
 from ascend_kv.net import Address
@@ -35,16 +36,19 @@ class _Contact(Struct, frozen=True):
     places: Places  # the caches', then the arena's
 
 
-class Announce(Struct):
+class Announce(Message):
     """Comes before dialling. Answered with the listener's generation."""
 
+    kind = "Announce"
     cluster: Cluster
     generation: int
     control: Address
 
 
-class Hail(Struct):
+class Hail(Message):
     """Answered with the cluster id. The library itself cannot tell whether an idle link's peer lives."""
+
+    kind = "Hail"
 
 
 class DatadistTransport:

@@ -1,35 +1,58 @@
 """What earlier versions said must still be understood, and what later ones add must be ignored."""
 
+import importlib
+import pkgutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
 
 import msgpack
 import pytest
 import torch
 import zmq
 
-from ascend_kv import Node, release
+import ascend_kv
+from ascend_kv import Node, registration, release
+from ascend_kv.connector import params
+from ascend_kv.connector.caches import About
 from ascend_kv.control import wire
 from ascend_kv.core import mailbox, messages, packed
 from ascend_kv.core.ticket import Ticket, read_key
 from ascend_kv.errors import LeaseError, ProtocolError, TicketError
-from ascend_kv.pipe import by_mailbox, clusters
+from ascend_kv.omni import outbox
 from ascend_kv.transports import host
 from ascend_kv.transports.base import Card
 from ascend_kv.transports.datadist import transport as datadist
+from ascend_kv.weights import buckets
 from tests.faults import raw
+from tests.fixtures.layouts import worker_layouts
 from tests.fixtures.record import BLOCKS, SECRET
 
 pytestmark = pytest.mark.parametrize("recording", raw.RECORDINGS.values(), ids=list(raw.RECORDINGS))
 
-KINDS = {
-    name: kind
-    for module in (messages, packed, mailbox, by_mailbox, clusters, datadist)
-    for name, kind in vars(module).items()
-}
+for _module in pkgutil.walk_packages(ascend_kv.__path__, "ascend_kv."):
+    with suppress(ImportError):  # those that need vLLM define no message
+        importlib.import_module(_module.name)
+
+
+def _kinds(base):
+    for message in base.__subclasses__():
+        if "kind" in vars(message):
+            yield message.kind, message
+        else:
+            assert message.__subclasses__(), f"{message} has no kind of its own"
+        yield from _kinds(message)
+
+
+KINDS = dict(_kinds(wire.Message))
 ANSWERS = {
     "Announce": int,
     "AwaitEnd": bool,
     "Claim": messages.Granted,
+    "DescribeWeights": buckets.Manifest,
+    "FillBucket": buckets.Filled,
+    "FindNotes": dict[str, outbox.Note],
+    "FindPrompt": params.Handover,
     "Hail": int,
     "Identify": int,
     "ListReaders": list[messages.Reader],
@@ -66,6 +89,11 @@ def _with_later_fields(frame):
     return msgpack.packb(_from_a_later_version(msgpack.unpackb(frame)))
 
 
+def test_every_kind_of_request_has_been_recorded(recording):
+    assert len(KINDS) == len(list(_kinds(wire.Message)))
+    assert KINDS.keys() == recording["calls"].keys() - {"an error", "Claim on datadist"}
+
+
 def test_recorded_messages_mean_the_same(recording):
     for name, call in recording["calls"].items():
         request = _understood(bytes.fromhex(call["request"]), wire.Request)
@@ -77,6 +105,8 @@ def test_recorded_messages_mean_the_same(recording):
                 reply.outcome(None)
             continue
         answer = _understood(reply.body, ANSWERS.get(request.kind))
+        if name == "FindNotes":  # its keys are data, not fields
+            continue
         later = wire.decode(_with_later_fields(bytes.fromhex(call["reply"])), wire.Reply)
         assert type(later.outcome(ANSWERS.get(request.kind))) is type(answer)
         for card in getattr(answer, "cards", ()):
@@ -88,6 +118,26 @@ def test_recorded_tickets_and_keys_are_still_good(recording):
     for ticket, secret in ((recording["ticket"], b""), (recording["signed ticket"], SECRET.encode())):
         assert Ticket.parse(ticket | {"a later field": 1}, secret).as_dict() == ticket
     assert read_key(recording["signed ticket"]["id"], SECRET.encode()).hex() == recording["read key"]
+
+
+def test_the_connectors_handshake_says_all_that_it_did(recording):
+    for name, ours in worker_layouts().items():
+        theirs = bytes.fromhex(recording["handshakes"][name])
+        assert _includes(msgpack.unpackb(wire.encode(ours)), msgpack.unpackb(theirs)), name
+        assert wire.decode(_with_later_fields(theirs), About) == _understood(theirs, About)
+
+
+def test_recorded_kv_transfer_params_are_read_whole(recording):
+    given = recording["kv_transfer_params"]
+    request = SimpleNamespace(kv_transfer_params=None, request_id=given["remote_request_id"])
+    assert params.Handover.parse(given, b"").as_params(request, given["remote_engine_id"]) == given
+
+
+@pytest.mark.parametrize(("name", "message"), [("beat", registration.Beat), ("answer", registration.Answer)])
+def test_heartbeats_are_signed_as_they_were(recording, name, message):
+    frame = bytes.fromhex(recording["heartbeats"][name])
+    assert registration.is_authentic(frame, message, SECRET.encode())
+    assert registration.seal(_understood(frame, message), SECRET.encode()) == frame
 
 
 def test_a_node_serves_a_recorded_reader(recording):

@@ -1,0 +1,57 @@
+"""Programs that use only the public interface, and so run under every release."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+import ascend_kv
+from ascend_kv import emulator
+
+torch.set_num_threads(1)
+
+
+class Peer:
+    def home(self):
+        return Path(ascend_kv.__file__).parents[1]
+
+
+class Node(Peer):
+    """Each element of a block holds the block's number plus `first`."""
+
+    def __init__(self, first, **settings):
+        self._cache = (torch.arange(first, first + 16)[:, None] * torch.ones(256)).contiguous()
+        if settings.get("transport") == "datadist":
+            emulator.install()
+            torch.npu.set_device(1 if first else 0)
+            self._cache = self._cache.npu()
+        self._node = ascend_kv.Node([self._cache], **settings)
+
+    def offer(self, blocks):
+        self._lease = self._node.offer(blocks)
+        return self._lease.ticket
+
+    def pull(self, ticket, blocks):
+        self._node.pull(ticket, blocks).result()
+        return [self._cache[block].unique().item() for block in blocks]
+
+    def has_ended(self):
+        return self._lease.wait(10)
+
+
+class Pipe(Peer):
+    def __init__(self, role, port, **extra):
+        config = SimpleNamespace(
+            kv_role=role, kv_ip="127.0.0.1", kv_port=port, kv_connector_extra_config=extra
+        )
+        self._pipe = ascend_kv.AscendPipe(0, 0, config, hostname="127.0.0.1")
+
+    def send(self, values):
+        self._pipe.send_tensor(values and torch.tensor(values))
+
+    def receive(self):
+        tensor = self._pipe.recv_tensor()
+        return None if tensor is None else tensor.tolist()
+
+    def close(self):
+        self._pipe.close()

@@ -1,0 +1,97 @@
+"""Each release's real code against today's, in both directions."""
+
+import pytest
+
+from tests.connector import processes
+from tests.connector.environments import CURRENT
+from tests.connector.processes import RemoteError
+from tests.connector.trio import CONSUMER, LOADED, PRODUCER, Trio, prompt_of
+from tests.proxy.engines import Engine
+from tests.proxy.proxies import Proxy
+from tests.support import eventually, free_port
+
+from .releases import BOTH_WAYS, Nursery, folder_of
+
+pytestmark = [pytest.mark.timeout(600), pytest.mark.parametrize(("one", "other"), BOTH_WAYS)]
+
+SECRET = "shared"
+
+
+@pytest.fixture(scope="module")
+def nurseries(tmp_path_factory):
+    started = {}
+    yield (
+        lambda release: (
+            started.get(release)
+            or started.setdefault(
+                release, Nursery(release, tmp_path_factory.mktemp(release), preloaded=["peers"])
+            )
+        )
+    )
+    for nursery in started.values():
+        nursery.close()
+
+
+@pytest.fixture
+def start(nurseries, closing):
+    def start(release, factory, *args, **kwargs):
+        (peer,) = nurseries(release).build(f"peers:{factory}", (args, kwargs))
+        closing.callback(peer.kill)
+        assert peer.home() == folder_of(release)
+        return peer
+
+    return start
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"transport": "tcp", "secret": SECRET}, {"route": "packed"}, {"transport": "datadist"}],
+    ids=["local", "tcp", "packed", "datadist"],
+)
+def test_nodes(start, one, other, settings):
+    owner, reader = start(one, "Node", 100, **settings), start(other, "Node", 0, **settings)
+    for blocks in ([0, 5], [9, 1]):  # on the host, the second takes one round trip
+        ticket = owner.offer([7, 2])
+        assert reader.pull(ticket, blocks) == [107, 102]
+        assert owner.has_ended()
+    with pytest.raises(RemoteError, match="LeaseError: the ticket is spent"):
+        reader.pull(ticket, [0, 5])
+
+
+def test_pipes(start, one, other):
+    port = free_port()
+    ends = start(one, "Pipe", "kv_producer", port), start(other, "Pipe", "kv_consumer", port)
+    for sender, receiver in (ends, ends[::-1]):
+        for values in ([[1.5, 2.5]], None):
+            sender.send(values)
+            assert receiver.receive() == values
+
+
+def test_registration(start, closing, tmp_path, one, other):
+    proxy = Proxy(tmp_path / "log", secret=SECRET, prefix=["env", "-C", folder_of(one)])
+    http = Engine("D")
+    for part in (proxy.kill, http.close):
+        closing.callback(part)
+    keys = {"proxy_ip": "127.0.0.1", "proxy_port": proxy.register_port, "http_port": http.port}
+    pipe = start(other, "Pipe", "kv_producer", free_port(), secret=SECRET, **keys)
+    assert eventually(lambda: proxy.states() == {http.address: "serving"})
+    assert [book["error"] for book in proxy.instances()[http.address]["books"]] == [None]
+    pipe.close()
+    assert eventually(lambda: not proxy.states(), timeout_s=5)  # sooner than silence would tell
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "mamba2"])
+def test_vllm_engines(closing, tmp_path_factory, one, other, family):
+    ours, theirs = (
+        processes.Nursery(CURRENT, tmp_path_factory.mktemp(each), ["preload"], release=folder_of(each))
+        for each in (one, other)
+    )
+    for nursery in (ours, theirs):
+        closing.callback(nursery.close)
+    common = {"served_model_name": "tiny", "enable_prefix_caching": False, "model": ours.model(family)}
+    (p,) = ours.build("engine:Engine", ((), common | PRODUCER | {"tensor_parallel_size": 2}))
+    d, single = theirs.build("engine:Engine", ((), common | CONSUMER), ((), common))
+    trio, prompt = Trio(p, d, single), prompt_of(230)
+    decoded = trio.hand_over(prompt)
+    assert (decoded.tokens, decoded.counted[LOADED]) == (trio.alone(prompt), 229)
