@@ -21,6 +21,7 @@ lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(CXX) -std=c++17 -fsyntax-only $(WARNINGS) $(filter %.cpp,$(NATIVE)) \
 		$$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
@@ -43,4 +44,4 @@ $(VENV)/installed: $(VENV)/torch pyproject.toml setup.py $(NATIVE)
 	touch $@
 
 clean:
-	rm -rf build dist .venv* *.egg-info ascend_kv/*.so
+	rm -rf build dist .venv* *.egg-info ascend_kv/memory/*.so

@@ -15,7 +15,7 @@ ParallelCompile("MAX_JOBS").install()
 setup(
     ext_modules=[
         Pybind11Extension(
-            "ascend_kv._native",
+            "ascend_kv.memory._native",
             sources("*.cpp"),
             depends=sources("*.h"),
             cxx_std=17,

@@ -10,9 +10,9 @@ from ascend_kv.errors import KVError
 
 if TYPE_CHECKING:
     from ascend_kv.connector.connector import AscendKVConnector as AscendKVConnector
-    from ascend_kv.core.claims import release
     from ascend_kv.core.node import Node
-    from ascend_kv.memory import empty
+    from ascend_kv.leases.client import release
+    from ascend_kv.memory.tensors import empty
     from ascend_kv.pipe.lookup import AscendLookupBuffer
     from ascend_kv.pipe.pipe import AscendPipe, SimplePipe
     from ascend_kv.weights.publisher import WeightPublisher
@@ -37,8 +37,8 @@ _HOMES = {
     "Node": "core.node",
     "SimplePipe": "pipe.pipe",
     "WeightPublisher": "weights.publisher",
-    "empty": "memory",
-    "release": "core.claims",
+    "empty": "memory.tensors",
+    "release": "leases.client",
 }
 
 

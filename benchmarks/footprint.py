@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from ascend_kv import Node
-from ascend_kv.bench import pools, workloads
-from ascend_kv.bench.harness import cpu_time
-from ascend_kv.bench.workloads import MIB, Workload
-from ascend_kv.child import Child
-from ascend_kv.plan import Blocks
+from ascend_kv.memory.plan import Blocks
+from ascend_kv.tools.bench import pools, workloads
+from ascend_kv.tools.bench.harness import cpu_time
+from ascend_kv.tools.bench.workloads import MIB, Workload
+from ascend_kv.tools.child import Child
 from benchmarks import goals
 
 _ARENA_MIB = 16

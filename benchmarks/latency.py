@@ -13,7 +13,7 @@ import torch
 import zmq
 
 from ascend_kv import KVError, Node
-from ascend_kv.child import Child
+from ascend_kv.tools.child import Child
 
 _WORDS = 1024
 _BATCH = 200

@@ -13,8 +13,8 @@ import zmq
 from numpy.typing import NDArray
 from torch._C._distributed_c10d import TCPStore
 
-from ascend_kv.bench.harness import Contender
-from ascend_kv.plan import Blocks
+from ascend_kv.memory.plan import Blocks
+from ascend_kv.tools.bench.harness import Contender
 
 _TIMEOUT = timedelta(seconds=60)
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 import zmq
 
-from ascend_kv.bench.harness import Contender
 from ascend_kv.errors import KVError
-from ascend_kv.plan import Blocks
+from ascend_kv.memory.plan import Blocks
+from ascend_kv.tools.bench.harness import Contender
 
 _TIMEOUT_S = 60
 

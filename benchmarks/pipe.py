@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from ascend_kv import AscendPipe, KVError, net
-from ascend_kv.child import Child
+from ascend_kv import AscendPipe, KVError
+from ascend_kv.base import net
+from ascend_kv.tools.child import Child
 from benchmarks import goals
 
 _WORDS = 32 << 20

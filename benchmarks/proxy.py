@@ -15,7 +15,8 @@ import aiohttp
 import psutil
 import uvloop
 
-from ascend_kv import KVError, net
+from ascend_kv import KVError
+from ascend_kv.base import net
 from benchmarks import goals
 from benchmarks.mock_engine import DONE, EVENT, HOLD
 

@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from ascend_kv.bench import ours, workloads
-from ascend_kv.bench.harness import Contender, Samples, measure
-from ascend_kv.bench.workloads import MIB, Workload
+from ascend_kv.tools.bench import ours, workloads
+from ascend_kv.tools.bench.harness import Contender, Samples, measure
+from ascend_kv.tools.bench.workloads import MIB, Workload
 from benchmarks import messengers, peers
 
 ARENAS = {

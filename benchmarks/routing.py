@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ascend_kv.bench import trace
-from ascend_kv.bench.trace import TOKENS_PER_HASH, Prompt
 from ascend_kv.proxy import routing
 from ascend_kv.proxy.body import Body
+from ascend_kv.tools.bench import trace
+from ascend_kv.tools.bench.trace import TOKENS_PER_HASH, Prompt
 from benchmarks import goals
 
 ENGINES = 4

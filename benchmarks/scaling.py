@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ascend_kv import KVError, Node, _native
-from ascend_kv.child import Child
-from ascend_kv.connector import tables
-from ascend_kv.connector.caches import describe
-from ascend_kv.connector.engine import Attention, Engine, Group
-from ascend_kv.connector.route import Route
-from ascend_kv.memory import Memory
-from ascend_kv.plan import Blocks, require_leased
+from ascend_kv import KVError, Node
+from ascend_kv.memory import _native
+from ascend_kv.memory.plan import Blocks, require_leased
+from ascend_kv.memory.tensors import Memory
+from ascend_kv.sharding import tables
+from ascend_kv.sharding.caches import describe
+from ascend_kv.sharding.planner import Route
+from ascend_kv.sharding.spec import Attention, Engine, Group, Identity
+from ascend_kv.tools.child import Child
 from benchmarks import goals
 
 _BLOCKS = 160_000
@@ -30,7 +31,7 @@ def _planning_ms() -> float:
     """All that D's worker does for a 128k-token request before a byte moves, checks included."""
     layers, tokens_per_block, count = range(61), 128, 1024
     attention = Attention(0, 1, tokens_per_block, latent=True)
-    engine = Engine({}, (Group("all", tokens_per_block),), {f"layer {n}": attention for n in layers})
+    engine = Engine(Identity(), (Group("all", tokens_per_block),), {f"layer {n}": attention for n in layers})
     # Every layer has the shapes of DeepSeek-V3's. Their pages are never touched.
     latent, rope = (torch.empty(2 * count, tokens_per_block, 1, n, dtype=torch.bfloat16) for n in (512, 64))
     caches = {f"layer {n}": (torch.empty_like(latent), torch.empty_like(rope)) for n in layers}

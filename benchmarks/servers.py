@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from ascend_kv import KVError, net
+from ascend_kv import KVError
+from ascend_kv.base import net
 
 T = TypeVar("T")
 

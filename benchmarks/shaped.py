@@ -8,10 +8,10 @@ from statistics import median
 
 import numpy as np
 
-from ascend_kv.bench import harness, workloads
-from ascend_kv.bench.ours import NodeContender
-from ascend_kv.bench.workloads import MIB, Workload
-from ascend_kv.child import Child
+from ascend_kv.tools.bench import harness, workloads
+from ascend_kv.tools.bench.ours import NodeContender
+from ascend_kv.tools.bench.workloads import MIB, Workload
+from ascend_kv.tools.child import Child
 from benchmarks import goals
 
 _CLONE_NEWNET = 0x40000000

@@ -10,9 +10,9 @@ from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
-from ascend_kv.bench import launch, workloads
-from ascend_kv.bench.job import Job, Way
-from ascend_kv.bench.topology import Topology
+from ascend_kv.tools.bench import launch, workloads
+from ascend_kv.tools.bench.job import Job, Way
+from ascend_kv.tools.bench.topology import Topology
 from benchmarks import goals
 
 _WAYS = {"local": Way("local"), "empty": Way("local", mapped=True), "tcp": Way("tcp")}

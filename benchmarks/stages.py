@@ -15,7 +15,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ascend_kv.child import Child
+from ascend_kv.tools.child import Child
 from tests.omni import upstream
 
 OURS, THEIRS = "AscendKVConnector", "SharedMemoryConnector"

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import torch
 
-from ascend_kv import AscendPipe, KVError, WeightPublisher, net
-from ascend_kv.child import Child
-from ascend_kv.settings import Settings
+from ascend_kv import AscendPipe, KVError, WeightPublisher
+from ascend_kv.base import net
+from ascend_kv.base.settings import Settings
+from ascend_kv.tools.child import Child
 from ascend_kv.weights import reader
 from benchmarks import goals
 

@@ -55,7 +55,7 @@ class SelectionBuilder {
   std::unordered_map<PyObject*, uint64_t> list_of_;
 };
 
-// The fields of ascend_kv.plan.Copy, in order.
+// The fields of ascend_kv.memory.plan.Copy, in order.
 enum Field {
   SrcRegion,
   DstRegion,

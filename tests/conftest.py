@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from ascend_kv.child import Child
+from ascend_kv.tools.child import Child
 
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_kv import Node, empty, npu
+from ascend_kv import Node, empty
+from ascend_kv.memory import npu
 from tests.support import Hosted
 
 MIB = 1 << 20

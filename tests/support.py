@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from ascend_kv.net import free_port as free_port
+from ascend_kv.base.net import free_port as free_port
 
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 """A prefix for programs that listen at every address, whatever they are told."""
@@ -52,6 +52,6 @@ class Hosted:
         return getattr(emulator, control)(*args, **kwargs)
 
     def take_out_synchronisation(self):
-        from ascend_kv import npu
+        from ascend_kv.memory import npu
 
         npu.Device.fence = lambda device: lambda: None

@@ -35,7 +35,7 @@ def test_bench_runs_when_installed_outside_the_checkout(clone, tmp_path, source)
     report = subprocess.check_output([tmp_path / "bin/ascend-kv", "bench", "W5", "--json"], cwd=tmp_path)
     assert len(json.loads(report)["results"]) == 3
     assert (packages / "ascend_kv/py.typed").exists()
-    (extension,) = packages.glob("ascend_kv/_native*.so")
+    (extension,) = packages.glob("ascend_kv/memory/_native*.so")
     assert "torch" not in subprocess.check_output(["ldd", extension], text=True)
 
 

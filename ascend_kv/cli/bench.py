@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from ascend_kv import ranks
-from ascend_kv.bench import machine, tables, workloads
 from ascend_kv.cli import options
 from ascend_kv.errors import ConfigError
+from ascend_kv.tools import ranks
+from ascend_kv.tools.bench import machine, tables, workloads
 
 if TYPE_CHECKING:
-    from ascend_kv.bench.heats import Heat
+    from ascend_kv.tools.bench.heats import Heat
 
 FORMAT_VERSION = 1
 _PICTURES = ".svg", ".png", ".pdf"
@@ -89,7 +89,7 @@ def _add_topology_arguments(group: "argparse._ArgumentGroup") -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from ascend_kv.bench import heats  # numpy and more, which --help should not pay for
+    from ascend_kv.tools.bench import heats  # numpy and more, which --help should not pay for
 
     ranks.leave_stdout_to_rank_0()
     place = ranks.place()
@@ -112,7 +112,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.write_profile:
         _save_profile(args.write_profile, results)
     if args.plot and leads:
-        from ascend_kv.bench import plots
+        from ascend_kv.tools.bench import plots
 
         plots.draw(report, args.plot)
     return report

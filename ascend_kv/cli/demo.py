@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.console import Console
 
-from ascend_kv import net
-from ascend_kv.child import Child
+from ascend_kv.base import net
 from ascend_kv.cli import options
 from ascend_kv.errors import ConfigError
+from ascend_kv.tools.child import Child
 
 FORMAT_VERSION = 1
 _PROMPT = "Large language models are served in two stages, prefill and decode. The prefill stage"
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     if not find_spec("transformers"):
         raise ConfigError("the demo needs transformers: pip install 'ascend-kv[demo]'")
-    from ascend_kv.demo import Decoder, Prefiller, Setup  # torch takes seconds to import
+    from ascend_kv.tools.demo import Decoder, Prefiller, Setup  # torch takes seconds to import
 
     extra = _extra_config(args)
     port = net.free_port()

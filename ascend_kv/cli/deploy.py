@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from ascend_kv.deploy import output
-    from ascend_kv.deploy.fleet import load
+    from ascend_kv.tools.deploy import output
+    from ascend_kv.tools.deploy.fleet import load
 
     fleet = load(args.topology)
     topology = fleet.topology

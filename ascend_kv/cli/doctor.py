@@ -30,14 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from ascend_kv import ranks
-    from ascend_kv.doctor import duty
+    from ascend_kv.tools import ranks
+    from ascend_kv.tools.doctor import duty
 
     ranks.leave_stdout_to_rank_0()
     place = ranks.place()
     ours = duty.find(duty.Options(*(getattr(args, name) for name in duty.Options._fields)))
 
-    from ascend_kv.doctor.examination import examine  # torch takes seconds to import
+    from ascend_kv.tools.doctor.examination import examine  # torch takes seconds to import
 
     findings, seats, pairs = examine(ours, place)
     is_healthy = all(finding.level != "fault" for finding in findings)

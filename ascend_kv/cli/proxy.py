@@ -48,9 +48,9 @@ def add_secret_argument(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.register_port is None and not (args.prefill and args.decode):
         raise ConfigError("no pair could ever serve: give --register-port, or both --prefill and --decode")
-    from ascend_kv import config
+    from ascend_kv.base import config
+    from ascend_kv.base.settings import Settings
     from ascend_kv.proxy.server import Options, serve
-    from ascend_kv.settings import Settings
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     settings = config.parse(Settings, {"secret_file": args.secret_file})

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from ascend_kv import config
-    from ascend_kv.settings import Settings
+    from ascend_kv.base import config
+    from ascend_kv.base.settings import Settings
 
     status = _fetch(args.url, config.parse(Settings, {"secret_file": args.secret_file}).secret_bytes)
     if not isinstance(status, dict) or status.get("format_version") != FORMAT_VERSION:

@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.console import Console
 
+from ascend_kv.base.net import Address
 from ascend_kv.cli import options
 from ascend_kv.errors import ConfigError
-from ascend_kv.net import Address
 from ascend_kv.weights.update import PAUSE_MODES
 
 FORMAT_VERSION = 1

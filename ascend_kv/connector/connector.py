@@ -1,6 +1,6 @@
 """AscendKVConnector: vLLM's hooks, each passed on to the part that it concerns."""
 
-from ascend_kv.connector import versions  # isort: skip (first, because it refuses a vLLM that lacks the rest)
+from ascend_kv.vllm_support import compat  # isort: skip (first, because it refuses a vLLM that lacks the rest)
 
 import logging
 from collections.abc import Sequence
@@ -16,15 +16,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from ascend_kv.closing import Closer
-from ascend_kv.connector import ascend, config, membership, metrics, misses, params, tables, weights
+from ascend_kv.base.closing import Closer
+from ascend_kv.connector import membership, metrics, misses, params
 from ascend_kv.connector.consumer import Consumer
-from ascend_kv.connector.journal import Entries, Journal
-from ascend_kv.connector.orders import Load, Report, Serve
+from ascend_kv.connector.metadata import Load, Report, Serve
 from ascend_kv.connector.producer import Producer
-from ascend_kv.connector.scheduler import SchedulerAccess
+from ascend_kv.connector.stats import Entries, Journal
 from ascend_kv.connector.worker import Worker
-from ascend_kv.heartbeat import Heartbeat
+from ascend_kv.discovery.heartbeat import Heartbeat
+from ascend_kv.sharding import tables
+from ascend_kv.vllm_support import ascend, connector_config, weight_version
+from ascend_kv.vllm_support.internals import SchedulerAccess
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 @dataclass
 class Reports(KVConnectorWorkerMetadata):  # type: ignore[misc]
     reports: list[Report]
-    weight_versions: set[weights.Version]
+    weight_versions: set[weight_version.Version]
 
     def aggregate(self, other: "Reports") -> "Reports":
         return Reports(self.reports + other.reports, self.weight_versions | other.weight_versions)
@@ -50,17 +52,17 @@ class Reports(KVConnectorWorkerMetadata):  # type: ignore[misc]
 class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """vLLM makes one in the scheduler and one in each worker."""
 
-    _cache_hit_source = versions.peer_hit_source()
+    _cache_hit_source = compat.peer_hit_source()
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_through_vllm()
         transfer = vllm_config.kv_transfer_config
-        self._settings = config.read(transfer, vllm_config.parallel_config.data_parallel_index)
-        self._engine = engine = versions.describe_engine(vllm_config, kv_cache_config)
-        self._fails_by_block = not versions.FAILS_BY_REQUEST and len(engine.groups) == 1
-        self._weights_can_change = weights.is_backend(vllm_config)
-        self._weights = weights.Heard()
+        self._settings = connector_config.read(transfer, vllm_config.parallel_config.data_parallel_index)
+        self._engine = engine = compat.describe_engine(vllm_config, kv_cache_config)
+        self._fails_by_block = not compat.FAILS_BY_REQUEST and len(engine.groups) == 1
+        self._weights_can_change = weight_version.is_backend(vllm_config)
+        self._weights = weight_version.Heard()
         self._journal = Journal()
         self._producer: Producer | None = None
         self._consumer: Consumer | None = None
@@ -101,9 +103,9 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the scheduler
 
     def on_new_request(self, request: Any) -> None:
-        computes_all = versions.skips_external_kv(request)
+        computes_all = compat.skips_external_kv(request)
         if self._producer and not computes_all and self._producer.cut_prompt(request):
-            versions.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
+            compat.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
         if self._consumer:
             self._consumer.admit(request)
         if computes_all:  # some schedulers do not ask us about such a request
@@ -116,7 +118,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             return None, False
         count: int | None = 0
         if self._consumer:
-            wanted = 0 if versions.skips_external_kv(request) else request.num_prompt_tokens - 1
+            wanted = 0 if compat.skips_external_kv(request) else request.num_prompt_tokens - 1
             version = self._weights.version
             count = self._consumer.loadable(request.request_id, num_computed_tokens, wanted, version)
         if count is None or self._refuse_to_prefill(request, num_computed_tokens + count):
@@ -160,7 +162,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._producer.end_leases()  # also those of this step, whose tickets name the old version
         if self._consumer and (heard or finished):
             for request in self._consumer.hear(heard.reports if heard else (), finished or ()):
-                if not (versions.FAILS_BY_REQUEST or self._fails_by_block):
+                if not (compat.FAILS_BY_REQUEST or self._fails_by_block):
                     self._apply_failure_policy(request)
 
     def _apply_failure_policy(self, request: Any) -> None:
@@ -225,7 +227,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return self._progress()[:2]
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return versions.transfer_results(*self._progress())
+        return compat.transfer_results(*self._progress())
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         blocks, self._bad_blocks = self._bad_blocks, set()
@@ -233,7 +235,9 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> Reports | None:
         reports, self._reports = self._reports, []
-        return Reports(reports, {weights.Loaded.version}) if reports or self._weights_can_change else None
+        return (
+            Reports(reports, {weight_version.Loaded.version}) if reports or self._weights_can_change else None
+        )
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -241,7 +245,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        return versions.registered_access()
+        return compat.registered_access()
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
@@ -266,7 +270,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
         entries = self._journal.take()
-        prompts_scheduler = self._worker and not versions.POLLS_SCHEDULER_STATS
+        prompts_scheduler = self._worker and not compat.POLLS_SCHEDULER_STATS
         return metrics.Stats(entries) if entries or prompts_scheduler else None
 
     @classmethod

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ascend_kv.connector import params, tables
-from ascend_kv.connector.engine import Engine
-from ascend_kv.connector.journal import Journal
-from ascend_kv.connector.orders import Load, Report, cause_of
+from ascend_kv.base.executor import Lanes
+from ascend_kv.base.settings import Settings
+from ascend_kv.connector import params
+from ascend_kv.connector.metadata import Load, Report, cause_of
 from ascend_kv.connector.params import Contents, FindPrompt, Handover
-from ascend_kv.connector.weights import Version, mismatch
+from ascend_kv.connector.stats import Journal
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.control.lanes import Lanes
-from ascend_kv.core.claims import Claims, Hold
-from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import DeadlineError, KVError
-from ascend_kv.settings import Settings
+from ascend_kv.leases.client import Claims, Hold
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.sharding import tables
+from ascend_kv.sharding.spec import Engine
+from ascend_kv.vllm_support.weight_version import Version, mismatch
 
 log = logging.getLogger(__name__)
 

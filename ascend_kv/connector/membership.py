@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ascend_kv import net
-from ascend_kv.connector import ascend
-from ascend_kv.connector.config import ConnectorSettings
-from ascend_kv.heartbeat import Heartbeat
-from ascend_kv.net import Address
-from ascend_kv.registration import Beat
+from ascend_kv.base import net
+from ascend_kv.base.net import Address
+from ascend_kv.discovery.heartbeat import Heartbeat
+from ascend_kv.discovery.registration import Beat
+from ascend_kv.vllm_support import ascend
+from ascend_kv.vllm_support.connector_config import ConnectorSettings
 
 
 def join(

@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
-from ascend_kv.connector import ascend
-from ascend_kv.connector.config import OnMiss
-from ascend_kv.connector.engine import Engine
 from ascend_kv.errors import ConfigError
+from ascend_kv.sharding.spec import Engine
+from ascend_kv.vllm_support import ascend
+from ascend_kv.vllm_support.connector_config import OnMiss
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 
 from ascend_kv.control import wire
 from ascend_kv.control.wire import Message
-from ascend_kv.core.ticket import Id, Ticket
 from ascend_kv.errors import TicketError
+from ascend_kv.leases.ticket import Id, Ticket
 
 _SAMPLE = re.compile(r"\A\d+_")
 _COMPLETION = re.compile(r"cmpl-(.*)-(\d{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)

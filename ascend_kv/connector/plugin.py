@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from ascend_kv.connector.weights import BACKEND
+from ascend_kv.vllm_support.weight_version import BACKEND
 
 
 def register() -> None:

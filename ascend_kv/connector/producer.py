@@ -8,19 +8,20 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ascend_kv.connector import params, tables
-from ascend_kv.connector.config import ConnectorSettings
-from ascend_kv.connector.engine import Engine
-from ascend_kv.connector.journal import Journal
-from ascend_kv.connector.orders import Serve
+from ascend_kv.connector import params
+from ascend_kv.connector.metadata import Serve
 from ascend_kv.connector.params import Contents, FindPrompt, Handover
-from ascend_kv.connector.weights import Version
+from ascend_kv.connector.stats import Journal
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.book import Book, Lease
-from ascend_kv.core.leases import Ending
-from ascend_kv.core.ticket import Ticket
+from ascend_kv.discovery.registration import Withdraw
 from ascend_kv.errors import KVError, LeaseError
-from ascend_kv.registration import Withdraw
+from ascend_kv.leases.server import Book, Lease
+from ascend_kv.leases.table import Ending
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.sharding import tables
+from ascend_kv.sharding.spec import Engine
+from ascend_kv.vllm_support.connector_config import ConnectorSettings
+from ascend_kv.vllm_support.weight_version import Version
 
 log = logging.getLogger(__name__)
 

@@ -8,23 +8,23 @@ from concurrent.futures import Future, wait
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ascend_kv import npu
-from ascend_kv.connector import weights
-from ascend_kv.connector.caches import About, describe
-from ascend_kv.connector.engine import Engine
-from ascend_kv.connector.orders import Load, Report, Serve, cause_of
-from ascend_kv.connector.route import Route
+from ascend_kv.base.executor import Lanes
+from ascend_kv.base.settings import Settings
+from ascend_kv.connector.metadata import Load, Report, Serve, cause_of
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.control.lanes import Lanes
-from ascend_kv.core.claims import Claims, Grant
 from ascend_kv.core.follower import Follower
 from ascend_kv.core.store import Receipt, Source, Store
 from ascend_kv.errors import DeadlineError, KVError
-from ascend_kv.memory import Memory
-from ascend_kv.plan import Plan
-from ascend_kv.settings import Settings
+from ascend_kv.leases.client import Claims, Grant
+from ascend_kv.memory import npu
+from ascend_kv.memory.plan import Plan
+from ascend_kv.memory.tensors import Memory
+from ascend_kv.sharding.caches import About, describe
+from ascend_kv.sharding.planner import Route
+from ascend_kv.sharding.spec import Engine
 from ascend_kv.transports.base import Card
+from ascend_kv.vllm_support import weight_version
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Worker:
 
     def load(self, order: Load) -> None:
         """Call it on the model's thread: work queued there may still touch blocks that are now the load's."""
-        if error := weights.mismatch(order.weight_version, weights.Loaded.version):
+        if error := weight_version.mismatch(order.weight_version, weight_version.Loaded.version):
             self._fail(order, error)  # an update that flushed no cache has overtaken the scheduler
             return
         work = partial(self._load, order, self._caches.fence(), time.monotonic())

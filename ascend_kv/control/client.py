@@ -11,10 +11,11 @@ import zmq
 from msgspec import Raw
 from zmq.utils.monitor import parse_monitor_message
 
+from ascend_kv.base.executor import settle
+from ascend_kv.base.net import Address
 from ascend_kv.control import wire
-from ascend_kv.control.loop import TICK_S, Loop, Port, settle
+from ascend_kv.control.loop import TICK_S, Loop, Port
 from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, KVError, PeerError, ProtocolError
-from ascend_kv.net import Address
 
 _MAX_PEERS = 4096
 _WATCHED_EVENTS = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED

@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Sequence
 
-from ascend_kv import net
+from ascend_kv.base import net
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.client import Client
 from ascend_kv.control.loop import Loop
 from ascend_kv.control.server import Server
 from ascend_kv.errors import ConfigError, PeerError
-from ascend_kv.settings import Settings
 
 # The last replies must still leave: one of them may tell a reader that its pull succeeded.
 _LINGER_MS = 500

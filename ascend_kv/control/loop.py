@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import zmq
 
+from ascend_kv.base.executor import settle
 from ascend_kv.errors import ClosedError
 
 log = logging.getLogger(__name__)
@@ -172,13 +173,3 @@ class Port:
 
     def _has_message(self) -> bool:
         return not self.socket.closed and bool(int(self.socket.get(_EVENTS)) & _POLLIN)
-
-
-def settle(future: "Future[T]", function: Callable[[], T]) -> None:
-    """Gives `future` the outcome of `function`, whatever it is."""
-    try:
-        result = function()
-    except Exception as error:  # noqa: BLE001
-        future.set_exception(error)
-    else:
-        future.set_result(result)

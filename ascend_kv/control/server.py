@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import zmq
 
+from ascend_kv.base.net import Address
 from ascend_kv.control import wire
-from ascend_kv.control.doorman import Doorman
+from ascend_kv.control.limiter import Doorman
 from ascend_kv.control.loop import TICK_S, Loop
 from ascend_kv.errors import CapacityError, KVError, PeerError, ProtocolError
-from ascend_kv.net import Address
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ascend_kv import _native, memory, npu
+from ascend_kv.base.settings import Settings
 from ascend_kv.core.store import Source
 from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, ProtocolError
-from ascend_kv.memory import Memory
-from ascend_kv.plan import Blocks, Copy, Plan
-from ascend_kv.settings import Settings
+from ascend_kv.memory import _native, npu, tensors
+from ascend_kv.memory.plan import Blocks, Copy, Plan
+from ascend_kv.memory.tensors import Memory
 
 _MAX_PAGES = 1 << 16
 _MIN_PAGE_BYTES = 256
@@ -38,7 +38,7 @@ class Arena:
         self._free_pages = -(-size // self._page_bytes)
         self._size = size = self._free_pages * self._page_bytes
         self._is_free = bytearray([1]) * self._free_pages + bytes(1)  # so that every run has an end
-        self._bytes = npu.aligned_empty(device, size) if device else memory.empty(size, torch.int8)
+        self._bytes = npu.aligned_empty(device, size) if device else tensors.empty(size, torch.int8)
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
         self.entries = 0

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ascend_kv.parcel import aligned
+from ascend_kv.memory.tensor_meta import aligned
 
 _REUSED_FROM, _REUSED_UP_TO = 4 << 20, 1 << 30
 _SPARES = 4

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
+from ascend_kv.base.net import Address
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core import messages
 from ascend_kv.core.store import Store
-from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import DeadlineError, PeerError
-from ascend_kv.net import Address
-from ascend_kv.plan import Groups
+from ascend_kv.leases import messages
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import Groups
 
 _RETRY_S = 0.25
 

@@ -13,21 +13,21 @@ from typing import Any, NamedTuple
 import torch
 from msgspec import Struct
 
-from ascend_kv import npu
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.server import NotYet
 from ascend_kv.control.wire import Message
-from ascend_kv.core import messages
+from ascend_kv.core.agent import Station
 from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
 from ascend_kv.core.buffers import Buffers
-from ascend_kv.core.claims import Grant
-from ascend_kv.core.leases import Ending
-from ascend_kv.core.station import Station
 from ascend_kv.core.store import Source
-from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import DeadlineError, DuplicateError, LeaseError, PeerError
-from ascend_kv.net import Address
-from ascend_kv.parcel import Parcel, wrap
-from ascend_kv.settings import Settings
+from ascend_kv.leases import messages
+from ascend_kv.leases.client import Grant
+from ascend_kv.leases.table import Ending
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory import npu
+from ascend_kv.memory.tensor_meta import Parcel, wrap
 from ascend_kv.transports.datadist import library
 
 log = logging.getLogger(__name__)

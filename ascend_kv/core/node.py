@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from ascend_kv import config
-from ascend_kv.closing import Closer
-from ascend_kv.core.book import Lease
-from ascend_kv.core.express import Express
-from ascend_kv.core.station import Station
+from ascend_kv.base import config
+from ascend_kv.base.closing import Closer
+from ascend_kv.base.settings import Settings
+from ascend_kv.core.agent import Station
+from ascend_kv.core.inline import Express
 from ascend_kv.core.store import Source
-from ascend_kv.core.ticket import Ticket
-from ascend_kv.memory import Memory
-from ascend_kv.plan import Plan, as_blocks, require_distinct, whole_blocks
-from ascend_kv.settings import Settings
+from ascend_kv.leases.server import Lease
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import Plan, as_blocks, require_distinct, whole_blocks
+from ascend_kv.memory.tensors import Memory
 
 BlockIds = Sequence[int] | NDArray[Any] | torch.Tensor
 

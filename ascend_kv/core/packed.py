@@ -17,19 +17,19 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from ascend_kv import _native, memory, npu
+from ascend_kv.base.executor import Lanes
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.control.lanes import Lanes
 from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.wire import Message
-from ascend_kv.core.leases import Ending, Leases
-from ascend_kv.core.messages import blocks_from
 from ascend_kv.core.staging import PAGE_BYTES, SLOTS_PER_PEER, Slot, Staging, pages_from
-from ascend_kv.core.ticket import Id, read_key
 from ascend_kv.errors import BlockError, DeadlineError, LeaseError
-from ascend_kv.layout import Natural
-from ascend_kv.memory import Memory
-from ascend_kv.plan import Copy, Groups, Plan, chunks, require_leased
+from ascend_kv.leases.messages import blocks_from
+from ascend_kv.leases.table import Ending, Leases
+from ascend_kv.leases.ticket import Id, read_key
+from ascend_kv.memory import _native, npu, tensors
+from ascend_kv.memory.layout import Natural
+from ascend_kv.memory.plan import Copy, Groups, Plan, chunks, require_leased
+from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Card, Link, Transport
 
 _order_numbers = count()
@@ -159,7 +159,7 @@ class Packer:
         require_leased(gather, self._caches.layout, self._blocks_of(transfer_id))
         device = self._caches.device
         with device.aside() if device else nullcontext(), torch.inference_mode():
-            memory.copy(gather, self._caches, packed, self._settings.threads)
+            tensors.copy(gather, self._caches, packed, self._settings.threads)
             # The last page travels whole, and must not show what an earlier lease left there.
             slot.buffer[size : size + -size % PAGE_BYTES].zero_()
             gathered = self._caches.fence()
@@ -243,7 +243,7 @@ class Unpacker:
         scatter = [_scattering(index, copy) for index, copy in enumerate(chunk)]
         with self._device.aside() if self._device else nullcontext():
             try:
-                memory.copy(scatter, self._staging.packed(slot, chunk), self._into, self._settings.threads)
+                tensors.copy(scatter, self._staging.packed(slot, chunk), self._into, self._settings.threads)
             finally:
                 self._scattering = slot, self._device.fence() if self._device else None
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ascend_kv import npu
 from ascend_kv.errors import ClosedError, DeadlineError
-from ascend_kv.memory import Memory, empty
-from ascend_kv.plan import Blocks, Plan
+from ascend_kv.memory import npu
+from ascend_kv.memory.plan import Blocks, Plan
+from ascend_kv.memory.tensors import Memory, empty
 
 PAGE_BYTES = 64 << 10
 """The arena's block. LLMDataDist needs it to be equal on both sides, so it is part of the protocol."""

@@ -9,23 +9,23 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ascend_kv import _native, npu
+from ascend_kv.base.executor import Lanes
+from ascend_kv.base.settings import Settings
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.control.lanes import Lanes
-from ascend_kv.core.claims import Grant
 from ascend_kv.core.packed import Packer, Unpacker
 from ascend_kv.core.staging import Staging
-from ascend_kv.core.ticket import read_key
 from ascend_kv.errors import BlockError, ConfigError, DeadlineError, LayoutError, PeerError
-from ascend_kv.layout import native_regions
-from ascend_kv.memory import Memory
-from ascend_kv.plan import Groups, Plan, require_in_range, require_leased
-from ascend_kv.settings import Settings
+from ascend_kv.leases.client import Grant
+from ascend_kv.leases.ticket import read_key
+from ascend_kv.memory import _native, npu
+from ascend_kv.memory.layout import native_regions
+from ascend_kv.memory.plan import Groups, Plan, require_in_range, require_leased
+from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Card, Link, Transport
 from ascend_kv.transports.datadist import library
 from ascend_kv.transports.datadist.transport import DatadistTransport
-from ascend_kv.transports.host import HostTransport
+from ascend_kv.transports.host.transport import HostTransport
 
 log = logging.getLogger(__name__)
 

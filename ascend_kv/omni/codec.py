@@ -13,12 +13,12 @@ from msgspec import Struct
 from msgspec.msgpack import Ext
 from numpy.typing import NDArray
 
-from ascend_kv import npu
 from ascend_kv.control import wire
 from ascend_kv.core.arena import Part
 from ascend_kv.errors import ProtocolError
-from ascend_kv.layout import Natural
-from ascend_kv.parcel import Parcel, aligned, wrap
+from ascend_kv.memory import npu
+from ascend_kv.memory.layout import Natural
+from ascend_kv.memory.tensor_meta import Parcel, aligned, wrap
 
 _LIFTED, _OMNIS = 1, 2  # msgpack extension codes
 _LIFT_BYTES_FROM = 16 << 10

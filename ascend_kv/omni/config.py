@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from ascend_kv import config, net
-from ascend_kv.config import CommaSeparated, Count, Seconds
-from ascend_kv.net import Address
-from ascend_kv.settings import Settings
+from ascend_kv.base import config, net
+from ascend_kv.base.config import CommaSeparated, Count, Seconds
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 
 _HOST_BUFFER_BYTES = 1 << 30
 _DEVICE_BUFFER_BYTES = 220 << 20  # the model has already taken nearly all device memory

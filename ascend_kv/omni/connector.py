@@ -11,10 +11,10 @@ from typing import Any
 
 from vllm_omni.distributed.omni_connectors.connectors.base import OmniConnectorBase
 
-from ascend_kv.closing import Closer
+from ascend_kv.base.closing import Closer
+from ascend_kv.base.net import Address
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import KVError
-from ascend_kv.net import Address
 from ascend_kv.omni import codec
 from ascend_kv.omni import config as stage_config
 from ascend_kv.omni.inbox import Inbox, Received, warn_once

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from ascend_kv.control.lanes import Lanes
+from ascend_kv.base.executor import Lanes
+from ascend_kv.base.net import Address
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import KVError, LeaseError
-from ascend_kv.net import Address
 from ascend_kv.omni import shelf
 from ascend_kv.omni.config import StageSettings
 from ascend_kv.omni.outbox import FindNotes

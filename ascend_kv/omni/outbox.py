@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
+from ascend_kv.base.net import Address
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.wire import Message
-from ascend_kv.core.leases import Ending
 from ascend_kv.core.mailbox import Mailbox, Posted
-from ascend_kv.core.ticket import Id
 from ascend_kv.errors import ConfigError
-from ascend_kv.net import Address
+from ascend_kv.leases.table import Ending
+from ascend_kv.leases.ticket import Id
 from ascend_kv.omni import shelf
 from ascend_kv.omni.codec import Packed
 from ascend_kv.omni.config import StageSettings

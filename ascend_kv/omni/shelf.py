@@ -19,9 +19,9 @@ from msgspec import Struct
 
 from ascend_kv.control import wire
 from ascend_kv.core.mailbox import Whereabouts
-from ascend_kv.core.ticket import Id
 from ascend_kv.errors import ConfigError, ProtocolError
-from ascend_kv.layout import Natural
+from ascend_kv.leases.ticket import Id
+from ascend_kv.memory.layout import Natural
 
 VERSION = 1  # of notes and of the payloads that they describe
 ROOT = Path("/dev/shm") if os.access("/dev/shm", os.W_OK) else Path(tempfile.gettempdir())

@@ -4,15 +4,16 @@ import threading
 
 import torch
 
-from ascend_kv import net, npu
+from ascend_kv.base import net
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.wire import Message
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import ClosedError, DeadlineError
-from ascend_kv.net import Address
+from ascend_kv.memory import npu
 from ascend_kv.pipe import clusters
 from ascend_kv.pipe.carrier import Accept
 from ascend_kv.pipe.config import VLLM_BUFFER_SIZE, PipeConfig
-from ascend_kv.settings import Settings
 from ascend_kv.transports.datadist import library
 
 _INTRODUCE_S = 0.25

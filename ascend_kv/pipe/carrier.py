@@ -5,8 +5,8 @@ from typing import Protocol
 
 import torch
 
-from ascend_kv.net import Address
-from ascend_kv.parcel import Parcel
+from ascend_kv.base.net import Address
+from ascend_kv.memory.tensor_meta import Parcel
 
 Accept = Callable[[Parcel], None]
 """Looks at what was sent before it is taken. If it raises, the tensor stays where it is."""

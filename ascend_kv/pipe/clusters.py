@@ -3,8 +3,8 @@
 import secrets
 from ipaddress import IPv4Address, ip_address
 
+from ascend_kv.base.net import Address
 from ascend_kv.control.wire import Message
-from ascend_kv.net import Address
 
 _TAG_SHIFT = 48
 _PRODUCER_TAG = 0x4B56

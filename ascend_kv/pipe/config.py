@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ascend_kv import config
-from ascend_kv.config import AnyCase, CommaSeparated, Count, Port, Seconds
-from ascend_kv.net import Address
-from ascend_kv.registration import Registration
-from ascend_kv.settings import Settings
+from ascend_kv.base import config
+from ascend_kv.base.config import AnyCase, CommaSeparated, Count, Port, Seconds
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
+from ascend_kv.discovery.registration import Registration
 
 _VLLM_FIELDS = ("kv_role", "kv_rank", "kv_ip", "kv_port", "kv_buffer_device", "kv_buffer_size")
 _SHARED_KEYS = {

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ascend_kv.errors import ConfigError, LayoutError
-from ascend_kv.memory import require_plain
-from ascend_kv.parcel import Parcel
+from ascend_kv.memory.tensor_meta import Parcel
+from ascend_kv.memory.tensors import require_plain
 
 _UNSET = 2**64 - 1
 _DATA_TYPES = {

@@ -6,11 +6,12 @@ from typing import Any, overload
 
 import torch
 
-from ascend_kv import net
-from ascend_kv.closing import Closer
+from ascend_kv.base import net
+from ascend_kv.base.closing import Closer
+from ascend_kv.base.net import Address
+from ascend_kv.discovery.heartbeat import Heartbeat
+from ascend_kv.discovery.registration import Beat
 from ascend_kv.errors import ClosedError, ConfigError
-from ascend_kv.heartbeat import Heartbeat
-from ascend_kv.net import Address
 from ascend_kv.pipe import config as pipe_config
 from ascend_kv.pipe.by_mailbox import MailboxCarrier
 from ascend_kv.pipe.carrier import Carrier
@@ -18,7 +19,6 @@ from ascend_kv.pipe.keys import Desc, Key
 from ascend_kv.pipe.pool.consumer import PoolConsumer
 from ascend_kv.pipe.pool.producer import PoolProducer
 from ascend_kv.pipe.vllm_bases import KVPipeBase
-from ascend_kv.registration import Beat
 
 
 @dataclass

@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.control.wire import Message
-from ascend_kv.core import messages
-from ascend_kv.core.ticket import Ticket
+from ascend_kv.discovery.registration import Withdraw
 from ascend_kv.errors import KVError
-from ascend_kv.net import Address
+from ascend_kv.leases import messages
+from ascend_kv.leases.ticket import Ticket
 from ascend_kv.proxy import metrics
-from ascend_kv.registration import Withdraw
-from ascend_kv.settings import Settings
 
 log = logging.getLogger(__name__)
 

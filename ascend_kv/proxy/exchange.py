@@ -12,6 +12,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
+from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import DeadlineError, KVError, PeerError
 from ascend_kv.proxy import metrics, routing
 from ascend_kv.proxy.answers import Answer, Upstream, Whole
@@ -21,7 +22,6 @@ from ascend_kv.proxy.fleet import Call, Fleet, Instance, describe, is_refusal
 from ascend_kv.proxy.legs import Leg, Usage
 from ascend_kv.proxy.replies import BAD_JSON, ReplyError
 from ascend_kv.proxy.streams import Stream
-from ascend_kv.registration import Role
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import aiohttp
 
+from ascend_kv.base.net import Address
+from ascend_kv.discovery.registration import Beat, Role
 from ascend_kv.errors import CapacityError, DeadlineError
-from ascend_kv.net import Address
 from ascend_kv.proxy.routing import Load
-from ascend_kv.registration import Beat, Role
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import time
 
 import zmq
 
-from ascend_kv import registration
+from ascend_kv.base.net import Address
 from ascend_kv.control import wire
+from ascend_kv.discovery import registration
+from ascend_kv.discovery.registration import Answer, Beat
 from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
-from ascend_kv.net import Address
 from ascend_kv.proxy import metrics
 from ascend_kv.proxy.fleet import Fleet, Instance
-from ascend_kv.registration import Answer, Beat
 
 log = logging.getLogger(__name__)
 

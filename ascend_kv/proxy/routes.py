@@ -11,6 +11,7 @@ import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import KVError
 from ascend_kv.proxy import access, metrics
 from ascend_kv.proxy.answers import Upstream
@@ -19,7 +20,6 @@ from ascend_kv.proxy.exchange import Exchange, Services, forwarded_headers, unav
 from ascend_kv.proxy.fleet import Call, Instance, State
 from ascend_kv.proxy.listener import Listener
 from ascend_kv.proxy.replies import ClientLeftError, ReplyError, json_response
-from ascend_kv.registration import Role
 
 log = logging.getLogger(__name__)
 

@@ -14,16 +14,16 @@ from urllib.parse import urlsplit
 import aiohttp
 import uvloop
 
-from ascend_kv import net
+from ascend_kv.base import net
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
+from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import ConfigError, PeerError
-from ascend_kv.net import Address
 from ascend_kv.proxy.books import Books
 from ascend_kv.proxy.exchange import Services
 from ascend_kv.proxy.fleet import Fleet, Instance
 from ascend_kv.proxy.registrar import Registrar
 from ascend_kv.proxy.routes import Routes
-from ascend_kv.registration import Role
-from ascend_kv.settings import Settings
 
 log = logging.getLogger(__name__)
 

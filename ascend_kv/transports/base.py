@@ -5,10 +5,10 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta, Struct
 
-from ascend_kv.layout import Layout, Region
-from ascend_kv.memory import Memory
-from ascend_kv.net import Address
-from ascend_kv.plan import Blocks, Plan
+from ascend_kv.base.net import Address
+from ascend_kv.memory.layout import Layout, Region
+from ascend_kv.memory.plan import Blocks, Plan
+from ascend_kv.memory.tensors import Memory
 
 
 class Card(Struct, frozen=True):

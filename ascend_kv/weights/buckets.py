@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from ascend_kv.control.wire import Message
-from ascend_kv.core.ticket import Id
-from ascend_kv.parcel import Parcel, aligned
+from ascend_kv.leases.ticket import Id
+from ascend_kv.memory.tensor_meta import Parcel, aligned
 
 
 class DescribeWeights(Message):

@@ -1,6 +1,6 @@
 """The weight-transfer engine in each vLLM worker. Its backend name is `ascend_kv`."""
 
-from ascend_kv.connector import versions  # isort: skip (first, because it refuses a vLLM that lacks the rest)
+from ascend_kv.vllm_support import compat  # isort: skip (first, because it refuses a vLLM that lacks the rest)
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
@@ -13,12 +13,11 @@ from pydantic import ConfigDict
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader import reload
 
-from ascend_kv import config
-from ascend_kv.config import Config
-from ascend_kv.connector import config as connector_config
-from ascend_kv.connector import weights
+from ascend_kv.base import config
+from ascend_kv.base.config import Config
+from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError
-from ascend_kv.net import Address
+from ascend_kv.vllm_support import connector_config, weight_version
 from ascend_kv.weights import folder, reader, workers
 from ascend_kv.weights.reader import Named
 
@@ -47,7 +46,7 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._worker = versions.WeightWorker(self)
+        self._worker = compat.WeightWorker(self)
         vllm_config = self._worker.vllm_config
         self._worker.answer_for_ranks(partial(workers.ranks, vllm_config.parallel_config))
         self._settings = connector_config.read_if_ours(vllm_config.kv_transfer_config)
@@ -88,10 +87,10 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
                 if source.folder
                 else reader.pull(self._settings, self._publisher_of(source), source.version)
             )
-            weights.Loaded.begin()
+            weight_version.Loaded.begin()
             with closing(tensors):
                 (load_weights or self.model.load_weights)(tensors)
-            weights.Loaded.version = source.version
+            weight_version.Loaded.version = source.version
 
     def finish_weight_update(self) -> None:
         with self._as_one_rank():

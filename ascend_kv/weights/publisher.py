@@ -12,15 +12,16 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from pydantic import ConfigDict, Field
 
-from ascend_kv import config, npu
-from ascend_kv.config import Count
-from ascend_kv.control.lanes import Lanes
+from ascend_kv.base import config
+from ascend_kv.base.config import Count
+from ascend_kv.base.executor import Lanes
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.server import NotYet
 from ascend_kv.core.arena import Part
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import ConfigError, DeadlineError, KVError, LayoutError, LeaseError
-from ascend_kv.parcel import wrap
-from ascend_kv.settings import Settings
+from ascend_kv.memory import npu
+from ascend_kv.memory.tensor_meta import wrap
 from ascend_kv.weights import buckets, folder, push
 from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, Filled, Manifest
 

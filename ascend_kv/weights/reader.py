@@ -10,12 +10,12 @@ from functools import partial
 
 import torch
 
+from ascend_kv.base.executor import Lanes
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.control.lanes import Lanes
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import DeadlineError
-from ascend_kv.net import Address
-from ascend_kv.settings import Settings
 from ascend_kv.weights import buckets
 from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, Filled, Manifest
 

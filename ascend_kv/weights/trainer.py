@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from vllm.distributed.weight_transfer.base import TrainerInitInfo, TrainerWeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
-from ascend_kv.connector.weights import BACKEND
+from ascend_kv.vllm_support.weight_version import BACKEND
 from ascend_kv.weights.publisher import WeightPublisher
 
 

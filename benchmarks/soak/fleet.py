@@ -13,12 +13,12 @@ from itertools import product
 
 import numpy as np
 
-from ascend_kv import config, net
-from ascend_kv.child import Child
+from ascend_kv.base import config, net
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.core.packed import Pack, Packed, Strip
-from ascend_kv.core.ticket import Ticket
-from ascend_kv.settings import Settings
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.tools.child import Child
 from benchmarks.soak.peers import LEASE_S, PATIENCE_S, Decode, Offer, Peer, Prefill, Rig
 
 _OFFERS_A_ROUND = 100

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ascend_kv import KVError, Node, empty, emulator, npu
-from ascend_kv.core.book import Lease
+from ascend_kv import KVError, Node, empty, emulator
+from ascend_kv.leases.server import Lease
+from ascend_kv.memory import npu
 
 LEASE_S = 0.5
 PATIENCE_S = 30

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ascend_kv.deploy.fleet import load
-from tests.deploy.fleets import deployed
+from ascend_kv.tools.deploy.fleet import load
+from tests.tools.deploy.fleets import deployed
 
 from .nursery import Nursery
 from .setups import TOKENS

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from tests.connector.trio import prompt_of
-from tests.deploy.fleets import READY, TOPOLOGIES, edited
 from tests.support import eventually
+from tests.tools.deploy.fleets import READY, TOPOLOGIES, edited
 
 from .fleets import Running
 from .releases import PIPE_LINE

@@ -12,15 +12,16 @@ import torch
 import zmq
 
 import ascend_kv
-from ascend_kv import Node, registration, release
+from ascend_kv import Node, release
 from ascend_kv.connector import params
-from ascend_kv.connector.caches import About
 from ascend_kv.control import wire
-from ascend_kv.core import mailbox, messages, packed
-from ascend_kv.core.ticket import Ticket, read_key
+from ascend_kv.core import mailbox, packed
+from ascend_kv.discovery import registration
 from ascend_kv.errors import LeaseError, ProtocolError, TicketError
+from ascend_kv.leases import messages
+from ascend_kv.leases.ticket import Ticket, read_key
 from ascend_kv.omni import outbox
-from ascend_kv.transports import host
+from ascend_kv.sharding.caches import About
 from ascend_kv.transports.base import Card
 from ascend_kv.transports.datadist import transport as datadist
 from ascend_kv.weights import buckets
@@ -111,7 +112,7 @@ def test_recorded_messages_mean_the_same(recording):
         assert type(later.outcome(ANSWERS.get(request.kind))) is type(answer)
         for card in getattr(answer, "cards", ()):
             for transport, contact in _understood(card, Card).contacts.items():
-                _understood(contact, datadist._Contact if transport == "datadist" else host._Contact)
+                _understood(contact, datadist._Contact if transport == "datadist" else transport._Contact)
 
 
 def test_recorded_tickets_and_keys_are_still_good(recording):

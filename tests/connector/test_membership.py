@@ -3,12 +3,12 @@ from types import SimpleNamespace
 import msgpack
 import pytest
 
-from ascend_kv import config
+from ascend_kv.base import config
+from ascend_kv.base.net import Address
 from ascend_kv.connector import membership
-from ascend_kv.connector.config import ConnectorSettings
 from ascend_kv.errors import ConfigError
-from ascend_kv.net import Address
-from tests.pipe.test_heartbeat import proxy_at
+from ascend_kv.vllm_support.connector_config import ConnectorSettings
+from tests.discovery.test_heartbeat import proxy_at
 from tests.support import free_port
 
 

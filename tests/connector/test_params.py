@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ascend_kv.connector import config, params
+from ascend_kv.base.net import Address
+from ascend_kv.connector import params
 from ascend_kv.connector.params import Contents, Handover
-from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import ConfigError, TicketError
-from ascend_kv.net import Address
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.vllm_support import connector_config
 
 from .processes import ROOT
 
@@ -22,7 +23,7 @@ def issued(secret: bytes = b"", given=None):
 
 
 def settings(kv_port=14579, rank=0, **extra):
-    return config.read(SimpleNamespace(kv_port=kv_port, kv_connector_extra_config=extra), rank)
+    return connector_config.read(SimpleNamespace(kv_port=kv_port, kv_connector_extra_config=extra), rank)
 
 
 def test_a_router_may_move_an_unsigned_ticket_only():

@@ -8,17 +8,16 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ascend_kv import emulator
-from ascend_kv.child import Child
-from ascend_kv.connector.orders import Load, Serve
+from ascend_kv.base.settings import Settings
+from ascend_kv.connector.metadata import Load, Serve
 from ascend_kv.connector.worker import Worker
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.book import Book
-from ascend_kv.core.claims import Claims
-from ascend_kv.core.ticket import Ticket
-from ascend_kv.settings import Settings
+from ascend_kv.leases.client import Claims
+from ascend_kv.leases.server import Book
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.tools.child import Child
+from tests.sharding.stamped import LAYOUTS, Rank, Scenario, Side, scenarios
 from tests.support import eventually, frozen
-
-from .stamped import LAYOUTS, Rank, Scenario, Side, scenarios
 
 
 class Instance:

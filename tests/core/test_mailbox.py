@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 
+from ascend_kv.base.settings import Settings
 from ascend_kv.core.buffers import Buffers
 from ascend_kv.core.mailbox import Gap, Mailbox, Peek, Waiting
 from ascend_kv.errors import ClosedError, LeaseError
-from ascend_kv.settings import Settings
 from tests.support import Hosted, eventually
 
 MIB = 1 << 20

@@ -17,11 +17,12 @@ import pytest
 import torch
 import zmq
 
-from ascend_kv import Node, _native, empty, release
+from ascend_kv import Node, empty, release
 from ascend_kv.control import wire
 from ascend_kv.errors import BlockError, ClosedError, ConfigError, KVError, LeaseError, PeerError, TicketError
-from ascend_kv.memory import Memory
-from ascend_kv.plan import Copy, as_blocks
+from ascend_kv.memory import _native
+from ascend_kv.memory.plan import Copy, as_blocks
+from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Card
 from tests.rigs import LOCAL, MAPPED, TCP, NodeHost, Rig, pulls_exactly
 from tests.support import eventually, free_port, frozen, resources

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from ascend_kv import Node, empty
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.book import Book
-from ascend_kv.core.claims import Claims
 from ascend_kv.core.follower import Follower
 from ascend_kv.core.store import Source, Store
-from ascend_kv.core.ticket import Ticket
 from ascend_kv.errors import BlockError, DeadlineError, LeaseError, TicketError
-from ascend_kv.memory import Memory
-from ascend_kv.plan import as_blocks, axis_slice, whole_blocks
-from ascend_kv.settings import Settings
+from ascend_kv.leases.client import Claims
+from ascend_kv.leases.server import Book
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import as_blocks, axis_slice, whole_blocks
+from ascend_kv.memory.tensors import Memory
 from tests.support import eventually
 
 GROUPS = [0, 0, 1]

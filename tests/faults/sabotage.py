@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from ascend_kv.core.leases import Leases
 from ascend_kv.errors import LeaseError
+from ascend_kv.leases.table import Leases
 
 
 def lenient(check):

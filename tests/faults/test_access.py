@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ascend_kv import KVError, Node, release
-from ascend_kv.core.ticket import read_key
 from ascend_kv.errors import TicketError
+from ascend_kv.leases.ticket import read_key
 from tests.faults import raw
 
 SECRET = "correct horse battery staple"

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ascend_kv import KVError, Node
-from ascend_kv.core.ticket import Ticket
+from ascend_kv.leases.ticket import Ticket
 from tests.faults import raw
 from tests.fixtures.record import BLOCKS
 

@@ -9,12 +9,12 @@ import torch
 import zmq
 
 from ascend_kv import Node
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.core import leases, messages
 from ascend_kv.errors import CapacityError
-from ascend_kv.net import Address
-from ascend_kv.settings import Settings
+from ascend_kv.leases import messages, table
 from tests.faults import raw
 from tests.rigs import LOCAL, TCP, NodeHost, pulls_exactly
 from tests.support import eventually, resources
@@ -64,7 +64,7 @@ def test_a_message_past_the_limit_is_refused_by_its_sender():
 
 
 def test_a_full_book_refuses_offers_until_a_lease_ends(monkeypatch):
-    monkeypatch.setattr(leases, "MAX_LEASES", 3)
+    monkeypatch.setattr(table, "MAX_LEASES", 3)
     with Node([torch.zeros(1, 1)]) as node:
         live = [node.offer([0]) for _ in range(3)]
         with pytest.raises(CapacityError, match="3 leases are live"):

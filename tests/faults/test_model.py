@@ -13,9 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as explore
 
 from ascend_kv import KVError, Node
-from ascend_kv.core.book import Book
-from ascend_kv.core.leases import Leases
-from ascend_kv.core.ticket import Ticket
+from ascend_kv.leases.server import Book
+from ascend_kv.leases.table import Leases
+from ascend_kv.leases.ticket import Ticket
 from tests.faults.sabotage import lenient
 from tests.faults.world import World
 

@@ -8,7 +8,7 @@ import torch
 from ascend_kv import Node
 from ascend_kv.core.packed import Packer
 from ascend_kv.errors import LeaseError
-from ascend_kv.transports.host import HostLink
+from ascend_kv.transports.host.transport import HostLink
 from tests.faults.sabotage import lenient
 from tests.support import eventually
 

@@ -8,14 +8,15 @@ from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
 
-from ascend_kv import _native
+from ascend_kv.base.executor import settle
+from ascend_kv.base.net import Address
 from ascend_kv.control import wire
-from ascend_kv.control.loop import settle
-from ascend_kv.core import claims, station, store
-from ascend_kv.core.leases import Leases
+from ascend_kv.core import agent, store
 from ascend_kv.errors import DeadlineError, PeerError
-from ascend_kv.memory import Memory
-from ascend_kv.net import Address
+from ascend_kv.leases import client
+from ascend_kv.leases.table import Leases
+from ascend_kv.memory import _native
+from ascend_kv.memory.tensors import Memory
 
 
 class Task(threading.Thread):
@@ -52,10 +53,10 @@ class World:
         self.link_breaks = False  # at the next block
         self.endpoints, self.transports = {}, {}
         self._tasks = []
-        patch.setattr(station, "Endpoint", partial(_Endpoint, self))
+        patch.setattr(agent, "Endpoint", partial(_Endpoint, self))
         patch.setattr(store, "HostTransport", partial(_Transport, self))
         patch.setattr(Leases.__init__, "__defaults__", (lambda: self.now,))
-        patch.setattr(claims, "time", SimpleNamespace(monotonic=lambda: self.now))
+        patch.setattr(client, "time", SimpleNamespace(monotonic=lambda: self.now))
         for name, module in list(sys.modules.items()):
             if name.startswith("ascend_kv.core.") and hasattr(module, "Lanes"):
                 patch.setattr(module, "Lanes", partial(_Lanes, self))

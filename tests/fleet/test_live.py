@@ -10,16 +10,16 @@ from pathlib import Path
 import openai
 import pytest
 
-from ascend_kv.deploy.fleet import load
+from ascend_kv.tools.deploy.fleet import load
+from tests.cli.test_cli import cli
 from tests.connector import environments
 from tests.connector.processes import Program, variables_for
 from tests.connector.servers import MODEL, Server
 from tests.connector.test_http import RECIPE, STORY
 from tests.connector.trio import LOADED
-from tests.deploy.fleets import deployed, edited, free_ports
 from tests.proxy.proxies import Front
 from tests.support import eventually, free_port
-from tests.test_cli import cli
+from tests.tools.deploy.fleets import deployed, edited, free_ports
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500), pytest.mark.filterwarnings("ignore:deprecated")]
 

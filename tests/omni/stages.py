@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ascend_kv import npu
+from ascend_kv.memory import npu
 from tests.pipe import pipes
 from tests.support import Hosted
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from ascend_kv.child import Child
+from ascend_kv.tools.child import Child
 from tests.support import eventually, free_port
 
 from .stages import Stage, described

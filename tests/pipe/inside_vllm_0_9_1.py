@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from ascend_kv.child import Child
+from ascend_kv.tools.child import Child
 from tests.support import free_port
 
 LAYERS, BLOCKS, BLOCK, HEADS, HEAD, HIDDEN, TOKENS = 2, 4, 8, 2, 4, 16, 5

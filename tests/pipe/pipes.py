@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ascend_kv import AscendLookupBuffer, AscendPipe, npu
+from ascend_kv import AscendLookupBuffer, AscendPipe
+from ascend_kv.memory import npu
 from tests.rigs import CANN_MODES
 from tests.support import Hosted, free_port
 

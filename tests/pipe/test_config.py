@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from ascend_kv import AscendPipe, SimplePipe
+from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError
-from ascend_kv.net import Address
 from ascend_kv.pipe.config import read
 from tests.pipe.pipes import filled, make_config, value_of
 from tests.support import free_port

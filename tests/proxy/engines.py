@@ -9,13 +9,13 @@ from functools import cache
 import numpy as np
 from aiohttp import web
 
-from ascend_kv import config
+from ascend_kv.base import config
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.book import Book
-from ascend_kv.heartbeat import Heartbeat
-from ascend_kv.net import Address
-from ascend_kv.registration import Beat
-from ascend_kv.settings import Settings
+from ascend_kv.discovery.heartbeat import Heartbeat
+from ascend_kv.discovery.registration import Beat
+from ascend_kv.leases.server import Book
 
 DONE = b"data: [DONE]\n\n"
 UNLIMITED = 40  # where the toy model stops by itself

@@ -8,12 +8,12 @@ from contextlib import closing as closed
 import psutil
 import pytest
 
-from ascend_kv import config
+from ascend_kv.base import config
+from ascend_kv.base.settings import Settings
 from ascend_kv.cli import main
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.core.claims import Claims
-from ascend_kv.core.ticket import Ticket
-from ascend_kv.settings import Settings
+from ascend_kv.leases.client import Claims
+from ascend_kv.leases.ticket import Ticket
 from tests.support import free_port
 
 from .proxies import COMPLETE

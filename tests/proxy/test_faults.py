@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ascend_kv.registration import Withdraw
+from ascend_kv.discovery.registration import Withdraw
 from tests.support import eventually
 
 from . import engines

@@ -5,8 +5,8 @@ from itertools import count
 
 import pytest
 
-from ascend_kv.bench.trace import TOKENS_PER_HASH, Prompt
 from ascend_kv.proxy.routing import choose_prefiller
+from ascend_kv.tools.bench.trace import TOKENS_PER_HASH, Prompt
 from benchmarks.routing import round_robin, simulate, with_a_hot_prefix
 
 CACHE_TOKENS = 1 << 20

@@ -11,12 +11,12 @@ import torch
 import transformers
 
 from ascend_kv import KVError
+from tests.cli.test_cli import cli
 from tests.connector.environments import CURRENT
 from tests.connector.processes import Process
 from tests.connector.servers import Server
 from tests.connector.trio import LOADED, TO_PREFILL, prompt_of
 from tests.support import eventually
-from tests.test_cli import cli
 
 from .trainers import Trainer
 

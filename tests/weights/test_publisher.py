@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from ascend_kv import KVError, WeightPublisher
 from ascend_kv.errors import ConfigError, LayoutError, LeaseError
+from tests.cli.test_cli import cli
 from tests.support import free_port, frozen
-from tests.test_cli import cli
 
 from .trainers import Trainer, Worker, awkward_weights, described
 

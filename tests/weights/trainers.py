@@ -6,8 +6,8 @@ import signal
 import torch
 
 from ascend_kv import WeightPublisher, emulator
-from ascend_kv.net import Address
-from ascend_kv.settings import Settings
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.weights import reader
 from tests.support import Hosted
 

@@ -6,19 +6,19 @@ from contextlib import nullcontext
 
 import torch
 
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.errors import (
     ConfigError,
     DeadlineError,
     LeaseError,
 )
-from ascend_kv.net import Address
-from ascend_kv.parcel import Parcel
+from ascend_kv.memory.tensor_meta import Parcel
 from ascend_kv.pipe import clusters
 from ascend_kv.pipe.carrier import Accept
 from ascend_kv.pipe.config import PipeConfig
 from ascend_kv.pipe.pool.rows import BUSY, SMALL, Header, numbered, open_pool, retry
-from ascend_kv.settings import Settings
 from ascend_kv.transports.datadist.library import LINK_LOST, StatusError
 
 _HEADERS_KEPT = 256

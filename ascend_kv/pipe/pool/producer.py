@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.errors import (
     CapacityError,
@@ -18,13 +20,11 @@ from ascend_kv.errors import (
     DeadlineError,
     DuplicateError,
 )
-from ascend_kv.net import Address
-from ascend_kv.parcel import wrap
+from ascend_kv.memory.tensor_meta import wrap
 from ascend_kv.pipe import clusters
 from ascend_kv.pipe.carrier import Accept
 from ascend_kv.pipe.config import PipeConfig
 from ascend_kv.pipe.pool.rows import BUSY, SMALL, Header, numbered, open_pool, retry
-from ascend_kv.settings import Settings
 from ascend_kv.transports.datadist.library import StatusError
 
 log = logging.getLogger(__name__)

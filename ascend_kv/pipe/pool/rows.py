@@ -8,15 +8,15 @@ from typing import TypeVar
 import torch
 from msgspec import Struct
 
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
 from ascend_kv.control import wire
 from ascend_kv.errors import (
     LayoutError,
     ProtocolError,
 )
-from ascend_kv.net import Address
-from ascend_kv.parcel import Parcel
+from ascend_kv.memory.tensor_meta import Parcel
 from ascend_kv.pipe.config import PipeConfig
-from ascend_kv.settings import Settings
 from ascend_kv.transports.datadist.library import StatusError
 from ascend_kv.transports.datadist.pool import Pool
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascend_kv.layout import Layout
-from ascend_kv.plan import Plan
+from ascend_kv.memory.layout import Layout
+from ascend_kv.memory.plan import Plan
 from ascend_kv.transports.datadist.profiles import Profile
 from ascend_kv.transports.datadist.pulls import run_starts
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ascend_kv import errors
+from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError, KVError
-from ascend_kv.net import Address
 
 _CHECK_THE_LINK = (
     "check that the peer is up, that `hccn_tool -i <device> -ping -g address <peer's device IP>` answers, "

@@ -11,9 +11,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from ascend_kv.base.net import Address
 from ascend_kv.errors import CapacityError, DeadlineError
-from ascend_kv.layout import Natural
-from ascend_kv.net import Address
+from ascend_kv.memory.layout import Natural
 from ascend_kv.transports.datadist.library import LINK_LOST, TIMEOUTS, Instance, StatusError, statuses
 
 MAX_LINKS = 512

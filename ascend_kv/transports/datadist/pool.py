@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ascend_kv import npu
+from ascend_kv.base.net import Address
 from ascend_kv.errors import ClosedError
-from ascend_kv.net import Address
-from ascend_kv.parcel import Parcel
+from ascend_kv.memory import npu
+from ascend_kv.memory.tensor_meta import Parcel
 from ascend_kv.transports.datadist import devices, library
 from ascend_kv.transports.datadist.library import LINK_LOST, StatusError, statuses
 

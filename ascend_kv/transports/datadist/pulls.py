@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascend_kv.layout import Layout
-from ascend_kv.plan import Blocks, Copy, Plan
+from ascend_kv.memory.layout import Layout
+from ascend_kv.memory.plan import Blocks, Copy, Plan
 from ascend_kv.transports.datadist.registry import Place, Places
 
 _MAX_WORDS = 7160  # tensors + 2 * runs, in one call

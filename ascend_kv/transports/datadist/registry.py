@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from ascend_kv import npu
-from ascend_kv.layout import Natural
-from ascend_kv.memory import Memory
+from ascend_kv.memory import npu
+from ascend_kv.memory.layout import Natural
+from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.datadist.library import Instance, StatusError, statuses
 from ascend_kv.transports.datadist.spans import Placed, Span, spans_of
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ascend_kv.layout import Region
+from ascend_kv.memory.layout import Region
 
 
 class Placed(NamedTuple):

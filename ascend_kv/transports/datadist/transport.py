@@ -8,21 +8,21 @@ from functools import partial
 
 from msgspec import Struct
 
-from ascend_kv import memory, npu
+from ascend_kv.base.executor import Lanes
+from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.control.lanes import Lanes
 from ascend_kv.control.wire import Message
 from ascend_kv.errors import ClosedError, ConfigError, KVError, PeerError, ProtocolError
-from ascend_kv.memory import Memory
-from ascend_kv.net import Address
-from ascend_kv.plan import Blocks, Plan, chunks
+from ascend_kv.memory import npu, tensors
+from ascend_kv.memory.plan import Blocks, Plan, chunks
+from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Card, Link
 from ascend_kv.transports.datadist import cost, profiles, pulls
-from ascend_kv.transports.datadist.engine import Engine, Tenant
 from ascend_kv.transports.datadist.library import StatusError
 from ascend_kv.transports.datadist.links import Cluster, Generations
 from ascend_kv.transports.datadist.registry import Places
+from ascend_kv.transports.datadist.shared import Engine, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -210,6 +210,6 @@ class _NeighbourLink:
             try:
                 # In chunks, which bound the temporary tensors.
                 for chunk in chunks(plan, _NEIGHBOUR_CHUNK_BYTES):
-                    memory.copy(chunk, self._source, into, threads=1)
+                    tensors.copy(chunk, self._source, into, threads=1)
             finally:
                 self._device.fence()()

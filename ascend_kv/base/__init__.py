@@ -1,0 +1,1 @@
+"""Settings, addresses, closing and worker threads: what every other layer uses."""

@@ -1,0 +1,37 @@
+"""What a scheduler tells its workers, and what they report back. vLLM carries both with its steps."""
+
+from typing import NamedTuple
+
+from ascend_kv.errors import KVError
+from ascend_kv.leases.client import Grant
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import Groups
+
+
+class Serve(NamedTuple):
+    request_id: str
+    ticket: Ticket
+    tables: Groups
+
+
+class Load(NamedTuple):
+    request_id: str
+    grant: Grant
+    tables: Groups  # with null blocks wherever nothing may be written
+    weight_version: str | None = None  # that made the KV
+
+
+class Report(NamedTuple):
+    """How one worker's part of a load went."""
+
+    request_id: str
+    failure: str | None = None  # its cause
+    size: int = 0
+    queue_s: float = 0
+    link_s: float = 0
+    copy_s: float = 0
+
+
+def cause_of(error: BaseException) -> str:
+    """A label from a small fixed set: "lease" for a LeaseError, and so on."""
+    return type(error).__name__.removesuffix("Error").lower() if isinstance(error, KVError) else "internal"

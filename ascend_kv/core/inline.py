@@ -1,0 +1,136 @@
+"""Tiny pulls in one round trip: the owner claims, copies and releases, and answers with the bytes.
+
+Below a few pages, a pull's time is all messages and hand-overs between threads.
+"""
+
+import ctypes
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_kv.base.executor import Lanes
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.errors import CapacityError, KVError, ProtocolError
+from ascend_kv.leases import messages
+from ascend_kv.leases.client import reader_name
+from ascend_kv.leases.server import Book
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import Blocks, require_equal_counts
+from ascend_kv.memory.tensors import Memory
+
+MAX_BYTES = 16 << 10
+_IN_FLIGHT = 8
+_ANSWERS_KEPT = 256  # so that a request can be repeated after its lease has ended
+_PEERS_KEPT = 4096
+
+
+class Express:
+    """Both ends, for host caches in one group."""
+
+    def __init__(self, endpoint: Endpoint, book: Book, caches: Memory) -> None:
+        self._endpoint = endpoint
+        self._book = book
+        self._rows = _as_rows(caches)
+        self._block_bytes = sum(region.form.size for region in caches.layout)
+        self._name = reader_name()
+        self._answers: dict[str, bytes] = {}  # by holder
+        self._trusted: set[str] = set()
+        self._in_flight: set[_Pull] = set()
+        self._callbacks = Lanes("ascend_kv-pull", _IN_FLIGHT)
+        endpoint.server.handle(messages.Take, self._answer)
+
+    def trust(self, boot: str) -> None:
+        """After an ordinary pull from that peer, which has proved its layout and our transport."""
+        if len(self._trusted) >= _PEERS_KEPT:
+            self._trusted.clear()
+        self._trusted.add(boot)
+
+    def suits(self, ticket: Ticket, blocks: Blocks) -> bool:
+        is_tiny = len(blocks) * self._block_bytes <= MAX_BYTES
+        return is_tiny and ticket.boot in self._trusted and len(self._in_flight) < _IN_FLIGHT
+
+    def pull(self, ticket: Ticket, blocks: Blocks) -> "Future[None]":
+        pull = _Pull()
+        self._in_flight.add(pull)
+        request = messages.Take(
+            ticket.boot, ticket.id, secrets.token_hex(16), reader=self._name, count=len(blocks)
+        )
+        self._endpoint.call(ticket.address, request, bytes).add_done_callback(
+            partial(self._land, pull, blocks)
+        )
+        return pull
+
+    def close(self) -> None:
+        """After the endpoint."""
+        self._callbacks.close()
+
+    def _answer(self, request: messages.Take) -> bytes:
+        if request.holder not in self._answers:
+            self._answers[request.holder] = self._book.lend(request, partial(self._gather, request.count))
+            if len(self._answers) > _ANSWERS_KEPT:
+                del self._answers[next(iter(self._answers))]
+        return self._answers[request.holder]
+
+    def _gather(self, count: int, groups: list[bytes]) -> bytes:
+        blocks = messages.blocks_from(groups[0])
+        require_equal_counts(len(blocks), count)
+        if count * self._block_bytes > MAX_BYTES:
+            raise CapacityError(f"only a lease of up to {MAX_BYTES} bytes can be taken in one message")
+        return b"".join([rows[blocks].tobytes() for rows in self._rows])
+
+    def _scatter(self, data: bytes, blocks: Blocks) -> KVError | None:
+        if len(data) != len(blocks) * self._block_bytes:
+            return ProtocolError(f"the peer sent {len(data)} bytes for {len(blocks)} blocks")
+        at = 0
+        for rows in self._rows:
+            shape = len(blocks), rows.shape[1]
+            rows[blocks] = np.ndarray(shape, np.uint8, data, at)
+            at += shape[0] * shape[1]
+        return None
+
+    def _land(self, pull: "_Pull", blocks: Blocks, answer: "Future[bytes]") -> None:
+        finish = partial(self._finish, pull, answer.exception() or self._scatter(answer.result(), blocks))
+        with pull.lock:
+            if not pull.has_callbacks:
+                finish()
+                return
+        # They may block, which the control thread must not. If we are closing, the closer runs them.
+        self._callbacks.submit(None, finish).add_done_callback(lambda _: pull.done() or finish())
+
+    def _finish(self, pull: "_Pull", error: BaseException | None) -> None:
+        self._in_flight.discard(pull)
+        if error:
+            pull.set_exception(error)
+        else:
+            pull.set_result(None)
+
+
+class _Pull(Future[None]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self.lock = threading.Lock()
+        self.has_callbacks = False
+
+    def add_done_callback(self, fn: Callable[["Future[None]"], object]) -> None:
+        with self.lock:
+            self.has_callbacks = True
+        super().add_done_callback(fn)
+
+
+def _as_rows(caches: Memory) -> list[NDArray[np.uint8]]:
+    """A row of bytes for each block. They do not keep the memory alive, so that closing frees it."""
+    return [
+        np.ndarray(
+            (region.blocks, region.form.size),
+            np.uint8,
+            memoryview((ctypes.c_char * region.extent).from_address(address)),
+            strides=(region.block_stride, 1),
+        )
+        for address, region in zip(caches.addresses, caches.layout, strict=True)
+    ]

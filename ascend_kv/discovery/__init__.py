@@ -1,0 +1,1 @@
+"""Heartbeats, by which a proxy learns of the engines in its fleet."""

@@ -1,0 +1,106 @@
+"""What an engine and a proxy say to each other. Unknown fields are ignored.
+
+With a secret, a beat must quote a recent challenge of the proxy's, and have a higher number than the
+last. So a recorded one is useless, even after the proxy restarts, and no two clocks need agree.
+"""
+
+import hmac
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from pydantic import model_validator
+
+from ascend_kv.base.config import Config, Port
+from ascend_kv.base.net import Address
+from ascend_kv.control import wire
+from ascend_kv.control.wire import Message
+from ascend_kv.leases.ticket import Id
+
+VERSION = 1
+MAX_FRAME_BYTES = 4096
+_SIGNATURE_LENGTH = 32
+
+Role = Literal["P", "D"]
+Word = Annotated[str, Meta(pattern=r"^[!-~]{1,300}\Z")]
+"""Safe in a header and in a log."""
+
+
+class Beat(Struct, omit_defaults=True):
+    """Other proxies read the first three fields, and other connectors send no more."""
+
+    kind: ClassVar[str] = "Beat"  # signed with it, so that one message cannot pass for the other
+    type: Role
+    http_address: Word
+    zmq_address: Word
+    version: int = 0
+    boot: Id | None = None
+    number: int = 0
+    has_book: bool = False  # at zmq_address
+    recomputes: bool = False  # it may hand a request back with the stop reason "recomputed"
+    prefills: bool = True  # otherwise this D fails a request whose prompt it would have to compute
+    draining: bool = False
+    leaving: bool = False  # a goodbye; a `type` of its own would upset other proxies
+    challenge: Id | None = None
+    signature: Id | None = None
+
+
+class Answer(Struct, omit_defaults=True):
+    """The proxy's, to one beat."""
+
+    kind: ClassVar[str] = "Answer"
+    version: int
+    boot: Id
+    number: int
+    challenge: Id
+    draining: bool  # the engine remembers this, so that a restarted proxy hears of it
+    again: bool = False  # the beat's challenge was stale
+    signature: Id | None = None
+
+
+class Withdraw(Message):
+    """To P's book: ends the leases that nobody holds of a request whose id contains `request`.
+
+    A proxy needs it for a ticket that it never got, and for those of a list's later prompts.
+    """
+
+    kind = "Withdraw"
+    request: Id
+
+
+class Registration(Config):
+    """The keys of `kv_connector_extra_config` that turn it on."""
+
+    proxy_ip: str | None = None
+    proxy_port: Port | None = None
+    http_port: Port | None = None
+
+    @property
+    def proxy(self) -> Address | None:
+        return (
+            Address(self.proxy_ip.strip("[]"), self.proxy_port) if self.proxy_ip and self.proxy_port else None
+        )
+
+    @model_validator(mode="after")
+    def _require_http_port(self) -> "Registration":
+        if self.proxy and not self.http_port:
+            raise ValueError("http_port must be set, to vLLM's --port, when proxy_ip and proxy_port are")
+        return self
+
+
+def seal(message: Beat | Answer, secret: bytes) -> bytes:
+    """The signature is the frame's tail, so that it also covers fields that its reader does not know."""
+    if not secret:
+        return wire.encode(message)
+    head = wire.encode(replace(message, signature="0" * _SIGNATURE_LENGTH))[:-_SIGNATURE_LENGTH]
+    return head + _signature(head, message.kind, secret)
+
+
+def is_authentic(frame: bytes, expected: type[Beat | Answer], secret: bytes) -> bool:
+    head, tail = frame[:-_SIGNATURE_LENGTH], frame[-_SIGNATURE_LENGTH:]
+    return not secret or hmac.compare_digest(tail, _signature(head, expected.kind, secret))
+
+
+def _signature(head: bytes, kind: str, secret: bytes) -> bytes:
+    digest = hmac.digest(secret, f"{kind} ".encode() + head, "sha256")
+    return digest.hex()[:_SIGNATURE_LENGTH].encode()

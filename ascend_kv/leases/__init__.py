@@ -1,0 +1,1 @@
+"""Tickets, and the table, server and client of leases. Nothing here imports torch."""

@@ -1,0 +1,164 @@
+"""The reader's side of a lease: claim it, keep it renewed, confirm it and let it go."""
+
+import math
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from ascend_kv.base import config
+from ascend_kv.base.executor import settle
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
+from ascend_kv.control.endpoint import Caller
+from ascend_kv.control.loop import TICK_S
+from ascend_kv.errors import DeadlineError, LeaseError, PeerError
+from ascend_kv.leases import messages
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import Groups
+
+_RENEWALS_PER_TERM = 4
+
+
+class Grant(NamedTuple):
+    """What a claim learnt. Any process that is handed it can read and confirm."""
+
+    ticket: Ticket
+    groups: Groups
+    cards: list[bytes]  # by store rank
+
+
+@dataclass(slots=True)
+class Hold:
+    """A claim that succeeded. It is renewed until it is released or abandoned."""
+
+    grant: Grant
+    holder: str
+    book: Address  # resolved, so that the control thread never waits for a name server
+    term_s: float
+    lapses_at: float
+
+
+@dataclass(slots=True)
+class _Renewal:
+    """Our holds at one book, which one message renews."""
+
+    due_at: float
+    holds: dict[str, Hold] = field(default_factory=dict)
+
+
+def reader_name() -> str:
+    return f"{socket.gethostname()} pid {os.getpid()}"
+
+
+class Claims:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._name = reader_name()
+        self._lock = threading.Lock()
+        self._renewals: dict[tuple[Address, str], _Renewal] = {}
+        caller.loop.every(TICK_S, self._renew)
+
+    def claim(self, ticket: Ticket, binding: bytes = b"") -> "Future[Hold]":
+        holder = secrets.token_hex(16)
+        held: Future[Hold] = Future()
+        held.set_running_or_notify_cancel()
+        try:
+            book = ticket.address.resolved()
+        except PeerError as error:
+            held.set_exception(error)
+            return held
+        request = messages.Claim(ticket.boot, ticket.id, holder, binding, self._name)
+        pending_s = max(self._caller.settings.timeout_s - 1, 0)
+        self._caller.call(book, request, messages.Granted, pending_s).add_done_callback(
+            lambda answer: settle(held, lambda: self._keep(ticket, holder, book, answer.result()))
+        )
+        return held
+
+    def confirm(self, ticket: Ticket) -> "Future[None]":
+        """Bytes read before this was called are good if it succeeds."""
+        return self._caller.call(ticket.address, messages.Confirm(ticket.boot, ticket.id))
+
+    def release(self, hold: Hold) -> "Future[None]":
+        """Confirms too."""
+        return self._let_go(hold, messages.Release)
+
+    def abandon(self, hold: Hold) -> "Future[None]":
+        """Leaves the ticket good for another try."""
+        return self._let_go(hold, messages.Abandon)
+
+    def discard(self, ticket: Ticket) -> "Future[None]":
+        """Ends a lease that nobody holds."""
+        return self._caller.call(ticket.address, messages.Discard(ticket.boot, ticket.id))
+
+    @contextmanager
+    def reading(self, hold: Hold) -> Iterator[Grant]:
+        """Around a whole read: it ends without an error only if the lease outlasted it."""
+        try:
+            # Pulls queued behind a frozen peer would otherwise each take their own timeout.
+            if hold.lapses_at < time.monotonic():
+                raise DeadlineError(f"the lease expired: the peer at {hold.book} did not renew it in time")
+            yield hold.grant
+        except Exception as error:
+            abandoned = self.abandon(hold)
+            # A store just stops serving when the lease ends; only the book knows why.
+            if not isinstance(error, DeadlineError) and isinstance(
+                cause := abandoned.exception(), LeaseError
+            ):
+                raise cause from error
+            raise
+        self.release(hold).result()
+
+    def _keep(self, ticket: Ticket, holder: str, book: Address, granted: messages.Granted) -> Hold:
+        now = time.monotonic()
+        grant = Grant(ticket, [messages.blocks_from(group) for group in granted.groups], granted.cards)
+        hold = Hold(grant, holder, book, granted.term_s, now + granted.term_s)
+        with self._lock:
+            first = _Renewal(now + granted.term_s / _RENEWALS_PER_TERM)
+            self._renewals.setdefault((book, ticket.boot), first).holds[holder] = hold
+        return hold
+
+    def _forget(self, hold: Hold) -> None:
+        with self._lock:
+            if renewal := self._renewals.get((hold.book, hold.grant.ticket.boot)):
+                renewal.holds.pop(hold.holder, None)
+
+    def _let_go(self, hold: Hold, kind: type[messages.Release | messages.Abandon]) -> "Future[None]":
+        self._forget(hold)
+        return self._caller.call(hold.book, kind(hold.grant.ticket.boot, hold.grant.ticket.id, hold.holder))
+
+    def _renew(self) -> None:
+        now = time.monotonic()
+        with self._lock:
+            self._renewals = {book: renewal for book, renewal in self._renewals.items() if renewal.holds}
+            due = [(book, r, list(r.holds.values())) for book, r in self._renewals.items() if r.due_at <= now]
+        for (address, boot), renewal, holds in due:
+            renewal.due_at = now + holds[0].term_s / _RENEWALS_PER_TERM
+            request = messages.Renew(boot, [(hold.grant.ticket.id, hold.holder) for hold in holds])
+            self._caller.call(address, request, set[str]).add_done_callback(partial(self._renewed, holds))
+
+    def _renewed(self, holds: list[Hold], answer: "Future[set[str]]") -> None:
+        if answer.exception():
+            return  # the next round tries again
+        now = time.monotonic()
+        for hold in holds:
+            if hold.holder in answer.result():
+                self._forget(hold)
+                hold.lapses_at = math.inf  # the book is answering, and will give the reader the cause
+            else:
+                hold.lapses_at = now + hold.term_s
+
+
+def release(ticket: Mapping[str, Any], *, secret: str | bytes | None = None) -> None:
+    """Ends the ticket's lease if nobody holds it. It needs no Node, and can be repeated."""
+    settings = config.parse(Settings, {"secret": secret})
+    parsed = Ticket.parse(ticket, settings.secret_bytes)
+    with closing(Caller(settings)) as caller:
+        Claims(caller).discard(parsed).result()

@@ -1,0 +1,242 @@
+"""The book: holds leases and no tensors, and answers on the control thread."""
+
+import hashlib
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.control.loop import TICK_S
+from ascend_kv.control.server import NotYet
+from ascend_kv.errors import ClosedError, DeadlineError, LeaseError, ProtocolError, TicketError
+from ascend_kv.leases import messages
+from ascend_kv.leases.table import MAX_HOLDERS, Ending, Leases
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import Groups
+
+T = TypeVar("T")
+
+_READERS_KEPT = 4096
+
+
+class Lease:
+    """Blocks on offer. They must stay untouched until `wait` returns True."""
+
+    def __init__(self, ticket: Ticket, revoke: Callable[[], None], ended: threading.Event) -> None:
+        self.ticket: dict[str, Any] = ticket.as_dict()
+        self._revoke = revoke
+        self._ended = ended
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """True once the blocks may be reused: the lease was released, revoked or has expired."""
+        return self._ended.wait(timeout)
+
+    def revoke(self) -> None:
+        """Takes the blocks back. Pulls that have not finished fail."""
+        self._revoke()
+
+
+@dataclass(slots=True)
+class _Offer:
+    id: str
+    groups: list[bytes]
+    binding: bytes
+    exclusive: bool
+    on_end: Callable[[str, Ending], None] | None
+    cards: dict[int, bytes] = field(default_factory=dict)  # of the stores that are ready
+    watched: bool = False
+    opened_at: float = field(default_factory=time.monotonic)
+    claimants: dict[str, tuple[str, float]] = field(default_factory=dict)  # by holder: its name, since when
+    ended: threading.Event = field(default_factory=threading.Event)
+
+
+class Book:
+    def __init__(self, endpoint: Endpoint, stores: int = 1) -> None:
+        self._endpoint = endpoint
+        self._settings = settings = endpoint.settings
+        self._stores = stores
+        self._lock = threading.Lock()
+        self._just_ended: list[tuple[_Offer, Ending]] = []
+        self._readers: dict[str, tuple[int, float]] = {}  # by name: its claims, and the time of the last
+        self._closed = False
+        self._leases: Leases[_Offer] = Leases(
+            settings.lease_s, settings.max_lease_s, lambda *ended: self._just_ended.append(ended)
+        )
+        handlers: dict[type[Any], Callable[[Any], object]] = {
+            messages.Claim: self._claim,
+            messages.Renew: self._renew,
+            messages.Confirm: self._confirm,
+            messages.Release: lambda m: self._leases.release(self._ours(m), m.holder),
+            messages.Abandon: lambda m: self._leases.abandon(self._ours(m), m.holder),
+            messages.Discard: lambda m: self._leases.discard(m.id),
+            messages.Ready: lambda m: self._ready(self._ours(m), m.rank, m.card),
+            messages.AwaitEnd: self._await_end,
+            messages.Survey: self._survey,
+            messages.ListReaders: self._list_readers,
+        }
+        for kind, handler in handlers.items():
+            endpoint.server.handle(kind, partial(self._locked, handler))
+        endpoint.loop.every(TICK_S, partial(self._locked, self._leases.expire))
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def offer(
+        self,
+        groups: Groups,
+        *,
+        first_term_s: float | None = None,
+        binding: bytes = b"",
+        exclusive: bool = False,
+        on_end: Callable[[str, Ending], None] | None = None,
+    ) -> Lease:
+        """Opens a lease, which is pending until every store is ready.
+
+        Only a claim with an equal `binding` succeeds, and if `exclusive` only one at a time.
+        `on_end` gets the transfer id once, on any thread, and must not block.
+        """
+        offer = _Offer(
+            secrets.token_hex(16), [blocks.tobytes() for blocks in groups], binding, exclusive, on_end
+        )
+        with self._lock:
+            if self._closed:
+                raise ClosedError("this side has been closed")
+            self._leases.open(offer.id, offer, first_term_s or self._settings.lease_s)
+        ticket = Ticket.issue(
+            self._endpoint.address, self._endpoint.boot, offer.id, self._settings.secret_bytes
+        )
+        return Lease(ticket, partial(self._revoke, offer), offer.ended)
+
+    def ready(self, transfer_id: str, rank: int, card: bytes) -> None:
+        """For a store in this process. Raises LeaseError if the lease has ended."""
+        self._locked(self._ready, transfer_id, rank, card)
+
+    def lend(self, request: messages.Claim, read: Callable[[list[bytes]], T]) -> T:
+        """A claim, a read of the blocks and a release in one step, during which the lease cannot end.
+
+        Only for a book whose leases are never pending, bound or exclusive.
+        """
+
+        def step() -> T:
+            offer = self._leases.confirm(self._ours(request))
+            result = read(offer.groups)
+            self._leases.claim(offer.id, request.holder)
+            self._note_claim(offer, request.holder, request.reader)
+            self._leases.release(offer.id, request.holder)
+            return result
+
+        return self._locked(step)
+
+    def is_unheld(self, transfer_id: str) -> bool:
+        """Whether the lease is live and nobody holds it."""
+        try:
+            return not self._locked(self._leases.holders, transfer_id)
+        except LeaseError:
+            return False
+
+    def close(self) -> None:
+        self._closed = True
+        self._locked(self._leases.revoke_all)
+
+    def _locked(self, action: Callable[..., T], *args: object) -> T:
+        """Announces endings after the lock is dropped, so that owners may call back in."""
+        ended = []
+        try:
+            with self._lock:
+                try:
+                    return action(*args)
+                finally:
+                    ended, self._just_ended = self._just_ended, []
+        finally:
+            for offer, ending in ended:
+                self._announce(offer, ending)
+
+    def _announce(self, offer: _Offer, ending: Ending) -> None:
+        if offer.on_end:
+            offer.on_end(offer.id, ending)
+        if offer.watched:
+            self._endpoint.server.wake(offer.id)
+        offer.ended.set()
+
+    def _revoke(self, offer: _Offer) -> None:
+        self._locked(self._leases.revoke, offer.id)
+        offer.ended.wait()  # another thread may have just ended it, and be announcing that
+
+    def _ours(self, request: messages.AboutLease) -> str:
+        if request.boot != self._endpoint.boot:
+            raise LeaseError("unknown boot id: the ticket's owner has restarted, or the ticket is forged")
+        return request.id
+
+    def _claim(self, request: messages.Claim) -> messages.Granted | NotYet:
+        offer = self._leases.confirm(self._ours(request))
+        if request.binding != offer.binding:
+            raise TicketError("the ticket is bound to other content than the reader asked for")
+        if missing := [rank for rank in range(self._stores) if rank not in offer.cards]:
+            offer.watched = True
+            return NotYet(
+                offer.id, DeadlineError(f"timed out: the lease is still pending on stores {missing}")
+            )
+        if offer.exclusive and self._leases.holders(offer.id) - {request.holder}:
+            raise LeaseError("another reader holds the lease")
+        self._leases.claim(offer.id, request.holder)
+        self._note_claim(offer, request.holder, request.reader)
+        cards = [offer.cards[rank] for rank in range(self._stores)]
+        return messages.Granted(self._settings.lease_s, offer.groups, cards)
+
+    def _renew(self, request: messages.Renew) -> list[str]:
+        return [holder for lease_id, holder in request.holds if not self._leases.renew(lease_id, holder)]
+
+    def _confirm(self, request: messages.Confirm) -> None:
+        self._leases.confirm(self._ours(request))
+
+    def _ready(self, transfer_id: str, rank: int, card: bytes) -> None:
+        if not 0 <= rank < self._stores:
+            raise ProtocolError(f"store {rank} reported to a book of {self._stores} stores")
+        offer = self._leases.confirm(transfer_id)
+        offer.cards[rank] = card
+        if offer.watched and len(offer.cards) == self._stores:
+            self._endpoint.server.wake(offer.id)
+
+    def _await_end(self, request: messages.AwaitEnd) -> bool | NotYet:
+        try:
+            offer = self._leases.confirm(self._ours(request))
+        except LeaseError:
+            return True
+        offer.watched = True
+        return NotYet(offer.id, False)
+
+    def _note_claim(self, offer: _Offer, holder: str, name: str) -> None:
+        now = time.monotonic()
+        offer.claimants.setdefault(holder, (name, now))
+        if len(offer.claimants) > MAX_HOLDERS:  # claims can be abandoned without end
+            offer.claimants = {held: offer.claimants[held] for held in self._leases.holders(offer.id)}
+        claims, _ = self._readers.pop(name, (0, now))
+        self._readers[name] = claims + 1, now
+        if len(self._readers) > _READERS_KEPT:
+            del self._readers[next(iter(self._readers))]
+
+    def _survey(self, _: messages.Survey) -> list[messages.LeaseState]:
+        now = time.monotonic()
+        return [
+            messages.LeaseState(
+                hashlib.sha256(offer.id.encode()).hexdigest()[:8],
+                "claimed" if holders else "unclaimed" if len(offer.cards) == self._stores else "pending",
+                now - offer.opened_at,
+                left_s,
+                sum(len(messages.blocks_from(group)) for group in offer.groups),
+                [
+                    messages.HolderState(name, now - since)
+                    for holder, (name, since) in offer.claimants.items()
+                    if holder in holders
+                ],
+            )
+            for offer, left_s, holders in self._leases.oldest(messages.MAX_SURVEYED)
+        ]
+
+    def _list_readers(self, _: messages.ListReaders) -> list[messages.Reader]:
+        now = time.monotonic()
+        return [messages.Reader(name, claims, now - last) for name, (claims, last) in self._readers.items()]

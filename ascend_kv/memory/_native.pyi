@@ -1,0 +1,36 @@
+"""The data path in csrc/. Calls that move bytes or wait release the GIL."""
+
+from collections.abc import Mapping, Sequence
+
+from ascend_kv.memory.plan import Blocks, Plan
+
+class Regions:
+    def __init__(self, rows: Sequence[tuple[int, int, int, int]], /) -> None:
+        """Each row is an address, a block count, a block's bytes and the stride between blocks."""
+
+class SharedMemory:
+    def __init__(self, size: int, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Server:
+    def __init__(
+        self, regions: Regions, groups: Sequence[int], listeners: Sequence[int], stall_s: float, /
+    ) -> None: ...
+    def admit(self, key: bytes, blocks_by_group: Mapping[int, Blocks], /) -> None: ...
+    def dismiss(self, key: bytes, /) -> None: ...
+    def close(self) -> None: ...
+
+class Link:
+    def __init__(
+        self, host: str, port: int, remote: Regions, threads: int, stall_s: float, on_this_host: bool, /
+    ) -> None:
+        """With port 0, `host` names an abstract Unix socket."""
+    def read(self, key: bytes, plan: Plan, into: Regions, /) -> None: ...
+    def alive(self) -> bool: ...
+    def close(self) -> None: ...
+
+def measure(plan: Plan, source: Regions, destination: Regions, /) -> int:
+    """The size of a plan in bytes. Raises BlockError if it leaves either side's blocks."""
+
+def copy(plan: Plan, source: Regions, destination: Regions, threads: int, /) -> None: ...
+def streaming_kernel() -> str: ...

@@ -1,0 +1,200 @@
+"""Plans: which bytes go where. Pure functions; layouts in, copies out."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ascend_kv.errors import BlockError, LayoutError
+from ascend_kv.memory.layout import Form, Layout, require_same_blocks
+
+Blocks = NDArray[np.int64]
+Groups = Sequence[Blocks]
+"""A block list for each cache group."""
+
+_FEW = 256  # below this many ids, Python is done before numpy has begun
+
+
+class Copy(NamedTuple):
+    """For each pair of blocks: `repeat` pieces of `length` bytes, from an offset, a stride apart.
+
+    csrc/module.cpp reads the fields by position.
+    """
+
+    src_region: int
+    dst_region: int
+    src_blocks: Blocks
+    dst_blocks: Blocks
+    length: int
+    src_offset: int = 0
+    dst_offset: int = 0
+    repeat: int = 1
+    src_stride: int = 0
+    dst_stride: int = 0
+
+    @property
+    def bytes_per_block(self) -> int:
+        return self.length * self.repeat
+
+    @property
+    def size(self) -> int:
+        return len(self.src_blocks) * self.bytes_per_block
+
+
+Plan = Sequence[Copy]
+
+
+def as_blocks(ids: Any) -> Blocks:
+    """A private copy of a list, range, array or tensor of block ids."""
+    try:
+        blocks = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
+    except (TypeError, ValueError):
+        blocks = np.asarray(None)
+    if blocks.ndim != 1 or (blocks.size and blocks.dtype.kind not in "iu"):
+        raise BlockError(f"block ids must be a flat list of 64-bit integers, not {ids!r:.80}")
+    return blocks.astype(np.int64)
+
+
+def require_in_range(blocks: Blocks, count: int) -> None:
+    unsigned = blocks.view(np.uint64)  # so that a negative id is too large as well
+    if blocks.size and (max(unsigned.tolist()) if blocks.size < _FEW else unsigned.max()) >= count:
+        stray = blocks[unsigned >= count][0]
+        raise BlockError(f"block {stray} is out of range: the caches have {count} blocks")
+
+
+def require_distinct(blocks: Blocks) -> None:
+    if blocks.size < _FEW and len(set(blocks.tolist())) == blocks.size:
+        return
+    ordered = np.sort(blocks)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if repeated.size:
+        raise BlockError(f"destination block {repeated[0]} is repeated")
+
+
+def require_equal_counts(leased: int, ours: int) -> None:
+    if leased != ours:
+        raise BlockError(f"block counts differ: the lease has {leased} blocks, the destination {ours}")
+
+
+def require_leased(plan: Plan, source: Layout, leased: Groups) -> None:
+    lists = {(source[copy.src_region].group, id(copy.src_blocks)): copy.src_blocks for copy in plan}
+    for (group, _), blocks in lists.items():
+        allowed = leased[group] if group < len(leased) else blocks[:0]
+        if blocks is allowed or (allowed.size < _FEW and set(blocks.tolist()).issubset(allowed.tolist())):
+            continue
+        if (strays := blocks[~np.isin(blocks, allowed)]).size:
+            raise BlockError(f"block {strays[0]} of group {group} is not in the lease")
+
+
+def whole_blocks(source: Layout, destination: Layout, src: Groups, dst: Groups) -> Plan:
+    """Pairs each group's blocks in order, between caches of equal form."""
+    require_same_blocks(source, destination)
+    _require_pairs(source, src, dst)
+    return [
+        Copy(index, index, src[region.group], dst[region.group], region.form.size)
+        for index, region in enumerate(source)
+    ]
+
+
+def axis_slice(
+    source: Layout,
+    destination: Layout,
+    src: Groups,
+    dst: Groups,
+    *,
+    axis: int,
+    count: int,
+    src_start: int = 0,
+    dst_start: int = 0,
+) -> Plan:
+    """Like `whole_blocks`, for `count` entries along one axis of a block: some of its heads, say."""
+    require_same_blocks(_cut(source, axis, src_start, count), _cut(destination, axis, dst_start, count))
+    _require_pairs(source, src, dst)
+    plan = []
+    for index, (there, here) in enumerate(zip(source, destination, strict=True)):
+        whole = max(there.form, here.form, key=lambda form: form.shape[axis])
+        step = whole.strides[axis] or whole.size
+        repeat = whole.size // (step * whole.shape[axis])
+        plan.append(
+            Copy(
+                index,
+                index,
+                src[there.group],
+                dst[here.group],
+                length=count * step,
+                src_offset=src_start * step,
+                dst_offset=dst_start * step,
+                repeat=repeat,
+                src_stride=there.form.size // repeat,
+                dst_stride=here.form.size // repeat,
+            )
+        )
+    return plan
+
+
+def chunks(plan: Plan, limit: int) -> Iterator[Plan]:
+    """The same bytes in the same order, as plans of at most `limit` bytes."""
+    chunk: list[Copy] = []
+    room = limit
+    for copy in (part for whole in plan for part in _with_blocks_within(whole, limit)):
+        done = 0
+        while done < len(copy.src_blocks):
+            if room < copy.bytes_per_block:
+                yield chunk
+                chunk, room = [], limit
+            taken = slice(done, done + room // copy.bytes_per_block)
+            chunk.append(copy._replace(src_blocks=copy.src_blocks[taken], dst_blocks=copy.dst_blocks[taken]))
+            done = taken.stop
+            room -= chunk[-1].size
+    if chunk:
+        yield chunk
+
+
+def _with_blocks_within(copy: Copy, limit: int) -> Iterator[Copy]:
+    """Splits a copy whose share of one block is over the limit, between pieces if that is enough."""
+    if copy.bytes_per_block <= limit:
+        yield copy
+        return
+    pieces_at_once = max(limit // copy.length, 1)
+    for block in range(len(copy.src_blocks)):
+        for piece in range(0, copy.repeat, pieces_at_once):
+            for byte in range(0, copy.length, limit):
+                yield copy._replace(
+                    src_blocks=copy.src_blocks[block : block + 1],
+                    dst_blocks=copy.dst_blocks[block : block + 1],
+                    length=min(limit, copy.length - byte),
+                    src_offset=copy.src_offset + piece * copy.src_stride + byte,
+                    dst_offset=copy.dst_offset + piece * copy.dst_stride + byte,
+                    repeat=min(pieces_at_once, copy.repeat - piece),
+                )
+
+
+def _require_pairs(layout: Layout, src: Groups, dst: Groups) -> None:
+    needed = max((region.group + 1 for region in layout), default=0)
+    if len(src) != len(dst) or len(src) < needed:
+        raise BlockError(
+            f"the caches have {needed} groups, the source {len(src)}, the destination {len(dst)}"
+        )
+    for theirs, ours in zip(src, dst, strict=True):
+        require_equal_counts(len(theirs), len(ours))
+
+
+def _cut(layout: Layout, axis: int, start: int, count: int) -> Layout:
+    """The layout that the slice would have if it were a cache of its own."""
+    cut = []
+    for index, region in enumerate(layout):
+        form = region.form
+        if not (0 <= axis < len(form.shape) and 0 <= start < start + count <= form.shape[axis]):
+            raise LayoutError(
+                f"cache {index} has blocks of shape {form.shape}: no entries {start} to "
+                f"{start + count - 1} on axis {axis}"
+            )
+        entries, step = form.shape[axis], form.strides[axis]
+        strides = [stride // entries * count if stride > step else stride for stride in form.strides]
+        strides[axis] = step if count > 1 else 0
+        shape = (*form.shape[:axis], count, *form.shape[axis + 1 :])
+        sliced = Form(form.dtype, shape, tuple(strides), form.size // entries * count)
+        cut.append(replace(region, form=sliced))
+    return tuple(cut)

@@ -1,0 +1,61 @@
+"""Loose tensors as a description and a run of bytes."""
+
+import math
+
+import torch
+from msgspec import Struct
+
+from ascend_kv.errors import LayoutError
+from ascend_kv.memory import npu
+from ascend_kv.memory.layout import Natural
+from ascend_kv.memory.tensors import dtype_name, require_plain
+
+_ALIGNMENT = 64
+
+
+class Parcel(Struct, frozen=True):
+    """What was sent: a tensor, or with no dtype, None."""
+
+    dtype_name: str | None = None
+    shape: tuple[Natural, ...] = ()
+    from_npu: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype = vars(torch).get(self.dtype_name or "int8")
+        if not isinstance(dtype, torch.dtype):
+            raise LayoutError(f"the peer sent the dtype {self.dtype_name!r:.40}, which our torch lacks")
+        return dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize if self.dtype_name else 0
+
+    def open(self, data: torch.Tensor) -> torch.Tensor | None:
+        """The tensor that these bytes make: on an NPU if it came from one and we have one."""
+        if self.dtype_name is None:
+            return None
+        if not self.from_npu:
+            data = data.cpu()
+        elif not npu.holds(data) and npu.available():
+            data = npu.Device().upload(data)
+        return self.view(data)
+
+    def view(self, data: torch.Tensor) -> torch.Tensor:
+        if self.size == 0:
+            return torch.empty(self.shape, dtype=self.dtype, device=data.device)
+        return data.view(self.dtype).view(self.shape)
+
+
+def wrap(tensor: torch.Tensor | None, name: str = "the tensor") -> tuple[Parcel, torch.Tensor]:
+    """A tensor's description and its bytes in order, which may still be the tensor's own memory."""
+    if tensor is None:
+        return Parcel(), torch.empty(0, dtype=torch.int8)
+    dense = require_plain(tensor, name).resolve_conj().resolve_neg().contiguous()
+    parcel = Parcel(dtype_name(dense.dtype), tuple(dense.shape), npu.holds(dense))
+    return parcel, dense.as_strided((dense.numel(),), (1,)).view(torch.int8)
+
+
+def aligned(offset: int) -> int:
+    """The next place in a run of bytes at which a tensor may start."""
+    return offset + -offset % _ALIGNMENT

@@ -1,0 +1,156 @@
+"""Tensors as regions of bytes, and copies between them inside one process."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from ascend_kv.errors import LayoutError
+from ascend_kv.memory import _native, npu
+from ascend_kv.memory.layout import Form, Layout, Region, native_regions
+from ascend_kv.memory.plan import Blocks, Plan
+
+
+def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """An ordinary CPU tensor that a reader on this host can map, which saves one copy. So are its views."""
+    sizes = [operator.index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+    if min(sizes, default=0) < 0:
+        raise LayoutError(f"the shape {tuple(sizes)} has a negative size")
+    dtype = dtype or torch.get_default_dtype()
+    size = math.prod(sizes) * dtype.itemsize
+    if size == 0:
+        return torch.empty(sizes, dtype=dtype)
+    return torch.frombuffer(_native.SharedMemory(size), dtype=dtype).view(sizes)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def require_plain(tensor: object, name: str) -> torch.Tensor:
+    """`tensor`, if its bytes are where we can copy them."""
+    if not isinstance(tensor, torch.Tensor):
+        raise LayoutError(f"{name} is a {type(tensor).__name__}, not a tensor")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise LayoutError(f"{name} is sparse, nested or quantized; only dense tensors can be carried")
+    if not (tensor.is_cpu or npu.holds(tensor)):
+        raise LayoutError(f"{name} is on {tensor.device}; only CPU and NPU tensors can be carried")
+    return tensor.detach()
+
+
+class Memory:
+    """Tensors with blocks on dim 0, all on the host or all on `device`. It keeps them alive."""
+
+    def __init__(
+        self,
+        tensors: Sequence[torch.Tensor],
+        device: npu.Device | None,
+        groups: Sequence[int] | None = None,
+    ) -> None:
+        self.tensors = tuple(tensors)
+        self.device = device
+        grouped = enumerate(zip(self.tensors, groups or [0] * len(self.tensors), strict=True))
+        self.layout: Layout = tuple(_region_of(tensor, group, index) for index, (tensor, group) in grouped)
+        self.addresses = [tensor.data_ptr() for tensor in self.tensors]
+        self.regions = native_regions(self.layout, self.addresses)
+
+    @classmethod
+    def of_caches(cls, caches: Sequence[torch.Tensor], groups: Sequence[int] | None = None) -> "Memory":
+        tensors = [require_plain(cache, f"cache {index}") for index, cache in enumerate(caches)]
+        places = {str(tensor.device) for tensor in tensors}
+        if len(places) > 1:
+            raise LayoutError(f"the caches must be on one device, not on {' and '.join(sorted(places))}")
+        on_npu = tensors and npu.holds(tensors[0])
+        return cls(tensors, npu.Device(tensors[0].device.index) if on_npu else None, groups)
+
+    @cached_property
+    def block_counts(self) -> list[int]:
+        """How many blocks each group can address."""
+        groups = range(max((region.group for region in self.layout), default=0) + 1)
+        return [min((r.blocks for r in self.layout if r.group == group), default=0) for group in groups]
+
+    def fence(self) -> npu.Fence | None:
+        """Marks the writes that this thread has queued. Writes to host memory have landed already."""
+        return self.device.fence() if self.device else None
+
+    def bytes_of(self, region: int) -> torch.Tensor:
+        tensor = self.tensors[region]
+        elements = self.layout[region].extent // tensor.element_size()
+        return tensor.as_strided((elements,), (1,)).view(torch.int8)
+
+
+def copy(plan: Plan, source: Memory, destination: Memory, threads: int) -> None:
+    """Carries out a plan. With a device at either end, the work is only queued on the current stream."""
+    if not (source.device or destination.device):
+        _native.copy(plan, source.regions, destination.regions, threads)
+        return
+    _native.measure(plan, source.regions, destination.regions)
+    # vLLM may have made the caches in inference mode, and only there can they be written.
+    with torch.inference_mode():
+        for c in plan:
+            if c.size:
+                pieces = c.length, c.repeat
+                taken = _Pieces(source, c.src_region, c.src_blocks, c.src_offset, c.src_stride, *pieces)
+                target = _Pieces(destination, c.dst_region, c.dst_blocks, c.dst_offset, c.dst_stride, *pieces)
+                target.write(taken.read())
+
+
+class _Pieces:
+    """One side of a copy, as rows of a dense view of its region.
+
+    Given a strided view, torch_npu would copy all of it out and back, over other requests' blocks.
+    """
+
+    def __init__(
+        self, memory: Memory, region: int, blocks: Blocks, offset: int, stride: int, length: int, repeat: int
+    ) -> None:
+        flat = memory.bytes_of(region)
+        block_stride = memory.layout[region].block_stride
+        if stride == length:
+            length, repeat = length * repeat, 1
+        starts = (blocks[:, None] * block_stride + (offset + np.arange(repeat) * stride)).ravel()
+        self._rows: torch.Tensor | None = None
+        if (np.diff(starts) == length).all():
+            self._view = flat[starts[0] : starts[-1] + length]
+            return
+        unit = math.gcd(length, block_stride, stride if repeat > 1 else 0)
+        lead = offset % unit
+        self._view = flat[lead : lead + (len(flat) - lead) // unit * unit].view(-1, unit)
+        rows = starts[:, None] // unit + np.arange(length // unit)
+        self._rows = torch.from_numpy(rows.ravel()).to(flat.device)
+
+    def read(self) -> torch.Tensor:
+        return self._view if self._rows is None else self._view.index_select(0, self._rows).view(-1)
+
+    def write(self, data: torch.Tensor) -> None:
+        if self._rows is None:
+            self._view.copy_(data)
+        else:
+            self._view.index_copy_(0, self._rows, data.to(self._view.device).view(len(self._rows), -1))
+
+
+def _region_of(tensor: torch.Tensor, group: int, index: int) -> Region:
+    def refusal(reason: str) -> LayoutError:
+        return LayoutError(
+            f"cache {index}, of shape {tuple(tensor.shape)} and strides {tensor.stride()}, {reason}"
+        )
+
+    if tensor.dim() == 0 or tensor.numel() == 0:
+        raise refusal("has no blocks on dim 0")
+    item = tensor.element_size()
+    blocks, *shape = tensor.shape
+    strides = [stride * item if n > 1 else 0 for n, stride in zip(shape, tensor.stride()[1:], strict=True)]
+    size = item
+    for stride, entries in sorted(zip(strides, shape, strict=True)):
+        if entries > 1 and stride != size:
+            raise refusal("is not contiguous inside a block; pass each dense part as a cache of its own")
+        size *= entries
+    block_stride = tensor.stride(0) * item if blocks > 1 else size
+    if block_stride < size:
+        raise refusal("has blocks that overlap")
+    return Region(
+        Form(dtype_name(tensor.dtype), tuple(shape), tuple(strides), size), blocks, block_stride, group
+    )

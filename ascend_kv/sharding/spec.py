@@ -1,0 +1,70 @@
+"""What the connector needs to know about an engine, in terms that no vLLM version changes."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from ascend_kv.base.config import Count
+
+
+class Identity(Struct, frozen=True, omit_defaults=True):
+    """What must be equal on two engines for one to use the other's KV. None is a field that a peer lacks."""
+
+    model: str | None = field(default=None, name="the served model name")
+    dtype: str | None = field(default=None, name="the dtype")
+    cache_dtype: str | None = field(default=None, name="the KV cache dtype")
+
+
+class Group(Struct, frozen=True, array_like=True):
+    """Layers that share a block table."""
+
+    keeps: Literal["all", "window", "state", "nothing"]  # of a prompt; "nothing" is never transferred
+    block_size: Count  # in tokens
+
+
+class Attention(NamedTuple):
+    group: int
+    heads: int  # on this rank
+    rows: int  # token rows in a block; fewer than its tokens where the model compresses them
+    latent: bool = False  # MLA and its kin: every rank holds the same bytes
+    indexer: bool = False  # it holds the keys of a sparse attention indexer
+    heads_first: bool = False  # HND: a page is [head, token, channel], not [token, head, channel]
+
+
+class State(NamedTuple):
+    """A recurrent layer."""
+
+    group: int
+    mixer: str  # vLLM's name for it: MAMBA2, GDN_ATTN and so on
+    shapes: tuple[tuple[int, ...], ...]  # on this rank
+    dtypes: tuple[str, ...]
+    channels_first: bool = False  # in the conv state
+    replicated: bool = False
+    alignment: int = 1  # of each state, where they share a page
+
+
+class Engine(NamedTuple):
+    identity: Identity  # what must be equal on both sides
+    groups: tuple[Group, ...]
+    layers: dict[str, Attention | State]  # those of this pipeline stage
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    cpu_packing: str | None = None  # how the CPU kernels arrange a head; None under vllm-ascend
+    on_ascend: bool = False
+    latent_nz: bool = False  # vllm-ascend's enable_kv_nz
+
+    @property
+    def workers(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def has_state(self) -> bool:
+        return any(group.keeps == "state" for group in self.groups)
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether KV for N tokens also serves for N-1, as D needs to run the last prompt token again.
+
+        A state cannot be stepped back, and a window may have just dropped its oldest block.
+        """
+        return all(group.keeps in ("all", "nothing") for group in self.groups)

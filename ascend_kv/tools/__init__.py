@@ -1,0 +1,1 @@
+"""What the commands do: benchmarks, deployment, doctor and the demo."""

@@ -1,0 +1,217 @@
+"""One rank's end of a topology's transfers: a Node with its caches, or a pipe."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ascend_kv.core.node import Node
+from ascend_kv.core.store import Source
+from ascend_kv.errors import KVError
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory import npu
+from ascend_kv.memory.plan import Blocks, Plan, axis_slice
+from ascend_kv.pipe.pipe import AscendPipe
+from ascend_kv.tools.bench import pools
+from ascend_kv.tools.bench.job import Job, Member
+from ascend_kv.tools.bench.topology import Flow, Wave
+from ascend_kv.tools.bench.workloads import MIB
+
+_HEAD_AXIS = 1  # a block is [token, head, channel], as in vllm-ascend
+_PATIENCE = {"timeout_s": 120, "lease_s": 600}
+
+
+class End(ABC):
+    """Only `send` and `receive` are timed."""
+
+    def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
+        self._job = job
+        self._rank = rank
+        self._device = device
+        self._seat = job.topology.seat(rank)
+        self._allocate = partial(pools.allocate, device, job.way.mapped)
+        self.outgoing: dict[int, Flow] = {}  # by their place in the present wave
+        self.incoming: dict[int, Flow] = {}
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """About how many bytes it will take."""
+
+    @abstractmethod
+    def open(self, members: list[Member]) -> None: ...
+
+    def connect(self, members: list[Member]) -> None:  # noqa: B027
+        """Once every end is open."""
+
+    def begin(self, number: int, wave: Wave) -> dict[int, Any]:
+        """Returns what the readers need for each flow. `number` differs for each wave."""
+        self.outgoing = {index: flow for index, flow in enumerate(wave.flows) if flow.src == self._rank}
+        self.incoming = {index: flow for index, flow in enumerate(wave.flows) if flow.dst == self._rank}
+        return self._prepare(number, wave)
+
+    def send(self) -> bool:
+        """Whether this rank had anything to do but serve."""
+        return False
+
+    @abstractmethod
+    def receive(self, flow: Flow, offered: Any) -> None:
+        """Returns when the bytes have landed. Several threads call it at once."""
+
+    @abstractmethod
+    def verify(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _prepare(self, number: int, wave: Wave) -> dict[int, Any]: ...
+
+
+class _ShardNode(Node):
+    def pull_heads(self, ticket: Mapping[str, Any], blocks: Blocks, flow: Flow) -> "Future[None]":
+        """`pull` for some heads of each token, as the vLLM connector reads under unequal TP."""
+
+        def planner(source: Source) -> tuple[Plan, None]:
+            theirs, leased = source.card.layout, source.grant.groups
+            heads = {"count": flow.heads, "src_start": flow.src_head, "dst_start": flow.dst_head}
+            return axis_slice(theirs, self._layout, leased, [blocks], axis=_HEAD_AXIS, **heads), None
+
+        return self._station.pull(Ticket.parse(ticket, self._settings.secret_bytes), planner)
+
+
+class NodeEnd(End):
+    def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
+        super().__init__(job, rank, device)
+        self._heads = job.workload.heads_of(self._seat.tp_rank, self._seat.tp)
+        tps = job.topology.prefill_tp, job.topology.decode_tp
+        self._takes_whole_blocks = len({len(job.workload.heads_of(0, tp)) for tp in tps}) == 1
+        self._blocks = max(job.workload.blocks, *map(_most_blocks_for_one_decode, job.waves))
+        self._requests: dict[int, tuple[Blocks, Blocks, int]] = {}  # source, destination and owner
+
+    @property
+    def size(self) -> int:
+        return self._blocks * sum(self._job.workload.narrowed(len(self._heads)).block_bytes)
+
+    def open(self, members: list[Member]) -> None:
+        way, workload = self._job.way, replace(self._job.workload, blocks=self._blocks)
+        self._pools = pools.Pools(workload, self._allocate, self._heads)
+        if self._seat.prefills:
+            self._pools.stamp(self._seat.instance)
+        shape = self._blocks, workload.tokens_per_block, len(self._heads), -1
+        caches = [tensor.view(shape) for tensor in self._pools.tensors]
+        self._node = _ShardNode(caches, transport=way.transport, **{**_PATIENCE, **way.settings})
+
+    def receive(self, flow: Flow, offered: dict[str, Any]) -> None:
+        _, blocks, _ = self._requests[flow.request]
+        if self._takes_whole_blocks:
+            self._node.pull(offered, blocks).result()
+        else:
+            self._node.pull_heads(offered, blocks, flow).result()
+
+    def verify(self) -> None:
+        for request in {flow.request for flow in self.incoming.values()}:
+            self._pools.verify_and_clear(*self._requests[request])
+
+    def close(self) -> None:
+        self._node.close()
+
+    def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
+        random = np.random.default_rng(number)  # so every rank picks the same
+        free = [random.permutation(self._blocks) for _ in range(self._job.topology.decodes)]
+        for index, request in enumerate(wave.requests):
+            destination, free[request.decode] = np.split(free[request.decode], [request.blocks])
+            source = random.permutation(self._blocks)[: request.blocks]
+            self._requests[index] = source, destination, request.prefill
+        return {
+            index: self._node.offer(self._requests[flow.request][0]).ticket
+            for index, flow in self.outgoing.items()
+        }
+
+
+class PipeEnd(End):
+    """Each flow is one tensor, sent by key, whose cluster id picks the producer."""
+
+    def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
+        super().__init__(job, rank, device)
+        ours = ([flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves)
+        # The arena rounds each tensor up to whole pages, which are under a 4,096th of it.
+        self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in ours)
+        self._tensors: dict[Flow, torch.Tensor | None] = {}
+        self._names: dict[Flow, int] = {}
+        self._flows_so_far = 0
+
+    @property
+    def size(self) -> int:
+        return 2 * self._buffer_bytes
+
+    def open(self, members: list[Member]) -> None:
+        way, ours = self._job.way, members[self._rank]
+        producer = ours if self._seat.prefills else members[0]
+        extra = {**_PATIENCE, **way.settings, "transport": way.transport, "expiry_s": 600}
+        extra.pop("route", None)
+        if way.transport == "pool":
+            extra |= {
+                "prefill_device_ips": [producer.device_ip],
+                "decode_device_ips": [ours.device_ip],
+                "llmdatadist_comm_port": producer.address.port,
+            }
+        config = SimpleNamespace(
+            kv_role="kv_producer" if self._seat.prefills else "kv_consumer",
+            kv_ip=producer.address.host,
+            kv_port=producer.address.port,
+            kv_buffer_size=self._buffer_bytes,
+            kv_connector_extra_config=extra,
+        )
+        self._pipe = AscendPipe(0, self._device.index if self._device else 0, config)
+
+    def connect(self, members: list[Member]) -> None:
+        sources = {flow.src for wave in self._job.waves for flow in wave.flows if flow.dst == self._rank}
+        self._cluster_ids = {rank: self._pipe.cluster_id_at(str(members[rank].address)) for rank in sources}
+
+    def send(self) -> bool:
+        for flow in self.outgoing.values():
+            self._pipe.send_tensor(self._tensors[flow], *self._label(flow, self._pipe.cluster_id))
+        return bool(self.outgoing)
+
+    def receive(self, flow: Flow, offered: None) -> None:
+        _, self._tensors[flow] = self._pipe.recv_tensor(*self._label(flow, self._cluster_ids[flow.src]))
+
+    def verify(self) -> None:
+        for flow in self.incoming.values():
+            tensor = self._tensors[flow]
+            if tensor is None or tensor.sub_(self._stamped(flow)).count_nonzero():
+                raise KVError(f"wrong bytes arrived from rank {flow.src}")
+        self._tensors.clear()
+
+    def close(self) -> None:
+        self._pipe.close()
+
+    def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
+        self._names = {flow: name for name, flow in enumerate(wave.flows, self._flows_so_far)}
+        self._flows_so_far += len(wave.flows)
+        self._tensors = {flow: self._stamped(flow) for flow in self.outgoing.values()}
+        return dict.fromkeys(self.outgoing)
+
+    def _stamped(self, flow: Flow) -> torch.Tensor:
+        tensor = self._allocate(1, flow.size // 4)
+        torch.arange(tensor.numel(), out=tensor[0])
+        return tensor.add_(pools.first_word(self._names[flow]))
+
+    def _label(self, flow: Flow, cluster_id: int) -> tuple[SimpleNamespace, SimpleNamespace]:
+        desc = SimpleNamespace(shape=(1, flow.size // 4), data_type=torch.int32)
+        return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._names[flow])
+
+
+def _most_blocks_for_one_decode(wave: Wave) -> int:
+    blocks: Counter[int] = Counter()
+    for request in wave.requests:
+        blocks[request.decode] += request.blocks
+    return max(blocks.values())

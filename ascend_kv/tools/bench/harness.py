@@ -1,0 +1,148 @@
+"""Times one contender on one workload, between a fresh producer and consumer."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ascend_kv.memory.plan import Blocks
+from ascend_kv.tools.bench.pools import Pools
+from ascend_kv.tools.bench.workloads import MIB, Workload
+from ascend_kv.tools.child import Child
+
+_WARM_UP_PULLS = 3
+
+
+class Contender(ABC):
+    """A way to move blocks. A copy goes to each process, which plays one of the two roles."""
+
+    name: str
+    env: Mapping[str, str] = {}
+
+    def prepare(self, *, producing: bool) -> None:  # noqa: B027
+        """Runs first in each process."""
+
+    def allocate(self, blocks: int, words: int) -> torch.Tensor:
+        return torch.empty(blocks, words, dtype=torch.int32)
+
+    @abstractmethod
+    def serve(self, caches: list[torch.Tensor]) -> Any:
+        """In the producer. Returns whatever `connect` needs."""
+
+    def offer(self, blocks: Blocks) -> Any:
+        """In the producer, untimed. Returns what a scheduler would hand to the consumer."""
+        return blocks
+
+    @abstractmethod
+    def connect(self, caches: list[torch.Tensor], contact: Any) -> None: ...
+
+    @abstractmethod
+    def pull(self, offered: Any, blocks: Blocks) -> None:
+        """In the consumer, timed. Returns when the bytes have landed."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Waits for the harness's own work on the caches, which must not count as the pull's."""
+
+    def close(self) -> None:  # noqa: B027
+        """Runs last in each process."""
+
+
+@dataclass
+class Samples:
+    size: int  # of one pull
+    seconds: list[float]
+    cpu_s: float  # of both processes, during the pulls
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.size / self.percentile_s(50) / 1e9
+
+    @property
+    def cpu_s_per_gb(self) -> float:
+        return self.cpu_s / (self.size * len(self.seconds) / 1e9)
+
+    def percentile_s(self, percent: float) -> float:
+        return float(np.percentile(self.seconds, percent))
+
+    def __add__(self, other: "Samples") -> "Samples":
+        return Samples(self.size, self.seconds + other.seconds, self.cpu_s + other.cpu_s)
+
+
+def measure(
+    contender: Contender,
+    workload: Workload,
+    pulls: int,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> Samples:
+    """Each pull moves other random blocks, and is verified in full after its timing has stopped.
+
+    `on_progress` gets the share of the pulls that has been done since its last call.
+    """
+    random = np.random.default_rng()
+    samples = Samples(workload.size, [], 0)
+    with (
+        Child(Side, contender, workload, True, env=contender.env) as producer,
+        Child(Side, contender, workload, False, env=contender.env) as consumer,
+    ):
+        consumer.connect(producer.serve())
+
+        def run(count: int) -> Samples:
+            sources, targets = ([pick(workload, random) for _ in range(count)] for _ in range(2))
+            offers = producer.offer(sources)
+            return Samples(workload.size, *consumer.pull(offers, sources, targets, producer.pid))
+
+        run(_WARM_UP_PULLS)
+        while left := pulls - len(samples.seconds):
+            # Small pulls go in batches, so that our own messages do not come between them.
+            batch = run(min(left, max(MIB // workload.size, 1)))
+            samples += batch
+            on_progress(len(batch.seconds) / pulls)
+    return samples
+
+
+def cpu_time(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) returns on Linux
+
+
+def pick(workload: Workload, random: np.random.Generator) -> Blocks:
+    spacing = 2 if workload.apart else 1
+    return random.permutation(workload.blocks // spacing)[: workload.pulled] * spacing
+
+
+class Side:
+    """One of the two processes of a measurement."""
+
+    def __init__(self, contender: Contender, workload: Workload, producing: bool) -> None:
+        torch.set_num_threads(1)  # idle OpenMP threads spin, and would be timed with the next pull
+        contender.prepare(producing=producing)
+        self._contender = contender
+        self._pools = Pools(workload, contender.allocate)
+        self.close = contender.close
+
+    def serve(self) -> Any:
+        self._pools.stamp()
+        return self._contender.serve(self._pools.tensors)
+
+    def offer(self, sources: Sequence[Blocks]) -> list[Any]:
+        return [self._contender.offer(blocks) for blocks in sources]
+
+    def connect(self, contact: Any) -> None:
+        self._contender.connect(self._pools.tensors, contact)
+
+    def pull(
+        self, offers: Sequence[Any], sources: Sequence[Blocks], targets: Sequence[Blocks], producer_pid: int
+    ) -> tuple[list[float], float]:
+        seconds, cpu_s = [], 0.0
+        for offered, source, target in zip(offers, sources, targets, strict=True):
+            self._contender.settle()
+            cpu_s -= time.process_time() + cpu_time(producer_pid)
+            began = time.perf_counter()
+            self._contender.pull(offered, target)
+            seconds.append(time.perf_counter() - began)
+            cpu_s += time.process_time() + cpu_time(producer_pid)
+            self._pools.verify_and_clear(source, target)
+        return seconds, cpu_s

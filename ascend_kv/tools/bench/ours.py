@@ -1,0 +1,62 @@
+"""ascend_kv as a contender: `Node.pull`, with its claim and its confirmed release."""
+
+from typing import Any
+
+import torch
+
+from ascend_kv.core.node import Node
+from ascend_kv.memory import npu
+from ascend_kv.memory.plan import Blocks
+from ascend_kv.tools.bench import pools
+from ascend_kv.tools.bench.harness import Contender
+
+
+class NodeContender(Contender):
+    def __init__(self, name: str, *, mapped: bool = False, **settings: Any) -> None:
+        self.name = name
+        self._mapped = mapped
+        self._settings = {"host": "127.0.0.1", "lease_s": 600, **settings}
+        self._device: npu.Device | None = None
+        self._node: Node
+
+    def allocate(self, blocks: int, words: int) -> torch.Tensor:
+        return pools.allocate(self._device, self._mapped, blocks, words)
+
+    def serve(self, caches: list[torch.Tensor]) -> None:
+        self._node = Node(caches, **self._settings)
+
+    def offer(self, blocks: Blocks) -> dict[str, Any]:
+        return self._node.offer(blocks).ticket
+
+    def connect(self, caches: list[torch.Tensor], contact: None) -> None:
+        self.serve(caches)
+
+    def pull(self, offered: dict[str, Any], blocks: Blocks) -> None:
+        self._node.pull(offered, blocks).result()
+
+    def settle(self) -> None:
+        if self._device:
+            self._device.fence()()
+
+    def close(self) -> None:
+        if hasattr(self, "_node"):
+            self._node.close()
+
+
+def on_host(transport: str, **settings: Any) -> list[Contender]:
+    """`local` has two paths, one for ordinary tensors and one for those from `empty()`."""
+    contenders: list[Contender] = [NodeContender(transport, transport=transport, **settings)]
+    if transport == "local":
+        contenders.append(NodeContender("local, empty()", mapped=True, transport=transport, **settings))
+    return contenders
+
+
+class DatadistContender(NodeContender):
+    def __init__(self, devices: tuple[int, int], emulate: str | None, **settings: Any) -> None:
+        """`devices` are the producer's and the consumer's. `emulate` is a CANN release."""
+        super().__init__("datadist (emulated)" if emulate else "datadist", transport="datadist", **settings)
+        self._devices = devices
+        self._emulate = emulate
+
+    def prepare(self, *, producing: bool) -> None:
+        self._device = pools.take_device(self._devices[0 if producing else 1], self._emulate)

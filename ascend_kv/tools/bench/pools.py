@@ -1,0 +1,90 @@
+"""Caches in which every word is different, so that any misplaced or missing byte shows."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+from ascend_kv.errors import DeviceError, KVError
+from ascend_kv.memory import npu
+from ascend_kv.memory.plan import Blocks
+from ascend_kv.memory.tensors import empty
+from ascend_kv.tools.bench.workloads import Workload
+from ascend_kv.transports.datadist import library
+
+Allocate = Callable[[int, int], torch.Tensor]
+"""Makes an int32 tensor of so many blocks and words."""
+
+_WORDS_AT_ONCE = 1 << 18
+_OWNERS_APART = 0x9E3779B1  # odd, so that no two owners' numbers are alike
+
+
+def take_device(index: int, emulate: str | None) -> npu.Device:
+    """`emulate` is a CANN release."""
+    if emulate:
+        from ascend_kv import emulator
+
+        emulator.install(emulate)
+    library.load()
+    device = npu.Device(index)
+    try:
+        device.select()
+    except RuntimeError as error:
+        raise DeviceError(f"cannot use NPU {index}: {error}") from None
+    return device
+
+
+def allocate(device: npu.Device | None, mapped: bool, blocks: int, words: int) -> torch.Tensor:
+    if device:
+        return npu.aligned_empty(device, blocks * words * 4).view(torch.int32).view(blocks, words)
+    return (empty if mapped else torch.empty)((blocks, words), dtype=torch.int32)
+
+
+def first_word(owner: int) -> int:
+    """Not 0, because that is what a missing word reads."""
+    return _wrapped(1 + owner * _OWNERS_APART)
+
+
+class Pools:
+    """A word's number says where it lies among all heads, so ranks that divide them differently agree."""
+
+    def __init__(self, workload: Workload, allocate: Allocate, heads: range | None = None) -> None:
+        """Holds only `heads` of each token, if given."""
+        heads = heads or range(workload.heads)
+        self._words = [size // 4 for size in workload.block_bytes]  # in a block with all heads
+        self._offsets = list(accumulate((words * workload.blocks for words in self._words), initial=0))
+        self.tensors = [
+            allocate(workload.blocks, words // workload.heads * len(heads)).zero_() for words in self._words
+        ]
+        self._places = {
+            words: torch.arange(words, dtype=torch.int32, device=self.tensors[0].device)
+            .view(workload.tokens_per_block, workload.heads, -1)[:, heads.start : heads.stop]
+            .flatten()
+            for words in set(self._words)
+        }
+
+    def stamp(self, owner: int = 0) -> None:
+        for index, tensor in enumerate(self.tensors):
+            starts = self._starts(index, torch.arange(len(tensor), device=tensor.device), owner)
+            torch.add(starts, self._places[self._words[index]], out=tensor)
+
+    def verify_and_clear(self, src: Blocks, dst: Blocks, owner: int = 0) -> None:
+        """Blocks `dst` must hold the blocks `src` that `owner` stamped. They are zeroed for the next pull."""
+        device = self.tensors[0].device
+        sources, targets = torch.from_numpy(src).to(device), torch.from_numpy(dst).to(device)
+        for index, tensor in enumerate(self.tensors):
+            starts, places = self._starts(index, sources, owner), self._places[self._words[index]]
+            for at in range(0, len(places), _WORDS_AT_ONCE):
+                found = tensor[:, at : at + _WORDS_AT_ONCE].index_select(0, targets)
+                found -= starts
+                found -= places[at : at + _WORDS_AT_ONCE]
+                if found.count_nonzero():
+                    raise KVError(f"wrong bytes arrived in cache {index}")
+            tensor.index_fill_(0, targets, 0)
+
+    def _starts(self, cache: int, blocks: torch.Tensor, owner: int) -> torch.Tensor:
+        return (blocks * self._words[cache] + (self._offsets[cache] + first_word(owner))).int()[:, None]
+
+
+def _wrapped(word: int) -> int:
+    return (word + 2**31) % 2**32 - 2**31

@@ -1,0 +1,106 @@
+"""Which rank reads what from which, and when. Pure functions, so that every rank works out the same."""
+
+import re
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+from ascend_kv.errors import ConfigError
+from ascend_kv.sharding.heads import Split, shares
+from ascend_kv.tools.bench.workloads import Workload
+
+
+class Seat(NamedTuple):
+    """One rank's part."""
+
+    prefills: bool
+    instance: int
+    tp_rank: int
+    tp: int
+
+    def __str__(self) -> str:
+        return f"{'P' if self.prefills else 'D'}{self.instance}{f'.{self.tp_rank}' if self.tp > 1 else ''}"
+
+
+class Request(NamedTuple):
+    prefill: int  # an instance
+    decode: int
+    blocks: int
+
+
+class Flow(NamedTuple):
+    """The part of a request that one rank reads from one other."""
+
+    request: int  # its place in the wave
+    src: int
+    dst: int
+    src_head: int
+    dst_head: int
+    heads: int
+    size: int  # in bytes
+
+
+class Wave(NamedTuple):
+    """Requests that start together."""
+
+    requests: list[Request]
+    flows: list[Flow]
+
+
+class Topology(NamedTuple):
+    """Prefill instances take the first ranks, one after another, and decode instances the rest."""
+
+    prefills: int
+    decodes: int
+    prefill_tp: int = 1
+    decode_tp: int = 1
+
+    @classmethod
+    def parse(cls, text: str, prefill_tp: int = 1, decode_tp: int = 1) -> "Topology":
+        if not (found := re.fullmatch(r"([1-9]\d{0,3})p([1-9]\d{0,3})d", text.strip().lower())):
+            raise ConfigError(f"{text!r} is not a topology such as 1p1d or 2p4d")
+        return cls(int(found[1]), int(found[2]), prefill_tp, decode_tp)
+
+    def __str__(self) -> str:
+        return f"{self.prefills}p{self.decodes}d"
+
+    @property
+    def size(self) -> int:
+        return self.prefills * self.prefill_tp + self.decodes * self.decode_tp
+
+    def seat(self, rank: int) -> Seat:
+        if (among_decodes := rank - self.prefills * self.prefill_tp) < 0:
+            return Seat(True, *divmod(rank, self.prefill_tp), self.prefill_tp)
+        return Seat(False, *divmod(among_decodes, self.decode_tp), self.decode_tp)
+
+    def waves(self, workload: Workload, block_counts: Sequence[int], concurrency: int) -> list[Wave]:
+        """Decode instances take the requests in turn, and each goes round the prefill instances."""
+        turns = [count(decode) for decode in range(self.decodes)]
+        requests = [
+            Request(next(turns[number % self.decodes]) % self.prefills, number % self.decodes, blocks)
+            if blocks
+            else None
+            for number, blocks in enumerate(block_counts)
+        ]
+        width = self.decodes * concurrency
+        groups = (list(filter(None, requests[at : at + width])) for at in range(0, len(requests), width))
+        return [Wave(group, self._flows(workload, group)) for group in groups if group]
+
+    def _flows(self, workload: Workload, requests: list[Request]) -> list[Flow]:
+        """Heads are matched as the vLLM connector matches them."""
+        theirs, ours = (Split(tp, len(workload.heads_of(0, tp))) for tp in (self.prefill_tp, self.decode_tp))
+        head_bytes = sum(workload.block_bytes) // workload.heads
+        return [
+            Flow(
+                index,
+                request.prefill * self.prefill_tp + holders[(index + rank) % len(holders)],
+                self.prefills * self.prefill_tp + request.decode * self.decode_tp + rank,
+                src_head,
+                dst_head,
+                heads,
+                request.blocks * heads * head_bytes,
+            )
+            for index, request in enumerate(requests)
+            for rank in range(self.decode_tp)
+            for holders, src_head, dst_head, heads in shares(theirs, ours, rank)
+        ]

@@ -1,0 +1,128 @@
+"""Bash scripts, for hosts and for pods. Whatever comes from the topology is quoted, so it stays text."""
+
+import json
+from shlex import join, quote
+from textwrap import dedent
+
+from ascend_kv.tools.deploy import engines, ports
+from ascend_kv.tools.deploy.fleet import Fleet, Share
+from ascend_kv.tools.deploy.topology import Topology
+
+MARK = "# Written by `ascend-kv deploy`. Change the topology file, not this one."
+
+_FIND_SECRET = """\
+    if [[ -z ${ASCEND_KV_SECRET:-} ]]; then
+      export ASCEND_KV_SECRET_FILE=${ASCEND_KV_SECRET_FILE:-$(dirname "$(realpath "$0")")/secret}
+      if [[ ! -r $ASCEND_KV_SECRET_FILE ]]; then
+        echo "cannot read $ASCEND_KV_SECRET_FILE: ascend-kv deploy makes it, and every host needs a copy" >&2
+        exit 2
+      fi
+    fi"""
+_LOAD_CANN = """\
+    set +eu
+    source /usr/local/Ascend/ascend-toolkit/set_env.sh
+    source /usr/local/Ascend/nnal/atb/set_env.sh
+    set -eu"""
+_FIND_LEADER = """\
+    # The leader's name resolves only some seconds after its pod has started.
+    for _ in {1..120}; do
+      read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
+      sleep 1
+    done
+    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}\""""
+_STOP_TOGETHER = """\
+    # The ranks step together, so when one ends the others are stopped.
+    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT"""
+
+
+def for_proxy(topology: Topology) -> str:
+    return _script(
+        f"The proxy of {topology.name}. Run it on {topology.proxy_host}.",
+        topology.secret and dedent(_FIND_SECRET),
+        f'exec {join(proxy_command(topology, topology.proxy_host))} "$@"',
+    )
+
+
+def proxy_command(topology: Topology, host: str) -> list[str]:
+    port, register_port = str(topology.proxy.port), str(topology.proxy.register_port)
+    return ["ascend-kv", "proxy", "--host", host, "--port", port, "--register-port", register_port]
+
+
+def for_host(fleet: Fleet, share: Share) -> str:
+    topology = fleet.topology
+    ranks = f", data parallel ranks {ports.describe(share.ranks)}" if share.ports.rpc else ""
+    return _script(
+        f"{share.side.capitalize()} instance {share.instance} of {topology.name}{ranks}. "
+        f"Run it on {share.host.address}.",
+        topology.secret and dedent(_FIND_SECRET),
+        _exports(topology, share, quote(share.host.address)),
+        _serve(fleet, share, topology.proxy_host, quote(share.leader.address)),
+        _launch(share, [str(rank) for rank in share.ranks]),
+    )
+
+
+def for_pod(fleet: Fleet, share: Share, proxy: str) -> str:
+    """One script serves every pod of the groups that are like the instance of `share`."""
+    topology, count, is_split = fleet.topology, len(share.ranks), share.parts > 1
+    ranks = [f"$((LWS_WORKER_INDEX * {count} + {n}))" if is_split else str(n) for n in range(count)]
+    return _script(
+        f"One pod of {topology.name}'s {share.side} side.",
+        topology.on_npus and dedent(_LOAD_CANN),
+        is_split and dedent(_FIND_LEADER),
+        _exports(topology, share, '"$HOST_IP"'),
+        _serve(fleet, share, proxy, '"$leader"' if is_split else '"$HOST_IP"'),
+        # Whichever devices a pod is given, it numbers them from 0.
+        _launch(share._replace(devices=tuple(range(len(share.devices)))), ranks),
+    )
+
+
+def _script(title: str, *paragraphs: str | bool) -> str:
+    head = f"#!/usr/bin/env bash\n{MARK}\n# {title}\nset -euo pipefail"
+    return "\n\n".join([head, *(text for text in paragraphs if isinstance(text, str))]) + "\n"
+
+
+def _exports(topology: Topology, share: Share, address_code: str) -> str:
+    code = engines.network_variables(topology, address_code, quote(topology.interface_of(share.host)))
+    code |= {name: quote(value) for name, value in engines.variables(topology, share.side).items()}
+    return "\n".join(f"export {name}={value}" for name, value in code.items())
+
+
+def _serve(fleet: Fleet, share: Share, proxy: str, leader_code: str) -> str:
+    topology = fleet.topology
+    lines = [f"exec vllm serve {quote(topology.model)}", '--host "$VLLM_HOST_IP"', '--port "$port"']
+    if share.ports.rpc:
+        lines += [
+            f"--data-parallel-size {topology.sides[share.side].dp}",
+            '--data-parallel-rank "$rank"',
+            f"--data-parallel-address {leader_code}",
+            f"--data-parallel-rpc-port {share.ports.rpc.start}",
+        ]
+    lines += map(join, engines.flags(topology, share.side))
+    unclosed = json.dumps(engines.transfer_config(fleet, share, proxy)).removesuffix("}}") + ', "http_port": '
+    lines += [f"--kv-transfer-config {quote(unclosed)}\"$port\"'}}}}'", '"$@"']
+
+    names = list(_arguments(share, 0, ""))
+    body = ["local " + " ".join(f"{name}=${at}" for at, name in enumerate(names, 1)), f"shift {len(names)}"]
+    if share.devices:
+        body.append("export ASCEND_RT_VISIBLE_DEVICES=$devices")
+    return "serve() {\n  " + "\n  ".join([*body, " \\\n    ".join(lines)]) + "\n}"
+
+
+def _arguments(share: Share, engine: int, rank_code: str) -> dict[str, str]:
+    """Those of the shell function `serve`."""
+    arguments = {"port": str(share.ports.http[engine])}
+    if share.ports.rpc:
+        arguments["rank"] = rank_code
+    if each := len(share.devices) // len(share.ranks):
+        arguments["devices"] = ",".join(map(str, share.devices[engine * each :][:each]))
+    return arguments
+
+
+def _launch(share: Share, rank_codes: list[str]) -> str:
+    calls = [
+        " ".join(["serve", *_arguments(share, engine, rank).values(), '"$@"'])
+        for engine, rank in enumerate(rank_codes)
+    ]
+    if len(calls) == 1:
+        return calls[0]
+    return "\n".join([dedent(_STOP_TOGETHER), *(f"{call} &" for call in calls), "wait -n"])

@@ -1,0 +1,130 @@
+"""The kinds of value in a topology file. Each arrives as text, a list or a mapping."""
+
+import json
+import re
+from collections.abc import Callable
+from ipaddress import IPv4Address
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from ascend_kv.base.config import CommaSeparated
+
+_TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_OUR_FLAGS = re.compile(
+    r"model|host|port|(tensor|pipeline)-parallel-size|data-parallel-(size|rank|address|rpc-port)"
+    r"|kv-transfer-config(\..*)?"
+)
+_OUR_VARIABLES = re.compile(
+    r"VLLM_HOST_IP|HCCL_IF_IP|(GLOO|TP|HCCL)_SOCKET_IFNAME|ASCEND_RT_VISIBLE_DEVICES|ASCEND_KV_SECRET_FILE"
+)
+_SECRETS = {
+    "api-key": "VLLM_API_KEY",
+    "hf-token": "HF_TOKEN",
+    "VLLM_API_KEY": "it",
+    "HF_TOKEN": "it",
+    "ASCEND_KV_SECRET": "it",
+}
+
+
+def matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+def typed(value: Any) -> Any:
+    """For JSON: whatever looks like a number or a truth value is one, quoted or not."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    if isinstance(value, str):
+        return json.loads(value) if _NUMBER.fullmatch(value) else _TRUTH.get(value.lower(), value)
+    return value
+
+
+def _free_name(pattern: re.Pattern[str]) -> Callable[[str], str]:
+    def check(name: str) -> str:
+        if name in _SECRETS:
+            raise ValueError(
+                f"a secret must not be written into scripts; export {_SECRETS[name]} where they run"
+            )
+        if pattern.fullmatch(name):
+            raise ValueError("this is worked out from the rest of the topology, so leave it out")
+        return name
+
+    return check
+
+
+def _dashed(flag: str) -> str:
+    name, dot, inner = flag.removeprefix("--").partition(".")
+    return name.replace("_", "-") + dot + inner
+
+
+def _flag_value(value: Any) -> bool | list[str]:
+    """Whether a switch is on, or else the words that follow the flag."""
+    if value is None or value == []:
+        raise ValueError("it has no value; write true for a flag that takes none")
+    if isinstance(value, str) and value.lower() in _TRUTH:
+        return _TRUTH[value.lower()]
+    items = value if isinstance(value, list) else [value]
+    words = [item if isinstance(item, str) else json.dumps(typed(item)) for item in items]
+    if len(words) > 1 and any(word.startswith("-") for word in words):
+        raise ValueError("vLLM would take an item that starts with a dash for a flag")
+    return words
+
+
+def _expand_spans(value: Any) -> Any:
+    """`0-3,6` and `[0, 1, 2, 3, 6]` are the same devices."""
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list):
+        return items
+    numbers: list[int] = []
+    for item in items:
+        if not (span := re.fullmatch(r"\s*([0-9]{1,2})\s*(?:-\s*([0-9]{1,2})\s*)?", str(item))):
+            raise ValueError("expected device numbers, such as 0-7 or [4, 6]")
+        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
+    if not numbers:
+        raise ValueError("it lists no device")
+    if repeated := [number for number in numbers if numbers.count(number) > 1]:
+        raise ValueError(f"two processes would claim device {repeated[0]}")
+    return numbers
+
+
+def _one_host(text: str) -> str:
+    try:
+        ip = IPv4Address(text)
+    except ValueError:
+        raise ValueError("expected an IPv4 address; HCCL and LLMDataDist take no names") from None
+    if ip.is_unspecified or ip.is_multicast:
+        raise ValueError("expected the address of one host, at which the others can reach it")
+    return text
+
+
+Text = Annotated[str, matching(r"[^\x00\ud800-\udfff]*", "text that a shell can hold")]
+Word = Annotated[Text, matching(r"[^-\s][^\n]*", "one line that does not start with a dash")]
+Label = Annotated[
+    str, matching(r"[a-z]([-a-z0-9]{0,30}[a-z0-9])?", "up to 32 lower-case letters, digits and dashes")
+]
+Interface = Annotated[str, matching(r"[\w.:@-]{1,15}", "the name of a network interface, such as eth0")]
+Ip = Annotated[str, AfterValidator(_one_host)]
+Ips = Annotated[tuple[Ip, ...], CommaSeparated]
+Devices = Annotated[tuple[int, ...], BeforeValidator(_expand_spans)]
+Flag = Annotated[
+    str,
+    AfterValidator(_dashed),
+    matching(r"[a-z][-\w.]*", "the long name of a flag of vllm serve"),
+    AfterValidator(_free_name(_OUR_FLAGS)),
+]
+Flags = dict[Flag, Annotated[bool | list[Text], BeforeValidator(_flag_value)]]
+Variable = Annotated[
+    str,
+    matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable"),
+    AfterValidator(_free_name(_OUR_VARIABLES)),
+]
+Variables = dict[Variable, Text]

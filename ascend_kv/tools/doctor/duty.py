@@ -1,0 +1,148 @@
+"""What this host is to be checked for: by a topology's word, or else by what it has."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ascend_kv.base import config, net
+from ascend_kv.base.settings import Settings
+from ascend_kv.errors import ConfigError
+from ascend_kv.tools.deploy import engines, output, ports
+from ascend_kv.tools.deploy.fleet import Fleet, Share, load
+from ascend_kv.tools.deploy.topology import Host, Topology
+from ascend_kv.transports.datadist import devices
+
+
+class Options(NamedTuple):
+    """The command's flags."""
+
+    topology: Path | None = None
+    host: str | None = None
+    transport: str | None = None
+    datadist_mode: str | None = None
+    emulate: str | None = None
+    hccn_conf: Path | None = None
+    ports: Sequence[int] = ()
+    devices: Sequence[int] | None = None
+
+
+class Seat(Struct):
+    """Where one worker will sit: an NPU, or on a CPU just a process."""
+
+    side: str  # prefill, decode or both
+    host: str
+    name: str  # of its worker, for where there is no NPU to name
+    index: int | None = None  # of its NPU, as this process numbers them
+    physical: int | None = None
+    ip: str | None = None
+    tls: bool | None = None
+    lane: int = 0  # only seats of one lane exchange KV
+    pipe: dict[str, Any] | None = None  # the V0 pipe's KVTransferConfig
+    usable: bool = True
+
+    def __str__(self) -> str:
+        if self.physical is None:
+            return f"{self.name} on {self.host}"
+        return devices.name(self.physical, self.ip, self.host)
+
+
+@dataclass
+class Duty:
+    options: Options
+    settings: Settings
+    address: str
+    on_npus: bool
+    ports: dict[int, str]  # what each is for
+    topology: Topology | None = None
+    interface: str | None = None
+    seats: list[Seat] = field(default_factory=list)  # a topology's
+
+    @property
+    def uses_pool(self) -> bool:
+        return bool(self.topology and self.topology.uses_pipe)
+
+    @property
+    def uses_device_network(self) -> bool:
+        return self.on_npus and self.settings.transport in ("auto", "datadist")
+
+
+def find(options: Options) -> Duty:
+    flags = {"transport": options.transport, "datadist_mode": options.datadist_mode}
+    given = {name: value for name, value in flags.items() if value}
+    wanted = dict.fromkeys(options.ports, "--ports")
+    if options.topology:
+        return _by_topology(options, options.topology, given, wanted)
+    address = net.resolve(options.host or net.default_host())
+    has_npus = Path("/dev/davinci_manager").exists() or find_spec("torch_npu")
+    on_npus = bool(has_npus or options.emulate or options.transport == "datadist")
+    return Duty(options, config.parse(Settings, given | {"host": address}), address, on_npus, wanted)
+
+
+def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: dict[int, str]) -> Duty:
+    fleet = load(path)
+    topology = fleet.topology
+    if not topology.on_npus and (options.emulate or options.transport == "datadist"):
+        raise ConfigError(f"--emulate and --transport datadist are for NPUs, but {path} is for CPUs")
+    if options.devices:
+        raise ConfigError(f"--devices goes only without a topology: {path} lists each host's")
+    host = _our_host(topology, options.host)
+    shares = [share for share in fleet.shares if share.host is host]
+    os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # as the scripts override it
+
+    given = topology.connector | given | {"host": host.address}
+    given["port_range"] = ports.describe(ports.for_kv(topology))
+    secret = output.default_folder(path) / output.SECRET
+    has_own = os.environ.get("ASCEND_KV_SECRET") or os.environ.get("ASCEND_KV_SECRET_FILE")
+    if topology.secret and not has_own and secret.exists():
+        given["secret_file"] = secret
+    return Duty(
+        options,
+        config.parse(Settings, given),
+        host.address,
+        topology.on_npus,
+        wanted | _ports(topology, host, shares),
+        topology,
+        topology.interface_of(host),
+        [_seat(fleet, share, worker) for share in shares for worker in range(_workers(topology, share))],
+    )
+
+
+def _our_host(topology: Topology, named: str | None) -> Host:
+    hosts = {host.address: host for host in topology.hosts}
+    if not named and (configured := os.environ.get("VLLM_HOST_IP")) in hosts:
+        named = configured
+    ours = [named] if named else [address for address in hosts if net.is_ours(address)]
+    if len(ours) != 1 or ours[0] not in hosts:
+        raise ConfigError(
+            f"cannot tell which of the topology's hosts this is ({', '.join(hosts)}); run doctor on one of "
+            "them, with host networking, or name it with --host"
+        )
+    return hosts[ours[0]]
+
+
+def _ports(topology: Topology, host: Host, shares: list[Share]) -> dict[int, str]:
+    wanted = {}
+    if host.address == topology.proxy_host:
+        wanted = dict.fromkeys((topology.proxy.port, topology.proxy.register_port), "proxy.sh")
+    for share in shares:
+        coordination = share.ports.rpc if share.part == 0 else ()
+        wanted |= dict.fromkeys((*share.ports.http, *coordination, *share.ports.pipe), f"{share.name}.sh")
+    return wanted
+
+
+def _workers(topology: Topology, share: Share) -> int:
+    return len(share.ranks) * topology.sides[share.side].workers
+
+
+def _seat(fleet: Fleet, share: Share, worker: int) -> Seat:
+    index = share.devices[worker] if share.devices else None
+    seat = Seat(share.side, share.host.address, f"worker {worker} of {share.name}", index)
+    if fleet.topology.uses_pipe:
+        seat.lane, seat.ip = worker, fleet.device_ips(share)[worker]
+        seat.pipe = engines.transfer_config(fleet, share, proxy="")
+    return seat

@@ -1,0 +1,100 @@
+"""The checks that any host needs: its address, ports, shared memory and secret."""
+
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+
+from ascend_kv.base import net
+from ascend_kv.errors import ConfigError
+from ascend_kv.tools.doctor.duty import Duty
+from ascend_kv.tools.doctor.findings import Finding, fault, ok, warning
+
+_SHM_BYTES = 1 << 30
+_PORTS_PER_WORKER = 4  # its own two, and at most its scheduler's two
+
+
+def machine() -> str:
+    """The same in all the containers of one machine."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
+
+
+def check(duty: Duty) -> Iterator[Finding]:
+    yield from _check_address(duty)
+    if net.is_ours(duty.address):
+        yield from _check_ports(duty)
+    yield from _check_shared_memory()
+    yield from _check_secret(duty)
+
+
+def _check_address(duty: Duty) -> Iterator[Finding]:
+    interfaces = [name for _, name in socket.if_nameindex()]
+    if not net.is_ours(duty.address):
+        remedy = "give the host's own address, not a device's, and in a container use host networking"
+        yield fault("address", f"this host cannot listen at {duty.address}", remedy)
+    elif duty.interface and duty.interface not in interfaces:
+        remedy = f"set interface in the topology to the one with {duty.address}: {', '.join(interfaces)}"
+        yield fault("address", f"there is no network interface {duty.interface}", remedy)
+    else:
+        yield ok("address", f"{socket.gethostname()} can listen at {duty.address}")
+
+
+def _check_ports(duty: Duty) -> Iterator[Finding]:
+    taken = [port for port in duty.ports if not _is_free(duty.address, port)]
+    for port in taken:
+        remedy = f"stop what `ss -ltnp 'sport = :{port}'` shows, or choose other ports"
+        yield fault("ports", f"port {port}, for {duty.ports[port]}, cannot be bound", remedy)
+    if duty.ports and not taken:
+        yield ok("ports", f"all {len(duty.ports)} fixed ports are free")
+    if ends := duty.settings.port_range:
+        free = sum(_is_free(duty.address, port) for port in duty.settings.free_ports)
+        if free < (needed := _PORTS_PER_WORKER * len(duty.seats)):
+            message = f"the connectors may need {needed} ports of {ends[0]}-{ends[1]}, and {free} are free"
+            yield fault("ports", message, "move first_port, or put fewer workers on this host")
+    if exposed := [port for port in duty.ports if port in _outgoing_ports()]:
+        remedy = "choose ports outside net.ipv4.ip_local_port_range"
+        yield warning("ports", f"an outgoing connection may take port {exposed[0]} at any time", remedy)
+
+
+def _is_free(address: str, port: int) -> bool:
+    with suppress(ConfigError), net.listen([address], [port])[0]:
+        return True
+    return False
+
+
+def _outgoing_ports() -> range:
+    with suppress(OSError):
+        first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+        return range(first, last + 1)
+    return range(0)
+
+
+def _check_shared_memory() -> Iterator[Finding]:
+    try:
+        os.close(os.memfd_create("ascend_kv", os.MFD_ALLOW_SEALING))
+        free = shutil.disk_usage("/dev/shm").free
+    except OSError as error:
+        yield fault("memory", f"there is no shared memory: {error}", "allow memfd_create, and mount /dev/shm")
+        return
+    message = f"/dev/shm has {free >> 20:,} MiB free"
+    if free < _SHM_BYTES * 0.9:
+        remedy = "vLLM's workers need about 1 GiB: use docker's --shm-size=1g, or an emptyDir in memory"
+        yield warning("memory", message, remedy)
+    else:
+        yield ok("memory", message)
+
+
+def _check_secret(duty: Duty) -> Iterator[Finding]:
+    if duty.settings.secret:
+        yield ok("secret", "a secret is set")
+    elif duty.topology and duty.topology.secret:
+        remedy = "copy the folder that deploy wrote beside the topology, or set ASCEND_KV_SECRET_FILE"
+        yield fault("secret", "the scripts need a secret, and there is none", remedy)
+    elif not ip_address(duty.address).is_loopback:
+        remedy = "set ASCEND_KV_SECRET_FILE to a copy of one random file on every host"
+        yield warning("secret", "there is no secret, so strangers on this network are not kept out", remedy)

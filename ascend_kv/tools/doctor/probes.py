@@ -1,0 +1,132 @@
+"""A worker with no model. Each runs in a process of its own, so that a device that hangs or crashes
+fails its own pairs and no others.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ascend_kv.base.settings import Settings
+from ascend_kv.core.node import Node
+from ascend_kv.errors import ConfigError, KVError
+from ascend_kv.memory import npu
+from ascend_kv.tools.doctor.duty import Seat
+from ascend_kv.tools.doctor.npus import Inventory
+from ascend_kv.transports.datadist import library
+
+_SCATTERED = [5, 0, 7, 2, 3, 6, 1, 4]
+_SHAPE = len(_SCATTERED), 128 << 10
+_HOLD_S = 3600
+BYTES = _SHAPE[0] * _SHAPE[1] * 4
+
+
+class Runtime:
+    def __init__(self, emulate: str | None) -> None:
+        if emulate:
+            from ascend_kv import emulator
+
+            emulator.install(emulate)
+
+    def inventory(self, *, needs_datadist: bool) -> Inventory:
+        if needs_datadist:
+            library.load()
+        first = npu.Device(0)
+        if not (count := vars(torch)["npu"].device_count()):
+            raise ConfigError("torch_npu sees no NPU")
+        return Inventory(count, first.name)
+
+
+class Probe(ABC):
+    """`number` tells it from all the others of a launch."""
+
+    def __init__(self, number: int, seat: Seat, emulate: str | None) -> None:
+        Runtime(emulate)
+        self.number = number
+        self._device = None if seat.index is None else npu.Device(seat.index)
+
+    @abstractmethod
+    def offer(self) -> Any:
+        """Gives what one reader needs to pull our stamp once."""
+
+    def pull(self, offer: Any, owner: int) -> float:
+        """Gives the seconds that it took."""
+        self._clear()
+        began = time.perf_counter()
+        received = self._receive(offer)
+        seconds = time.perf_counter() - began
+        if wrong := int((received.cpu() != _stamp(owner)).sum()):
+            raise KVError(f"wrong bytes arrived: {wrong:,} of {received.numel():,} words differ")
+        return seconds
+
+    @abstractmethod
+    def _clear(self) -> None: ...
+
+    @abstractmethod
+    def _receive(self, offer: Any) -> torch.Tensor: ...
+
+
+class NodeProbe(Probe):
+    def __init__(self, number: int, seat: Seat, settings: Settings, emulate: str | None) -> None:
+        super().__init__(number, seat, emulate)
+        device = self._device
+        memory = npu.aligned_empty(device, 2 * BYTES) if device else torch.empty(2 * BYTES, dtype=torch.int8)
+        blocks = memory.view(torch.int32).view(-1, _SHAPE[1])
+        ours, self._inbox = blocks.chunk(2)
+        ours.copy_(_stamp(number)[torch.tensor(_SCATTERED).argsort()])
+        given = settings.model_dump(exclude={"secret_file"})
+        given.update(secret=settings.secret_bytes or None, lease_s=_HOLD_S, max_lease_s=_HOLD_S)
+        self._node = Node([blocks], **given)
+
+    def offer(self) -> dict[str, Any]:
+        return self._node.offer(_SCATTERED).ticket
+
+    def close(self) -> None:
+        self._node.close()
+
+    def _clear(self) -> None:
+        self._inbox.zero_()
+        if self._device:
+            self._device.fence()()
+
+    def _receive(self, offer: dict[str, Any]) -> torch.Tensor:
+        self._node.pull(offer, range(_SHAPE[0], 2 * _SHAPE[0])).result()
+        return self._inbox
+
+
+class PoolProbe(Probe):
+    def __init__(self, number: int, seat: Seat, settings: Settings, emulate: str | None) -> None:
+        from ascend_kv.pipe.pipe import AscendPipe  # it imports vLLM, which takes long
+
+        super().__init__(number, seat, emulate)
+        transfer = SimpleNamespace(**(seat.pipe or {}) | {"kv_buffer_size": 32 * BYTES})
+        transfer.kv_connector_extra_config |= {"expiry_s": _HOLD_S, "secret": settings.secret_bytes or None}
+        self._pipe = AscendPipe(seat.lane, seat.index or 0, transfer, seat.host, port_offset=seat.lane)
+        self._desc = SimpleNamespace(shape=_SHAPE)
+        self._sent = 0
+
+    def offer(self) -> dict[str, int]:
+        self._sent += 1
+        key = {"cluster_id": self._pipe.cluster_id, "req_id": self._sent}
+        self._pipe.send_tensor(_stamp(self.number), self._desc, SimpleNamespace(**key))
+        return key
+
+    def close(self) -> None:
+        self._pipe.close()
+
+    def _clear(self) -> None:
+        """Each tensor that a pipe gives is new."""
+
+    def _receive(self, offer: dict[str, int]) -> torch.Tensor:
+        _, tensor = self._pipe.recv_tensor(self._desc, SimpleNamespace(**offer))
+        if tensor is None:
+            raise KVError("wrong bytes arrived: None was sent in place of a tensor")
+        return tensor
+
+
+def _stamp(owner: int) -> torch.Tensor:
+    """No word is zero, and none recurs in this stamp or in those of the next 2,000 owners."""
+    words = _SHAPE[0] * _SHAPE[1]
+    return torch.arange(1 + owner * words, 1 + (owner + 1) * words).to(torch.int32).view(_SHAPE)

@@ -1,0 +1,134 @@
+"""Processes that torchrun started together: who each one is, and what they tell each other."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from importlib import import_module
+from typing import Annotated, Any
+
+import msgspec
+from pydantic import Field, model_validator
+
+from ascend_kv.base import config, net
+from ascend_kv.base.config import Config, Count, Port
+from ascend_kv.errors import ConfigError, DeadlineError, PeerError
+
+_ALL_CAME = "all came"
+_PARTING_S = 5
+
+_Index = Annotated[int, Field(ge=0)]
+
+
+class Place(Config):
+    """This process's part in a launch, from torchrun's variables."""
+
+    rank: _Index = Field(alias="RANK")
+    size: Count = Field(alias="WORLD_SIZE")
+    local_rank: _Index = Field(0, alias="LOCAL_RANK")
+    local_size: Count | None = Field(None, alias="LOCAL_WORLD_SIZE")
+    store_host: str = Field(alias="MASTER_ADDR")
+    store_port: Port = Field(alias="MASTER_PORT")
+    launcher_has_store: bool = Field(False, alias="TORCHELASTIC_USE_AGENT_STORE")
+    attempt: _Index = Field(0, alias="TORCHELASTIC_RESTART_COUNT")
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.local_size != self.size
+
+    @model_validator(mode="after")
+    def _require_room(self) -> "Place":
+        if self.rank >= self.size:
+            raise ValueError(f"RANK is {self.rank}, but WORLD_SIZE only {self.size}")
+        return self
+
+
+def place() -> Place | None:
+    """None unless a launcher started this process."""
+    return config.parse(Place, os.environ) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+def leave_stdout_to_rank_0() -> None:
+    """So that a launch prints one report, not one for each process."""
+    if (ours := place()) and ours.rank:
+        sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+class Ranks:
+    """Every rank makes the same calls in the same order. One that leaves `with` by an error fails them all.
+
+    `name` tells apart the groups that one launch forms after each other.
+    """
+
+    def __init__(self, ours: Place, name: str, timeout_s: float = 120) -> None:
+        self.rank, self.size, self.local_rank = ours.rank, ours.size, ours.local_rank
+        self._address = net.Address(ours.store_host, ours.store_port)
+        self._hosts_store = ours.rank == 0 and not ours.launcher_has_store
+        self._timeout_s = timeout_s
+        self._round = 0
+        with self._naming_the_store():
+            self._store = self._open(f"ascend_kv/{ours.attempt}/{name}")
+
+    def exchange(self, value: object, kind: Any = Any) -> list[Any]:
+        """Everyone's value, by rank. A value is whatever msgspec encodes, and is decoded as a `kind`."""
+        keys = [f"{self._round}/{rank}" for rank in range(self.size)]
+        with self._naming_the_store():
+            self._store.set(keys[self.rank], msgspec.msgpack.encode(value))
+            if self._store.add(f"{self._round}/count", 1) == self.size:
+                self._end_round(_ALL_CAME)
+            if not self._await(f"{self._round}/end", self._timeout_s):
+                late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+                raise DeadlineError(f"timed out: ranks {late} did not come in {self._timeout_s:g} s")
+            if (ending := self._store.get(f"{self._round}/end").decode()) != _ALL_CAME:
+                raise PeerError(ending)
+            self._round += 1
+            return [msgspec.msgpack.decode(data, type=kind) for data in self._store.multi_get(keys)]
+
+    def barrier(self) -> None:
+        self.exchange(None)
+
+    def __enter__(self) -> "Ranks":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with suppress(PeerError), self._naming_the_store():
+            if error:
+                self._end_round(f"rank {self.rank} failed: {str(error) or type(error).__name__}")
+            if self._store.add("left", 1) == self.size:
+                self._store.set("empty", "")
+            if self._hosts_store:  # the others may still be reading
+                self._await("empty", _PARTING_S)
+
+    def _open(self, prefix: str) -> Any:
+        distributed = import_module("torch.distributed")  # only now, because torch takes seconds
+
+        host, port = self._address.resolved()
+        if self._hosts_store and not net.is_ours(host):
+            raise ConfigError(f"MASTER_ADDR is {self._address.host}, which is not rank 0's machine")
+        # Left to itself, the store would listen at every address.
+        listener = net.listen([host], [port])[0].detach() if self._hosts_store else None
+        timeout = timedelta(seconds=self._timeout_s)
+        store = distributed.TCPStore(
+            host, port, is_master=self._hosts_store, timeout=timeout, master_listen_fd=listener
+        )
+        return distributed.PrefixStore(prefix, store)
+
+    def _end_round(self, ending: str) -> None:
+        """The first ending stands, so every rank hears of the first failure."""
+        self._store.compare_set(f"{self._round}/end", "", ending)
+
+    def _await(self, key: str, timeout_s: float) -> bool:
+        with suppress(RuntimeError):
+            self._store.wait([key], timedelta(seconds=timeout_s))
+            return True
+        return bool(self._store.check([key]))  # which raises if the store is gone, and not just silent
+
+    @contextmanager
+    def _naming_the_store(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise PeerError(f"cannot reach the launch's store at {self._address}: {cause}") from None

@@ -1,0 +1,159 @@
+"""The `local` and `tcp` transports, for host memory. csrc/ moves their bytes."""
+
+import logging
+import secrets
+import socket
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ascend_kv.base import net
+from ascend_kv.control import wire
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.errors import ClosedError, ConfigError, PeerError
+from ascend_kv.memory import _native
+from ascend_kv.memory.layout import Layout, native_regions
+from ascend_kv.memory.plan import Blocks, Plan
+from ascend_kv.memory.tensors import Memory
+from ascend_kv.transports.base import Card
+
+log = logging.getLogger(__name__)
+
+_SWEEP_S = 0.5
+
+
+class _Contact(Struct):
+    port: Annotated[int, Meta(ge=0, le=65535)]  # 0 for the Unix socket
+    serves_caches: bool
+    # Random: were it in the ticket, anyone on the reader's host could listen there, and serve other bytes.
+    socket_name: Annotated[str, Meta(pattern=r"^ascend_kv-[0-9a-f]{32}\Z")] | None = None
+
+
+class HostLink:
+    def __init__(self, name: str, native: _native.Link, serves_caches: bool) -> None:
+        self.name = name
+        self.native = native
+        self._serves_caches = serves_caches
+
+    def obstacle(self, plan: Plan, into: Memory) -> str | None:
+        if into.device or not self._serves_caches:
+            return f"{self.name} cannot reach NPU memory"
+        return None
+
+    def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool:
+        return False  # the native path gathers and scatters at no extra cost
+
+    def read(self, key: bytes, plan: Plan, into: Memory) -> None:
+        self.native.read(key, plan, into.regions)
+
+
+class HostTransport:
+    def __init__(self, endpoint: Endpoint, caches: Memory, arena: Memory) -> None:
+        self._settings = settings = endpoint.settings
+        self._names = ["local", "tcp"] if settings.transport == "auto" else [settings.transport]
+        self._lock = threading.Lock()
+        self._links: dict[str, HostLink] = {}
+        self._interrupted = False
+        self.contacts: dict[str, bytes] = {}
+
+        serves_caches = caches.device is None
+        served = (*(caches.layout if serves_caches else _without_blocks(caches.layout)), *arena.layout)
+        with ExitStack() as originals:  # the server keeps copies of the descriptors
+            listeners = []
+            for name in self._names:
+                if name == "local":
+                    contact = _Contact(0, serves_caches, f"ascend_kv-{secrets.token_hex(16)}")
+                    opened = [_listen_locally(contact)]
+                else:
+                    opened = net.listen(endpoint.ips, settings.free_ports)
+                    contact = _Contact(opened[0].getsockname()[1], serves_caches)
+                listeners += [originals.enter_context(listener) for listener in opened]
+                self.contacts[name] = wire.encode(contact)
+            self._server = _native.Server(
+                native_regions(served, caches.addresses + arena.addresses),
+                [region.group for region in served],
+                [listener.fileno() for listener in listeners],
+                settings.timeout_s,
+            )
+        endpoint.loop.every(_SWEEP_S, self._forget_the_dead)
+
+    def admit(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
+        self._server.admit(key, blocks_by_group)
+
+    def dismiss(self, key: bytes) -> None:
+        self._server.dismiss(key)
+
+    def link(self, card: Card) -> HostLink:
+        link = self._links.get(card.boot) or self._connect(card)
+        with self._lock:
+            if self._interrupted:
+                raise ClosedError("this side has been closed")
+            return self._links.setdefault(card.boot, link)
+
+    def interrupt(self) -> None:
+        with self._lock:
+            self._interrupted = True
+            for link in self._links.values():
+                link.native.close()
+
+    def close(self) -> None:
+        self._links = {}
+        self._server.close()
+
+    def _connect(self, card: Card) -> HostLink:
+        name = self._choose(card)
+        contact = wire.decode(card.contacts[name], _Contact)
+        host = contact.socket_name or net.resolve(card.address.host)
+        remote = native_regions((*card.layout, card.arena))
+        settings, is_here = self._settings, name == "local" or net.is_ours(host)
+        native = _native.Link(host, contact.port, remote, settings.threads, settings.timeout_s, is_here)
+        log.info("reading from %s over %s", card.address, name)
+        return HostLink(name, native, contact.serves_caches)
+
+    def _choose(self, card: Card) -> str:
+        common = [name for name in self._names if name in card.contacts]
+        if not common:
+            raise ConfigError(
+                f"the peer at {card.address} serves over {' and '.join(card.contacts)}, "
+                f"but our transport is {' or '.join(self._names)}"
+            )
+        if "local" in common and _answers_locally(wire.decode(card.contacts["local"], _Contact)):
+            return "local"
+        if "tcp" in common:
+            return "tcp"
+        raise PeerError(
+            f"the peer at {card.address} cannot be reached over local: it is dead, on another host or in "
+            "another network namespace; use the transport tcp or auto between hosts"
+        )
+
+    def _forget_the_dead(self) -> None:
+        # Our mapping would keep a dead peer's whole cache in memory.
+        with self._lock:
+            self._links = {boot: link for boot, link in self._links.items() if link.native.alive()}
+
+
+def _without_blocks(layout: Layout) -> Layout:
+    return tuple(replace(region, blocks=0) for region in layout)
+
+
+def _listen_locally(contact: _Contact) -> socket.socket:
+    """At an abstract name: it needs no file, and goes with its process."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{contact.socket_name}")
+    listener.listen(socket.SOMAXCONN)
+    listener.setblocking(False)
+    return listener
+
+
+def _answers_locally(contact: _Contact) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(f"\0{contact.socket_name}")
+        except OSError as error:
+            return isinstance(error, BlockingIOError)  # there, but with a full backlog
+    return True

@@ -1,0 +1,1 @@
+"""What the connector and weight sync both need to know about vLLM."""

@@ -1,0 +1,204 @@
+"""Every difference between vLLM versions, told apart by feature. Importing it refuses those too old."""
+
+import inspect
+import platform
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.platforms import current_platform
+
+from ascend_kv.errors import ConfigError
+from ascend_kv.memory.tensors import dtype_name
+from ascend_kv.sharding.spec import Attention, Engine, Group, Identity, State
+from ascend_kv.vllm_support import ascend
+
+_NEEDED_HOOKS = ("on_new_request", "build_connector_worker_meta", "set_xfer_handshake_metadata_pp_aware")
+if _missing := [hook for hook in _NEEDED_HOOKS if not hasattr(base.KVConnectorBase_V1, hook)]:
+    raise ConfigError(
+        f"AscendKVConnector needs vLLM 0.23 or later; vLLM {vllm.__version__} lacks {', '.join(_missing)}"
+    )
+
+FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
+"""Before this, a failed load is reported by its blocks, which kills an engine with several cache groups."""
+
+POLLS_SCHEDULER_STATS = hasattr(base.KVConnectorBase_V1, "has_pending_push_work")
+"""Before this, the scheduler's statistics are collected only in steps in which a worker has some."""
+
+# By the stem of a spec's class name, or from 0.35 of its manager's. The nearest ancestor decides.
+_KEEPS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
+    "FullAttention": "all",
+    "SlidingWindow": "window",
+    "ChunkedLocalAttention": "window",
+    "Mamba": "state",
+    "EncoderOnlyAttention": "nothing",
+    "CircularBuffer": None,
+    "HiSparse": None,
+}
+
+
+def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
+        if getattr(parallel, size) > 1:
+            raise ConfigError(
+                f"context parallelism is not supported, and {size} is {getattr(parallel, size)}"
+            )
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise ConfigError("the external_launcher backend is not supported: it runs a scheduler on every rank")
+    if model.enable_sleep_mode:
+        raise ConfigError(
+            "--enable-sleep-mode is not supported: sleep frees the KV memory that peers have links to"
+        )
+    dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
+    groups = kv_cache_config.kv_cache_groups
+    return Engine(
+        identity=Identity(
+            str(model.served_model_name), dtype, dtype if cache_dtype == "auto" else cache_dtype
+        ),
+        groups=tuple(_group(group) for group in groups),
+        layers={
+            name: _layer(spec, index, ascend.keeps_heads_first(vllm_config, name))
+            for index, group in enumerate(groups)
+            for name, spec in _specs(group).items()
+        },
+        tensor_parallel=parallel.tensor_parallel_size,
+        pipeline_parallel=parallel.pipeline_parallel_size,
+        cpu_packing=_cpu_packing(model.dtype) if vllm_config.device_config.device_type == "cpu" else None,
+        on_ascend=type(current_platform).__module__.startswith("vllm_ascend"),
+        latent_nz=ascend.keeps_latents_in_nz(vllm_config),
+    )
+
+
+def shorten_token_history(request: Any, vllm_config: Any, kv_cache_config: Any) -> None:
+    """Brings a request's private records in line with a prompt that was cut."""
+    del request._all_token_ids[request.num_prompt_tokens :]
+    if mask := getattr(request, "prompt_is_token_ids", None):
+        request.prompt_is_token_ids = mask[: request.num_prompt_tokens]
+    if hasattr(request, "truncate_block_hashes"):
+        request.truncate_block_hashes(kv_cache_config.hash_block_size, vllm_config.num_hash_lookahead_tokens)
+    else:
+        del request.block_hashes[-1:]
+        request.update_block_hashes()
+
+
+def skips_external_kv(request: Any) -> bool:
+    """As when it asks for prompt log-probabilities, which only computing the prompt gives."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
+
+
+def transfer_results(served: set[str], loaded: set[str], failed: set[str]) -> Any:
+    return base.KVConnectorTransferResults(served, loaded, failed)
+
+
+def registered_access() -> Any:
+    from vllm.config.kv_transfer import KVCacheAccess
+
+    return KVCacheAccess.REGISTERS
+
+
+def peer_hit_source() -> Any:
+    """None where vLLM does not label hits by their source."""
+    return base.CacheHitSource.P2P if hasattr(base, "CacheHitSource") else None
+
+
+class WeightWorker:
+    """The worker that is building a weight engine. No hook hands it over, but it is our caller."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._worker = caller_with("weight_transfer_engine")
+        if self._worker is None:
+            raise ConfigError(f"the weight backend cannot find its worker in vLLM {vllm.__version__}")
+        self.vllm_config = self._worker.vllm_config
+
+    def answer_for_ranks(self, ranks: Callable[[], dict[str, int]]) -> None:
+        self._worker.ascend_kv_ranks = ranks
+
+    def abandon_update(self) -> None:
+        """vLLM has no route for this. It would refuse the next update, or mix it with half-loaded layers."""
+        from vllm.model_executor.model_loader.reload import layerwise
+
+        # Before 0.32 an engine has no target but the worker's model.
+        model, model_config = self._engine.model, getattr(self._engine, "model_config", None)
+        waiting = [info for info in map(layerwise.get_layerwise_info, model.modules()) if info.can_load()]
+        for info in waiting:
+            info.load_numel, info.loaded_weights = 0, []
+        if waiting:
+            layerwise.finalize_layerwise_reload(model, model_config or self.vllm_config.model_config)
+        if hasattr(self._engine, "reset_weight_update_target"):
+            self._engine.reset_weight_update_target()
+        self._worker._weight_update_active = False
+
+
+async def ranks(engine_client: Any) -> list[dict[str, int]]:
+    """Of every worker behind an API server. `collective_rpc` gives only the first data parallel rank's."""
+    ask_all = engine_client.engine_core.call_utility_all_async
+    return [worker for engine in await ask_all("collective_rpc", "ascend_kv_ranks") for worker in engine]
+
+
+def caller_with(attribute: str) -> Any:
+    """The nearest object up the call stack that has this attribute, or None."""
+    frame = inspect.currentframe()
+    while frame and not hasattr(frame.f_locals.get("self"), attribute):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def _specs(group: Any) -> dict[str, Any]:
+    holder = group if hasattr(group, "kv_cache_specs") else group.kv_cache_spec
+    by_layer = getattr(holder, "kv_cache_specs", None)
+    if by_layer is None:
+        return dict.fromkeys(group.layer_names, holder)
+    return {name: by_layer[name] for name in group.layer_names if name in by_layer}
+
+
+def _group(group: Any) -> Group:
+    if hasattr(group, "manager_cls"):
+        kind, block_size = group.manager_cls, group.block_size
+    else:
+        spec = group.kv_cache_spec
+        kind, block_size = (
+            type(next(iter(getattr(spec, "kv_cache_specs", {0: spec}).values()))),
+            spec.block_size,
+        )
+    known = (keeps for name in _lineage(kind) for stem, keeps in _KEEPS.items() if name.startswith(stem))
+    keeps = next(known, None) if getattr(group, "enable_kv_transfer", True) else "nothing"
+    if keeps is None:
+        raise ConfigError(f"caches of the kind {kind.__name__} are not supported")
+    return Group(keeps, block_size)
+
+
+def _layer(spec: Any, group: int, heads_first: bool) -> Attention | State:
+    lineage = " ".join(_lineage(type(spec)))
+    if "MambaSpec" in lineage:
+        from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+        return State(
+            group,
+            spec.mamba_type.name,
+            tuple(map(tuple, spec.shapes)),
+            tuple(map(dtype_name, spec.dtypes)),
+            channels_first=is_conv_state_dim_first(),
+            replicated=getattr(spec, "tp_replicated", False),
+            alignment=getattr(spec, "state_alignment", 1),
+        )
+    # vllm-ascend 0.23 gives a compressed cache's block size in rows already, and vLLM divides it again.
+    rows = spec.num_states if hasattr(spec, "num_states") else max(spec.storage_block_size, 1)
+    # vllm-ascend 0.23 keeps the indexer's keys with the attention layer's, and later versions apart.
+    indexer = "Indexer" in lineage or getattr(spec, "sparse_head_dim", None) is not None
+    return Attention(group, spec.num_kv_heads, rows, "MLA" in lineage, indexer, heads_first)
+
+
+def _lineage(kind: type) -> list[str]:
+    return [ancestor.__name__ for ancestor in kind.__mro__]
+
+
+def _cpu_packing(dtype: torch.dtype) -> str:
+    """The kernels arrange a head to suit the instructions that they use."""
+    uses_amx = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    return "AMX" if uses_amx else platform.machine()

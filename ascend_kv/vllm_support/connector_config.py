@@ -1,0 +1,37 @@
+"""The connector's settings, from vLLM's KVTransferConfig."""
+
+from typing import Annotated, Any, Literal
+
+from ascend_kv.base import config
+from ascend_kv.base.config import AnyCase, Seconds
+from ascend_kv.base.settings import Settings
+from ascend_kv.discovery.registration import Registration
+
+_VLLM_DEFAULT_PORT = 14579
+
+OnMiss = Literal["auto", "compute", "fail"]
+
+
+class ConnectorSettings(Settings, Registration):
+    first_lease_s: Seconds = 60.0
+    on_miss: Annotated[OnMiss, AnyCase] = "auto"
+
+
+def read(kv_transfer_config: Any, data_parallel_rank: int) -> ConnectorSettings:
+    extra = config.extra_config(kv_transfer_config, ConnectorSettings.model_fields.keys() - {"port"})
+    kv_port = kv_transfer_config.kv_port
+    port = 0 if kv_port in (None, 0, _VLLM_DEFAULT_PORT) else int(kv_port) + data_parallel_rank
+    return config.parse(ConnectorSettings, {**extra, "port": port})
+
+
+def read_if_ours(kv_transfer_config: Any) -> Settings:
+    """For weight sync, which has no config of its own. It shares the connector's secret and ports."""
+    theirs = getattr(kv_transfer_config, "kv_connector_extra_config", None) or {}
+    listed = [
+        (each.get("kv_connector"), each.get("kv_connector_extra_config"))
+        for each in theirs.get("connectors", ())
+    ]
+    for name, extra in [(getattr(kv_transfer_config, "kv_connector", None), theirs), *listed]:
+        if name == "AscendKVConnector":
+            return config.parse(Settings, {**(extra or {}), "port": None})
+    return config.parse(Settings, {})

@@ -1,0 +1,94 @@
+"""What we need from vLLM's scheduler and have no hook for. All use of its private state is here."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.request import RequestStatus
+
+from ascend_kv.errors import ConfigError
+from ascend_kv.vllm_support import compat
+
+_Outputs = dict[int, EngineCoreOutputs]
+"""A step's EngineCoreOutputs, by client."""
+
+_NO_BLOCKS_HASH = b"hidden"
+
+
+class SchedulerAccess:
+    """Fails and restarts single requests, and corrects prefix hits that lack their recurrent state."""
+
+    def __init__(self, has_state: bool) -> None:
+        """Call it while the scheduler builds its connector. No hook hands it over, but it is our caller."""
+        self._scheduler = compat.caller_with("update_from_output")
+        if self._scheduler is None:
+            raise ConfigError("AscendKVConnector was not built by a vLLM scheduler that it knows")
+        self.vllm_config = self._scheduler.vllm_config  # inside MultiConnector, ours is an edited copy
+        self._has_state = has_state
+        self._failing: dict[str, Any] = {}
+        self._hidden_hashes: dict[str, Any] = {}
+        self._is_wrapped = False
+
+    def fail(self, request: Any) -> None:
+        """Ends a waiting request with an error when the next step ends. Until then, answer None about it."""
+        self._failing[request.request_id] = request
+        if hasattr(request, "prefix_cache_hit_limit"):
+            request.prefix_cache_hit_limit = None  # with a limit, vLLM would overrule that None
+        if not self._is_wrapped:  # only what this method returns reaches the clients
+            self._is_wrapped = True
+            self._scheduler.update_from_output = partial(self._end_step, self._scheduler.update_from_output)
+
+    def is_failing(self, request: Any) -> bool:
+        return self._failing.get(request.request_id) is request
+
+    def recompute(self, request: Any) -> None:
+        """Restarts a request whose load failed. Call it from `update_connector_output`.
+
+        It leaves the two marks that later versions leave for `failed_recving`. The scheduler then frees
+        the request's blocks uncached.
+        """
+        request.num_computed_tokens = 0
+        self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    @cached_property
+    def hits_can_lack_state(self) -> bool:
+        """Whether a prefix hit counts attention groups alone, and leaves recurrent state to the connector.
+
+        No flag says so. It is true of vLLM 0.25, of vllm-ascend 0.23's recompute scheduler, and of the
+        balance scheduler from 0.30, whose class is the default but idle unless it is enabled.
+        """
+        is_balanced = getattr(self._scheduler, "_balance_enabled", False)
+        return self._has_state and any(
+            "find_longest_cache_hit_per_group" in inspect.unwrap(vars(kind)["schedule"]).__code__.co_names
+            for kind in type(self._scheduler).__mro__
+            if "schedule" in vars(kind) and (is_balanced or kind.__name__ != "BalanceScheduler")
+        )
+
+    def hide_prefix(self, request: Any) -> None:
+        """Makes the request's next look-up in the prefix cache find nothing."""
+        hashes = self._hidden_hashes[request.request_id] = request.block_hashes
+        request.block_hashes = [_NO_BLOCKS_HASH] * len(hashes)
+
+    def restore_prefix(self, request: Any) -> None:
+        """Undoes `hide_prefix`. Call it after each look-up, since new blocks are cached by these hashes."""
+        request.block_hashes = self._hidden_hashes.pop(request.request_id, request.block_hashes)
+
+    def _end_step(self, update_from_output: Callable[..., _Outputs], *args: Any, **kwargs: Any) -> _Outputs:
+        outputs = update_from_output(*args, **kwargs)
+        while self._failing:
+            request_id, request = self._failing.popitem()
+            if request.is_finished():  # its client has left
+                continue
+            self._scheduler.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
+            ending = EngineCoreOutput(
+                request_id=request_id,
+                new_token_ids=[],
+                finish_reason=request.get_finished_reason(),
+                events=request.take_events(),
+                trace_headers=request.trace_headers,
+            )
+            batch = outputs.setdefault(request.client_index, EngineCoreOutputs())
+            batch.outputs = [*batch.outputs, ending]
+        return outputs

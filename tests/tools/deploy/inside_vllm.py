@@ -1,0 +1,54 @@
+"""Reads recorded `vllm serve` commands with the vLLM of this environment, and prints what it made of each.
+
+python -m tests.tools.deploy.inside_vllm COMMANDS.json RESULTS.json
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import vllm
+from vllm import utils
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+
+from ascend_kv.pipe import config as pipe_config
+from ascend_kv.vllm_support import connector_config
+
+try:
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+except ImportError:
+    from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+
+if vllm.__version__ == "0.9.1":
+    current_platform.device_type = "cpu"  # it finds no device, and its parser wants one
+    PARSER = make_arg_parser(utils.FlexibleArgumentParser())
+    PARSER.add_argument("model_tag")
+else:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    PARSER = make_arg_parser(FlexibleArgumentParser())
+
+
+def read(arguments):
+    parsed = PARSER.parse_args(arguments)
+    validate_parsed_serve_args(parsed)
+    parsed.model = "."  # the real one is on the fleet's hosts
+    engine = AsyncEngineArgs.from_cli_args(parsed)
+    transfer = engine.kv_transfer_config
+    if transfer.kv_connector == "AscendPipeConnector":
+        ours = pipe_config.read(transfer)[0]
+    else:
+        ours = connector_config.read(transfer, 0)
+    return {
+        "port": parsed.port,
+        "workers": engine.tensor_parallel_size,
+        "rank": getattr(engine, "data_parallel_rank", None),
+        "produces": transfer.is_kv_producer,
+        "registered_port": ours.http_port,
+    }
+
+
+if __name__ == "__main__":
+    commands = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[2]).write_text(json.dumps([read(command) for command in commands]))

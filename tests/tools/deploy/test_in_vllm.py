@@ -1,0 +1,53 @@
+"""Each ready topology's commands, read by the real vLLM that it targets."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ascend_kv.tools.deploy.fleet import load
+from tests.connector.environments import CURRENT, environment
+from tests.connector.processes import variables_for
+from tests.pipe.test_vllm_0_9_1 import python as python_0_9_1  # noqa: F401 (a fixture)
+
+from .fleets import READY, TOPOLOGIES, calls_of, deployed, edited, flag
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    "name", [pytest.param(p.stem, marks=[] if "cpu" in p.stem else pytest.mark.slow) for p in TOPOLOGIES]
+)
+def test_vllm_reads_every_command(request, tmp_path, name):
+    fleet = load(path := edited(name, tmp_path))
+    topology, folder = fleet.topology, deployed(path)
+    engines = [
+        (share, rank, call)
+        for share in fleet.shares
+        for rank, call in zip(
+            share.ranks, calls_of(folder / f"{share.name}.sh", len(share.ranks)), strict=True
+        )
+    ]
+    if not topology.uses_pipe:
+        version = topology.release if topology.on_npus else CURRENT
+        python, variables = environment(version).python, variables_for(version)
+    elif sys.version_info < (3, 12):
+        python, variables = request.getfixturevalue("python_0_9_1"), {"VLLM_PLUGINS": ""}
+    else:
+        pytest.skip("vllm-ascend 0.9.1 has no build for this Python")
+
+    commands, results = tmp_path / "commands.json", tmp_path / "results.json"
+    commands.write_text(json.dumps([call["argv"][1:] for *_, call in engines]))
+    reader = [python, "-m", "tests.tools.deploy.inside_vllm", commands, results]
+    subprocess.run(reader, cwd=READY.parent, env=os.environ | variables | {"HF_HUB_OFFLINE": "1"}, check=True)
+    assert json.loads(results.read_text()) == [
+        {
+            "port": int(flag(call, "--port")),
+            "workers": topology.sides[share.side].tp,
+            "rank": rank if topology.sides[share.side].dp > 1 else None,
+            "produces": share.side == "prefill",
+            "registered_port": int(flag(call, "--port")),
+        }
+        for share, rank, call in engines
+    ]

@@ -1,0 +1,164 @@
+"""Reading topology files as people type and save them."""
+# ruff: noqa: E501 (a case reads best on one line)
+
+import re
+
+import pytest
+
+from ascend_kv.errors import ConfigError
+from ascend_kv.tools.deploy import output
+from ascend_kv.tools.deploy.fleet import load
+
+from .fleets import READY
+
+DEEPSEEK = (READY / "deepseek-2p1d-a3.yaml").read_text()
+SMALL = """\
+version: 1
+model: /models/m
+hardware: a2
+hosts:
+  - 192.0.2.1
+  - address: 192.0.2.2
+    devices: 0-3
+interface: eth0
+prefill:
+  tp: 2
+decode:
+  tp: 2
+"""
+
+
+def _load(tmp_path, text):
+    path = tmp_path / "fleet.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load(path)
+
+
+@pytest.mark.parametrize(
+    "respell",
+    [
+        pytest.param(lambda text: text.replace("\n", "\r\n"), id="crlf"),
+        pytest.param(lambda text: "\ufeff" + text, id="byte-order mark"),
+        pytest.param(lambda text: text.replace("\n", " # why: not\n# more\n"), id="comments"),
+        pytest.param(lambda text: text.replace("\n", "\n\n \n"), id="blank lines"),
+        pytest.param(lambda text: text.replace("  ", "\t"), id="indented by tabs"),
+        pytest.param(lambda text: text.replace(": ", ":\t").replace("\n", "\t\n\t\n"), id="stray tabs"),
+        pytest.param(
+            lambda text: re.sub(r"(?<=[ \[])([\d.]+)(?=[\n,\]}])", r'"\1"', text), id="quoted numbers"
+        ),
+        pytest.param(lambda text: text.replace("true", "'True'").replace("false", "no"), id="truth values"),
+        pytest.param(lambda text: text.replace(" max-model-len", " --max_model_len"), id="flag spellings"),
+        pytest.param(lambda text: text.replace("a3", "A3").replace("0.23.0", "v0.23.0"), id="names"),
+        pytest.param(lambda text: text.replace("  dp: 2\n", "  <<: {dp: 2, tp: 1}\n  pp:\n"), id="merge"),
+    ],
+)
+def test_another_spelling_gives_the_same_files(tmp_path, respell):
+    assert respell(DEEPSEEK) != DEEPSEEK
+    assert output.files(_load(tmp_path, respell(DEEPSEEK))) == output.files(_load(tmp_path, DEEPSEEK))
+
+
+def test_values_stay_as_they_were_typed(tmp_path):
+    topology = _load(tmp_path, SMALL + "env: {A: 010, B: 1.10, C: no, D: 12:30, E: ''}").topology
+    assert topology.env == {"A": "010", "B": "1.10", "C": "no", "D": "12:30", "E": ""}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("version: 1\n", "", "1: version: a topology starts with `version: 1`"),
+        ("version: 1", "version: 2\nnovel: 1", "1: version: the file is of format 2, and this ascend-kv reads format 1"),
+        ("model: /models/m\n", "", "1: model: this field is required"),
+        ("/models/m", "--help", "2: model: bad value '--help'"),
+        ("a2", "a5", "3: hardware: bad value 'a5': Input should be 'a2', 'a3' or 'cpu'"),
+        ("192.0.2.1", "node1", "5: hosts[0].address: bad value 'node1': expected an IPv4 address"),
+        ("192.0.2.1", "0.0.0.0", "5: hosts[0].address: bad value '0.0.0.0': expected the address of one host"),
+        ("192.0.2.1", "127.0.0.1", "5: hosts[0]: the other hosts cannot reach 127.0.0.1"),
+        ("192.0.2.2", "192.0.2.1", "6: hosts[1]: 192.0.2.1 is listed twice"),
+        ("0-3", "0-3,2", "7: hosts[1].devices: bad value '0-3,2': two processes would claim device 2"),
+        ("devices", "device", "7: hosts[1].device: unknown field; did you mean devices?"),
+        ("interface: eth0\n", "", "1: interface: name the network interface that has 192.0.2.1"),
+        ("prefill:", "prefil:", "9: prefil: unknown field; did you mean prefill?"),
+        ("prefill:\n  tp: 2", "prefill:\n  tp: two", "10: prefill.tp: bad value 'two'"),
+        ("prefill:\n  tp: 2", "prefill:\n  tp: 16", "10: prefill.tp: an engine of tp 16 x pp 1 must fit on one host"),
+        ("prefill:\n  tp: 2", "prefill:\n  tp:2", "9: prefill: bad value 'tp:2': expected fields"),
+        ("prefill:\n", "prefill:\n  tp: 4\n", "11: prefill.tp: given twice, first on line 10"),
+        ("prefill:\n", "prefill:\n\tdp: 1\n", "10: the file's meaning depends on how wide a tab is"),
+        ("decode:\n", "decode:\n  instances: 6\n", "11: decode: instance 5 (dp 1 x tp 2 x pp 1) needs 1 host(s)"),
+        ("decode:\n", "decode:\n  hosts: [192.0.2.9]\n", "12: decode.hosts: 192.0.2.9 is not among"),
+        ("decode:\n", "decode:\n  args: {dtype: half}\n", "12: decode.args.dtype: it must be equal on both sides"),
+        ("eth0", "[eth0", "9: not valid YAML: expected ',' or ']', but got ':', while parsing a flow sequence on line 8"),
+    ],
+)  # fmt: skip
+def test_a_mistake_names_its_line_and_field(tmp_path, old, new, message):
+    with pytest.raises(ConfigError, match=re.escape(f"fleet.yaml:{message}")):
+        _load(tmp_path, SMALL.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("vllm_ascend: 0.11.0", "vllm_ascend: choose 0.23.0 or later, or 0.9.1"),
+        ("args: {port: 1}", "args.port: this is worked out from the rest of the topology"),
+        ("args: {enforce-eager: }", "args.enforce-eager: it has no value; write true"),
+        ("args: {served-model-name: [a, --port]}", "args.served-model-name: vLLM would take an item"),
+        ('args: {a: "\\0"}', "args.a: bad value '\\x00': expected text that a shell can hold"),
+        ("args: {'a;b': 1}", "args.a;b: expected the long name of a flag"),
+        ("env: {'A;B': 1}", "env.A;B: expected the name of an environment variable"),
+        ("connector: {timeout: 1}", "connector.timeout: unknown field; did you mean timeout_s?"),
+        ("connector: {transport: rdma}", "connector.transport: bad value 'rdma'"),
+        ("first_port: 19900", "first_port: 19900-20299, for the engines, clashes with 20000-35999, for Mooncake"),
+        ("first_port: 65500", "first_port: the engines would take 65500-65899, past the last port"),
+        ("proxy: {port: 7200}", "proxy.port: 7200, for the proxy's HTTP, clashes with 7100-7499"),
+        ("proxy: {port: 8001}", "proxy.register_port: 8001, for the proxy's registration, clashes with 8001"),
+        ("proxy: {host: 127.0.0.1}", "proxy.host: the other hosts cannot reach 127.0.0.1"),
+        ("kubernetes: {model_claim: weights, image: $(id)}", "kubernetes.image: bad value '$(id)'"),
+        ("name: caf\xe9".encode("latin-1"), "this is not UTF-8"),
+    ],
+)  # fmt: skip
+def test_so_does_a_mistake_in_an_optional_field(tmp_path, line, message):
+    with pytest.raises(ConfigError, match=re.escape(f"fleet.yaml:13: {message}")):
+        _load(tmp_path, SMALL.encode() + (line if isinstance(line, bytes) else line.encode()))
+
+
+def test_all_bad_values_are_listed_at_once(tmp_path):
+    with pytest.raises(ConfigError) as caught:
+        _load(tmp_path, SMALL.replace("tp: 2", "tp: 0").replace("a2", "gpu"))
+    assert re.findall(r"yaml:(\d+): (\S+):", str(caught.value)) == [
+        ("3", "hardware"),
+        ("10", "prefill.tp"),
+        ("12", "decode.tp"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "secret: hunter2",
+        "connector: {secret: hunter2}",
+        "env: {ASCEND_KV_SECRET: hunter2}",
+        "args: {api_key: hunter2}",
+    ],
+)
+def test_a_secret_in_the_file_is_refused_and_not_repeated(tmp_path, line):
+    with pytest.raises(ConfigError, match=":13: ") as caught:
+        _load(tmp_path, SMALL + line)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "a topology starts with"),
+        ("a: &a [*a]", "an alias contains itself"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "more than 100,000",
+        ),
+        (SMALL + "vllm_ascend: 0.9.1", r"hosts\[0\].device_ips: the V0 pipe needs one for each of the 8"),
+        (SMALL + "  dp: 2\nvllm_ascend: 0.9.1", "decode.dp: the V0 pipe has tensor parallelism only"),
+    ],
+    ids=["empty", "loop", "aliases", "no device IPs", "V0 with dp"],
+)
+def test_an_impossible_file_is_refused(tmp_path, text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        _load(tmp_path, text)

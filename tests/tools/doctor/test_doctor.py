@@ -1,0 +1,157 @@
+"""`ascend-kv doctor` on this host, and on emulated NPUs with stand-ins for the driver's tools."""
+
+import os
+import socket
+
+import pytest
+
+from ascend_kv.errors import ConfigError
+from ascend_kv.transports.datadist import devices
+from tests.cli.test_cli import cli
+from tests.support import OWN_NETWORK, TORCHRUN
+from tests.tools.deploy.fleets import deployed, edited, free_ports
+
+CONF = "address_0=198.51.100.10\nnetmask_0=255.255.255.0\naddress_1=198.51.100.11\n"
+_HCCN_TOOL = """#!/bin/sh
+case $3 in
+  -ip) echo "ipaddr:198.51.100.1$2";;
+  -link) [ "$2" = "$DOWN" ] && echo "link status: DOWN" || echo "link status: UP";;
+  -net_health) echo "net health status: Success";;
+  -tls) [ "$2" = "$NO_TLS" ] && echo "dev_id:$2, tls switch[0](0:disable, 1:enable)" || echo "tls switch[1]";;
+esac
+"""
+
+
+def doctor(*arguments, ranks=0, **expected):
+    if ranks:
+        expected["launcher"] = [*OWN_NETWORK, *TORCHRUN, f"--nproc-per-node={ranks}"]
+    return cli("doctor", *arguments, **expected)
+
+
+def problems(report, level="fault"):
+    found = [finding for finding in report["findings"] if finding["level"] == level]
+    assert all(finding["remedy"] for finding in found)
+    return [finding["message"] for finding in found]
+
+
+def verified(report):
+    return [(pair["prefill"], pair["decode"]) for pair in report["pairs"] if not pair["error"]]
+
+
+@pytest.fixture
+def on_two_npus(tmp_path, monkeypatch):
+    (tmp_path / "hccn_tool").write_text(_HCCN_TOOL)
+    (tmp_path / "hccn_tool").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    def examine(conf, *arguments, **expected):
+        (tmp_path / "hccn.conf").write_text(conf)
+        flags = "--emulate", "--devices", 0, 1, "--hccn-conf", tmp_path / "hccn.conf"
+        return doctor(*flags, *arguments, "--json", **expected)
+
+    return examine
+
+
+def test_a_healthy_host_prints_its_matrix():
+    printed = doctor()
+    assert "2 pairs moved 4 MiB twice with no wrong byte" in printed
+    assert "Rows pull from columns" in printed
+    assert "Faults: 0" in printed
+
+
+def test_a_taken_port_is_a_fault():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        report = doctor("--ports", port, "--json", status=1)
+    assert problems(report) == [f"port {port}, for --ports, cannot be bound"]
+
+
+def test_without_cann_it_says_what_to_install():
+    (message,) = problems(doctor("--transport", "datadist", "--json", status=1))
+    assert "install the CANN toolkit" in message
+
+
+def test_under_torchrun_every_pair_of_a_topology_is_verified(tmp_path):
+    sides = {side: {"tp": 2} for side in ("prefill", "decode")}
+    deployed(path := edited("qwen-1p1d-a2", tmp_path, hosts=["127.0.0.1"], interface="lo", **sides))
+    report = doctor(path, "--emulate", "--json", ranks=2)
+    npus = [worker["npu"] for worker in report["workers"]]
+    assert sorted((npus[p], npus[d]) for p, d in verified(report)) == [(0, 2), (0, 3), (1, 2), (1, 3)]
+    assert report["emulated"]
+    assert {pair["gb_per_s"] for pair in report["pairs"]} == {None}
+
+
+@pytest.mark.slow
+def test_the_v0_pipes_pairs_go_through_the_pool(tmp_path):
+    ips = [f"198.51.100.{number + 1}" for number in range(4)]
+    hosts = [{"address": "127.0.0.1", "devices": "0-3", "device_ips": ips}]
+    deployed(path := edited("pipe-v0-a2", tmp_path, hosts=hosts, interface="lo", **free_ports()))
+    report = doctor(path, "--emulate", "--json")
+    assert (report["transport"], verified(report)) == ("pool", [(0, 2), (1, 3)])
+
+
+def test_devices_are_known_by_their_physical_numbers(on_two_npus, monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,6")
+    report = on_two_npus("".join(f"address_{n}=198.51.100.1{n}\n" for n in range(8)))
+    assert [worker["ip"] for worker in report["workers"]] == ["198.51.100.14", "198.51.100.16"]
+    assert verified(report) == [(1, 0), (0, 1)]
+
+
+def test_a_partial_file_a_dead_nic_and_unequal_tls_are_each_named(on_two_npus, monkeypatch):
+    monkeypatch.setenv("NO_TLS", "0")
+    monkeypatch.setenv("DOWN", "1")
+    report = on_two_npus("address_0=198.51.100.10", status=1)
+    missing, tls = problems(report)
+    assert "has no address for NPU 1" in missing
+    assert tls.startswith("TLS is")
+    assert "the NIC of NPU 1 is DOWN, so it has no RoCE" in problems(report, "warning")
+
+
+def test_two_ranks_cannot_claim_one_npu():
+    report = doctor("--emulate", "--devices", 3, 3, "--json", ranks=2, status=1)
+    assert problems(report) == ["rank 0 on 127.0.0.1 and rank 1 on 127.0.0.1 claim the same NPU 3"]
+
+
+def test_a_pair_that_cannot_link_names_both_ends_and_the_others_are_still_tried(tmp_path):
+    """The last rank gets another secret."""
+    rank = tmp_path / "rank"
+    rank.write_text('#!/bin/sh\nASCEND_KV_SECRET=$((RANK / 2)) exec "$@"')
+    rank.chmod(0o755)
+    launcher = [*OWN_NETWORK, *TORCHRUN, "--nproc-per-node=3", "--no-python", rank, TORCHRUN[0]]
+    report = cli("doctor", "--emulate", "--json", launcher=launcher, status=1)
+    secret, *links = problems(report)
+    assert "the secret differs" in secret
+    assert (verified(report), len(links)) == ([(1, 0), (0, 1)], 4)
+    assert min(links).startswith("NPU 0 of 127.0.0.1 cannot pull from NPU 2 of 127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CONF.replace("\n", "\r\n"),
+        "\ufeff" + CONF,
+        "# by hand\n" + CONF.replace("\n", " # one\n"),
+        CONF.replace("=", "\t=\t"),
+        CONF.replace("\n", "\n\n \n"),
+        CONF.replace("=", '="').replace("\n", '"\n'),
+        CONF + CONF,
+    ],
+    ids=["crlf", "byte-order mark", "comments", "tabs", "blank lines", "quotes", "twice"],
+)
+def test_hccn_conf_reads_the_same_however_it_was_saved(tmp_path, text):
+    (tmp_path / "hccn.conf").write_bytes(text.encode())
+    assert devices.device_ips(tmp_path / "hccn.conf") == {0: "198.51.100.10", 1: "198.51.100.11"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("address_1=198.51.100.12", ":4: address_1 is 198.51.100.12 here, but 198.51.100.11 on line 3"),
+        ("address_2=198.51.100", ":4: expected address_2=<an IP address>"),
+        ("address_2 198.51.100.12", ":4: expected address_2="),
+    ],
+)
+def test_an_ambiguous_hccn_conf_names_its_line(tmp_path, line, cause):
+    (tmp_path / "hccn.conf").write_text(CONF + line)
+    with pytest.raises(ConfigError, match=cause):
+        devices.device_ips(tmp_path / "hccn.conf")
