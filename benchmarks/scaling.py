@@ -17,8 +17,8 @@ from ascend_kv.memory.plan import Blocks, require_leased
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.sharding import tables
 from ascend_kv.sharding.caches import describe
-from ascend_kv.sharding.planner import Route
-from ascend_kv.sharding.spec import Attention, Engine, Group, Identity
+from ascend_kv.sharding.planner import ReshardPlanner
+from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity
 from ascend_kv.tools.child import Child
 from benchmarks import goals
 
@@ -31,12 +31,14 @@ def _planning_ms() -> float:
     """All that D's worker does for a 128k-token request before a byte moves, checks included."""
     layers, tokens_per_block, count = range(61), 128, 1024
     attention = Attention(0, 1, tokens_per_block, latent=True)
-    engine = Engine(Identity(), (Group("all", tokens_per_block),), {f"layer {n}": attention for n in layers})
+    engine = EngineSpec(
+        Identity(), (Group("all", tokens_per_block),), {f"layer {n}": attention for n in layers}
+    )
     # Every layer has the shapes of DeepSeek-V3's. Their pages are never touched.
     latent, rope = (torch.empty(2 * count, tokens_per_block, 1, n, dtype=torch.bfloat16) for n in (512, 64))
     caches = {f"layer {n}": (torch.empty_like(latent), torch.empty_like(rope)) for n in layers}
     about, tensors = describe(engine, caches)
-    memory, route = Memory.of_caches(tensors), Route([about], about, rank=0)
+    memory, route = Memory.of_caches(tensors), ReshardPlanner([about], about, rank=0)
     theirs, ours = (np.random.permutation(2 * count - 1)[:count] + tables.NULL_BLOCK + 1 for _ in range(2))
 
     def plan() -> None:

@@ -24,7 +24,7 @@ class _Lane:
     idle: int = 0
 
 
-class Lanes:
+class KeyedExecutor:
     """Threads start on demand, up to `width` a lane, and end when idle."""
 
     def __init__(self, name: str, width: int) -> None:

@@ -21,7 +21,7 @@ from ascend_kv.connector import membership, metrics, misses, params
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.metadata import Load, Report, Serve
 from ascend_kv.connector.producer import Producer
-from ascend_kv.connector.stats import Entries, Journal
+from ascend_kv.connector.stats import Entries, StatsBuffer
 from ascend_kv.connector.worker import Worker
 from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.sharding import tables
@@ -35,18 +35,18 @@ Finished = tuple[bool, dict[str, Any] | None]
 
 
 @dataclass
-class Orders(KVConnectorMetadata):  # type: ignore[misc]
+class ConnectorMetadata(KVConnectorMetadata):  # type: ignore[misc]
     serves: list[Serve]
     loads: list[Load]
 
 
 @dataclass
-class Reports(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
     reports: list[Report]
     weight_versions: set[weight_version.Version]
 
-    def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.reports + other.reports, self.weight_versions | other.weight_versions)
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        return WorkerMetadata(self.reports + other.reports, self.weight_versions | other.weight_versions)
 
 
 class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
@@ -62,13 +62,13 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._engine = engine = compat.describe_engine(vllm_config, kv_cache_config)
         self._fails_by_block = not compat.FAILS_BY_REQUEST and len(engine.groups) == 1
         self._weights_can_change = weight_version.is_backend(vllm_config)
-        self._weights = weight_version.Heard()
-        self._journal = Journal()
+        self._weights = weight_version.SchedulerVersion()
+        self._stats = StatsBuffer()
         self._producer: Producer | None = None
         self._consumer: Consumer | None = None
         self._worker: Worker | None = None
         self._heartbeat: Heartbeat | None = None
-        self._obeyed: Orders | None = None
+        self._obeyed: ConnectorMetadata | None = None
         self._reports: list[Report] = []
         self._bad_blocks: set[int] = set()
         self._close = Closer(self._close_parts)
@@ -84,9 +84,9 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             settings.on_miss, self._scheduler.vllm_config, engine
         )
         if transfer.is_kv_producer:
-            self._producer = Producer(settings, engine, self._journal)
+            self._producer = Producer(settings, engine, self._stats)
         if transfer.is_kv_consumer:
-            self._consumer = Consumer(settings, engine, self._journal, expects_tickets=not self._producer)
+            self._consumer = Consumer(settings, engine, self._stats, expects_tickets=not self._producer)
         book = self._producer.address if self._producer else None
         self._heartbeat = membership.join(settings, self._vllm_config, book, prefills=self._prefills)
 
@@ -139,19 +139,19 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             request.request_id,
             missing,
         )
-        self._journal.note("refused", 1)
+        self._stats.note("refused", 1)
         self._scheduler.fail(request)
         return True
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(index for index, group in enumerate(self._engine.groups) if group.keeps != "nothing")
+        return tuple(index for index, group in enumerate(self._engine.groups) if group.kind != "nothing")
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._consumer:
             self._consumer.allocated(request, blocks.blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return Orders(
+    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
+        return ConnectorMetadata(
             self._producer.take_orders() if self._producer else [],
             self._consumer.take_orders() if self._consumer else [],
         )
@@ -201,7 +201,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         rank = get_pp_group().rank_in_group * self._engine.tensor_parallel + get_tensor_model_parallel_rank()
         self._worker = Worker(self._settings, self._engine, rank, kv_caches)
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         """Transfers start here, because `start_load_kv` may come only after a long forward pass."""
         super().bind_connector_metadata(connector_metadata)
         if self._worker and connector_metadata is not self._obeyed:
@@ -233,10 +233,12 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         blocks, self._bad_blocks = self._bad_blocks, set()
         return blocks
 
-    def build_connector_worker_meta(self) -> Reports | None:
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
         reports, self._reports = self._reports, []
         return (
-            Reports(reports, {weight_version.Loaded.version}) if reports or self._weights_can_change else None
+            WorkerMetadata(reports, {weight_version.WorkerVersion.version})
+            if reports or self._weights_can_change
+            else None
         )
 
     @property
@@ -269,7 +271,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # Statistics
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
-        entries = self._journal.take()
+        entries = self._stats.take()
         prompts_scheduler = self._worker and not compat.POLLS_SCHEDULER_STATS
         return metrics.Stats(entries) if entries or prompts_scheduler else None
 

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
 from ascend_kv.connector import params
 from ascend_kv.connector.metadata import Load, Report, cause_of
 from ascend_kv.connector.params import Contents, FindPrompt, Handover
-from ascend_kv.connector.stats import Journal
+from ascend_kv.connector.stats import StatsBuffer
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.errors import DeadlineError, KVError
-from ascend_kv.leases.client import Claims, Hold
+from ascend_kv.leases.client import ActiveClaim, LeaseClient
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.sharding import tables
-from ascend_kv.sharding.spec import Engine
+from ascend_kv.sharding.spec import EngineSpec
 from ascend_kv.vllm_support.weight_version import Version, mismatch
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _CLAIMS_PER_PEER = 128
 
 
 class _Claimed(NamedTuple):
-    hold: Hold
+    hold: ActiveClaim
     contents: Contents
 
 
@@ -43,33 +43,33 @@ class _Expected:
 @dataclass(slots=True)
 class _Loading:
     request: Any
-    hold: Hold
+    hold: ActiveClaim
     reports: list[Report] = field(default_factory=list)
 
 
 class Consumer:
     def __init__(
-        self, settings: Settings, engine: Engine, journal: Journal, *, expects_tickets: bool
+        self, settings: Settings, engine: EngineSpec, stats: StatsBuffer, *, expects_tickets: bool
     ) -> None:
         self._secret = settings.secret_bytes
         self._engine = engine
-        self._journal = journal
+        self._stats = stats
         self._expects_tickets = expects_tickets
         self._unused: dict[str, Ticket] = {}  # discarded when their request ends
         self._expected: dict[str, _Expected] = {}
         self._loading: dict[str, _Loading] = {}
         self._orders: list[Load] = []
         self._caller = Caller(settings)
-        self._claims = Claims(self._caller)
+        self._claims = LeaseClient(self._caller)
         # Even starting a call may wait for a name server, which the scheduler's thread must not.
-        self._lanes = Lanes("ascend_kv-claim", _CLAIMS_PER_PEER)
+        self._lanes = KeyedExecutor("ascend_kv-claim", _CLAIMS_PER_PEER)
 
     def admit(self, request: Any) -> None:
         """Claims at once, so that the lease is renewed for as long as the request is queued."""
         given = params.params_of(request)
         if not (given.get("do_remote_prefill") and "boot" in given):
             if given.get("do_remote_prefill") or self._expects_tickets:
-                self._journal.note("misses", "absent")
+                self._stats.note("misses", "absent")
             return
         try:
             handover = Handover.parse(given, self._secret)
@@ -95,7 +95,7 @@ class Consumer:
                 self._miss(request_id, error)
                 return 0
             offered = expected.claim.result().contents.num_tokens
-            if offered > cached and (offered <= wanted or self._engine.rewinds):
+            if offered > cached and (offered <= wanted or self._engine.can_drop_last_token):
                 expected.cached = cached
                 return min(offered, wanted) - cached
         return 0  # the lease is kept until blocks are allocated, since what is cached may change till then
@@ -111,7 +111,7 @@ class Consumer:
         groups = tables.covering(expected.cached + count, self._engine.groups, writable)
         del self._unused[request.request_id]
         self._loading[request.request_id] = _Loading(request, hold)
-        self._orders.append(Load(request.request_id, hold.grant, groups, contents.weight_version))
+        self._orders.append(Load(request.request_id, hold.leased, groups, contents.weight_version))
 
     def take_orders(self) -> list[Load]:
         orders, self._orders = self._orders, []
@@ -154,7 +154,7 @@ class Consumer:
             question = FindPrompt(contents.batch, index)
             found, contents = self._caller.call(ticket.address, question, Handover).result()
             ticket = replace(found, host=ticket.host, port=ticket.port)
-        binding = params.binding(request, contents)
+        binding = params.prompt_digest(request, contents)
         while True:
             try:
                 return _Claimed(self._claims.claim(ticket, binding).result(), contents)
@@ -167,17 +167,17 @@ class Consumer:
             expected.claim.add_done_callback(lambda c: c.exception() or self._claims.release(c.result().hold))
 
     def _miss(self, request_id: str, error: BaseException) -> None:
-        self._journal.note("misses", cause_of(error))
+        self._stats.note("misses", cause_of(error))
         log.warning("the KV of request %r cannot be claimed: %s", request_id, error)
 
     def _account(self, reports: list[Report]) -> bool:
         """A load is good only if every worker said so."""
         causes = [report.failure for report in reports if report.failure]
         if causes or len(reports) != self._engine.workers:
-            self._journal.note("failures", causes[0] if causes else "internal")
+            self._stats.note("failures", causes[0] if causes else "internal")
             return False
-        self._journal.note("bytes", sum(report.size for report in reports))
-        self._journal.note("queue", max(report.queue_s for report in reports))
-        self._journal.note("link", max(report.link_s for report in reports))
-        self._journal.note("copy", max(report.copy_s for report in reports))
+        self._stats.note("bytes", sum(report.size for report in reports))
+        self._stats.note("queue", max(report.queue_s for report in reports))
+        self._stats.note("link", max(report.link_s for report in reports))
+        self._stats.note("copy", max(report.copy_s for report in reports))
         return True

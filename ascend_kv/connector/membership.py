@@ -20,7 +20,7 @@ def join(
     http = str(
         Address(host if host and not net.is_wildcard(host) else net.default_host(), settings.http_port)
     )
-    beats = [Beat("P", http, str(book), has_book=True)] if book else []
+    beats = [Beat("P", http, str(book), has_lease_server=True)] if book else []
     if vllm_config.kv_transfer_config.is_kv_consumer:
         recomputes = ascend.hands_requests_back(vllm_config)
         beats.append(Beat("D", http, str(book or http), recomputes=recomputes, prefills=prefills))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ascend_kv.errors import KVError
-from ascend_kv.leases.client import Grant
+from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
 
@@ -16,7 +16,7 @@ class Serve(NamedTuple):
 
 class Load(NamedTuple):
     request_id: str
-    grant: Grant
+    leased: LeasedBlocks
     tables: Groups  # with null blocks wherever nothing may be written
     weight_version: str | None = None  # that made the KV
 

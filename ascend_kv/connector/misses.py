@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ascend_kv.errors import ConfigError
-from ascend_kv.sharding.spec import Engine
+from ascend_kv.sharding.spec import EngineSpec
 from ascend_kv.vllm_support import ascend
 from ascend_kv.vllm_support.connector_config import OnMiss
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _OURS = "AscendKVConnector"
 
 
-def can_prefill(on_miss: OnMiss, vllm_config: Any, engine: Engine) -> bool:
+def can_prefill(on_miss: OnMiss, vllm_config: Any, engine: EngineSpec) -> bool:
     """Resolves `on_miss`, and logs why. It refuses the settings under which vLLM would compute regardless."""
     doubt = next(ascend.doubts_about_prefill(vllm_config, engine), None) if engine.on_ascend else None
     if on_miss == "compute" and doubt:

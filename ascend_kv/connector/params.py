@@ -88,7 +88,7 @@ def media_of(request: Any) -> str | None:
     return hashlib.sha256(wire.encode(items)).hexdigest()[:32] if items else None
 
 
-def binding(request: Any, contents: Contents) -> bytes:
+def prompt_digest(request: Any, contents: Contents) -> bytes:
     """A digest of all that the KV of the prompt's first tokens depends on."""
     count = contents.num_tokens
     lora = request.lora_request and request.lora_request.lora_name

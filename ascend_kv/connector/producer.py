@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from ascend_kv.connector import params
 from ascend_kv.connector.metadata import Serve
 from ascend_kv.connector.params import Contents, FindPrompt, Handover
-from ascend_kv.connector.stats import Journal
+from ascend_kv.connector.stats import StatsBuffer
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.discovery.registration import Withdraw
 from ascend_kv.errors import KVError, LeaseError
-from ascend_kv.leases.server import Book, Lease
+from ascend_kv.leases.server import Lease, LeaseServer
 from ascend_kv.leases.table import Ending
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.sharding import tables
-from ascend_kv.sharding.spec import Engine
+from ascend_kv.sharding.spec import EngineSpec
 from ascend_kv.vllm_support.connector_config import ConnectorSettings
 from ascend_kv.vllm_support.weight_version import Version
 
@@ -38,17 +38,17 @@ class _Offered(NamedTuple):
 
 
 class Producer:
-    def __init__(self, settings: ConnectorSettings, engine: Engine, journal: Journal) -> None:
+    def __init__(self, settings: ConnectorSettings, engine: EngineSpec, stats: StatsBuffer) -> None:
         self._settings = settings
         self._engine = engine
-        self._journal = journal
+        self._stats = stats
         self._orders: list[Serve] = []
         self._batch_key = secrets.token_bytes(16)
         self._lock = threading.Lock()
         self._live: dict[_Key, _Offered] = {}
         self._leases: dict[str, Lease] = {}  # by transfer id, since request ids can repeat
         self._endpoint = Endpoint(settings)
-        self._book = Book(self._endpoint, stores=engine.workers)
+        self._book = LeaseServer(self._endpoint, stores=engine.workers)
         self._endpoint.server.handle(FindPrompt, self._find)
         self._endpoint.server.handle(Withdraw, self._withdraw)
         self.address = self._endpoint.address
@@ -60,7 +60,11 @@ class Producer:
         Returns whether the prompt was cut.
         """
         kept = request.num_prompt_tokens - 1
-        if self._engine.rewinds or not _is_for_remote_decode(request) or not _can_cut(request, kept):
+        if (
+            self._engine.can_drop_last_token
+            or not _is_for_remote_decode(request)
+            or not _can_cut(request, kept)
+        ):
             return False
         if request.prompt_token_ids is not None:
             request.prompt_token_ids = request.prompt_token_ids[:kept]
@@ -77,12 +81,12 @@ class Producer:
         if not _is_for_remote_decode(request) or request.status.name not in _COMPLETED:
             return False, None
         count = min(request.num_computed_tokens, request.num_prompt_tokens)
-        if not count or (count != request.num_computed_tokens and not self._engine.rewinds):
+        if not count or (count != request.num_computed_tokens and not self._engine.can_drop_last_token):
             return False, None
         completion, index = params.place_in_batch(request.request_id)
         batch = hmac.digest(self._batch_key, completion.encode(), "sha256")[:16].hex() if completion else None
         contents = Contents(count, params.media_of(request), batch, weight_version)
-        binding = params.binding(request, contents)
+        binding = params.prompt_digest(request, contents)
         parent = params.parent_id(request.request_id)
         # The samples of one request share a lease, because only one of their tickets is returned.
         sibling = self._live.get(parent)
@@ -96,7 +100,7 @@ class Producer:
                 lease = self._book.offer(
                     groups,
                     first_term_s=self._settings.first_lease_s,
-                    binding=binding,
+                    digest=binding,
                     on_end=partial(self._ended, request.request_id, keys),
                 )
             except KVError as error:
@@ -105,7 +109,7 @@ class Producer:
             handover = Handover(Ticket.parse(lease.ticket, self._settings.secret_bytes), contents)
             self._leases[handover.ticket.id] = lease
             self._live.update(dict.fromkeys(keys, _Offered(handover, binding, lease)))
-            self._journal.note("leases", len(self._book))
+            self._stats.note("leases", len(self._book))
         self._orders.append(Serve(request.request_id, handover.ticket, groups))
         return True, handover
 
@@ -143,9 +147,9 @@ class Producer:
             for key in keys:
                 if key in self._live and self._live[key].handover.ticket.id == transfer_id:
                     del self._live[key]
-            self._journal.note("leases", len(self._book))
+            self._stats.note("leases", len(self._book))
         if ending == "expired":
-            self._journal.note("expired", 1)
+            self._stats.note("expired", 1)
             log.warning("the lease of request %r expired: it was never claimed, or its D died", request_id)
 
 

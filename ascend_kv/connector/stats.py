@@ -7,7 +7,7 @@ Entry = Literal["bytes", "queue", "link", "copy", "misses", "failures", "refused
 Entries = dict[str, list[Any]]
 
 
-class Journal:
+class StatsBuffer:
     """Any thread may note."""
 
     def __init__(self) -> None:

@@ -8,22 +8,22 @@ from concurrent.futures import Future, wait
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
 from ascend_kv.connector.metadata import Load, Report, Serve, cause_of
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.follower import Follower
-from ascend_kv.core.store import Receipt, Source, Store
+from ascend_kv.core.store import ReadStats, RemoteStore, Store
 from ascend_kv.errors import DeadlineError, KVError
-from ascend_kv.leases.client import Claims, Grant
+from ascend_kv.leases.client import LeaseClient, LeasedBlocks
 from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Plan
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.sharding.caches import About, describe
-from ascend_kv.sharding.planner import Route
-from ascend_kv.sharding.spec import Engine
-from ascend_kv.transports.base import Card
+from ascend_kv.sharding.caches import WorkerLayout, describe
+from ascend_kv.sharding.planner import ReshardPlanner
+from ascend_kv.sharding.spec import EngineSpec
+from ascend_kv.transports.base import StoreMetadata
 from ascend_kv.vllm_support import weight_version
 
 log = logging.getLogger(__name__)
@@ -40,13 +40,15 @@ class Progress(NamedTuple):
 
 
 class _Peer:
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: ReshardPlanner) -> None:
         self.route = route
         self.timed_out_at = 0.0
 
 
 class Worker:
-    def __init__(self, settings: Settings, engine: Engine, rank: int, kv_caches: Mapping[str, Any]) -> None:
+    def __init__(
+        self, settings: Settings, engine: EngineSpec, rank: int, kv_caches: Mapping[str, Any]
+    ) -> None:
         """`rank` counts through the tensor parallel ranks of one pipeline stage after another."""
         self._about, tensors = describe(engine, kv_caches)
         self._tensor_rank = rank % engine.tensor_parallel
@@ -61,9 +63,9 @@ class Worker:
             self._endpoint.close()
             raise
         self._follower = Follower(self._endpoint, self._store, rank)
-        self._claims = Claims(self._endpoint)
-        self._loads = Lanes("ascend_kv-load", _LOADS_PER_PEER)
-        self._reads = Lanes("ascend_kv-read", _LOADS_PER_PEER)
+        self._claims = LeaseClient(self._endpoint)
+        self._loads = KeyedExecutor("ascend_kv-load", _LOADS_PER_PEER)
+        self._reads = KeyedExecutor("ascend_kv-read", _LOADS_PER_PEER)
 
     def serve(self, order: Serve) -> None:
         # A pipeline stage may have no layer of some group.
@@ -78,12 +80,12 @@ class Worker:
 
     def load(self, order: Load) -> None:
         """Call it on the model's thread: work queued there may still touch blocks that are now the load's."""
-        if error := weight_version.mismatch(order.weight_version, weight_version.Loaded.version):
+        if error := weight_version.mismatch(order.weight_version, weight_version.WorkerVersion.version):
             self._fail(order, error)  # an update that flushed no cache has overtaken the scheduler
             return
         work = partial(self._load, order, self._caches.fence(), time.monotonic())
         try:
-            self._loads.submit(order.grant.ticket.boot, work).add_done_callback(partial(self._report, order))
+            self._loads.submit(order.leased.ticket.boot, work).add_done_callback(partial(self._report, order))
         except KVError as error:
             self._fail(order, error)
 
@@ -105,28 +107,28 @@ class Worker:
         self._store.close()
 
     def _meet(self, cards: tuple[bytes, ...]) -> _Peer:
-        def about(card: bytes) -> About:
-            return wire.decode(wire.decode(card, Card).about, About)
+        def about(card: bytes) -> WorkerLayout:
+            return wire.decode(wire.decode(card, StoreMetadata).adapter_info, WorkerLayout)
 
         stages = [about(card) for card in cards[:: about(cards[0]).tensor_parallel]]
-        return _Peer(Route(stages, self._about, self._tensor_rank))
+        return _Peer(ReshardPlanner(stages, self._about, self._tensor_rank))
 
     def _load(self, order: Load, idle: npu.Fence | None, ordered_at: float) -> Report:
-        grant = order.grant
-        peer = self._peer(tuple(grant.cards))
+        leased = order.leased
+        peer = self._peer(tuple(leased.stores))
         # Loads queued behind a frozen peer would otherwise each take their own timeout.
         if peer.timed_out_at > ordered_at:
             raise DeadlineError(
-                f"timed out: the peer at {grant.ticket.address} froze while this load was queued"
+                f"timed out: the peer at {leased.ticket.address} froze while this load was queued"
             )
         # Transfer ids are random, so requests spread evenly over the ranks that hold the same heads.
-        plans = peer.route.plans(grant.groups, order.tables, turn=int(grant.ticket.id[:8], 16))
+        plans = peer.route.plans(leased.groups, order.tables, turn=int(leased.ticket.id[:8], 16))
         if idle:
             idle()
         began = time.monotonic()
         try:
-            receipts = self._read(grant, plans)
-            self._claims.confirm(grant.ticket).result()
+            receipts = self._read(leased, plans)
+            self._claims.confirm(leased.ticket).result()
         except DeadlineError:
             peer.timed_out_at = time.monotonic()
             raise
@@ -136,13 +138,15 @@ class Worker:
             order.request_id, None, size, began - ordered_at, link_s, time.monotonic() - began - link_s
         )
 
-    def _read(self, grant: Grant, plans: Mapping[int, Plan]) -> list[Receipt]:
+    def _read(self, leased: LeasedBlocks, plans: Mapping[int, Plan]) -> list[ReadStats]:
         """Reads from all stores at once. It returns or raises only when no more bytes can land."""
-        reads = [(Source.of(grant, rank), plan) for rank, plan in plans.items()]
+        reads = [(RemoteStore.of(leased, rank), plan) for rank, plan in plans.items()]
         others = []
         try:
             for source, plan in reads[1:]:
-                others.append(self._reads.submit(source.card.boot, partial(self._store.read, source, plan)))
+                others.append(
+                    self._reads.submit(source.metadata.boot, partial(self._store.read, source, plan))
+                )
             return [self._store.read(*read) for read in reads[:1]] + [other.result() for other in others]
         finally:
             wait(others)

@@ -14,7 +14,7 @@ from zmq.utils.monitor import parse_monitor_message
 from ascend_kv.base.executor import settle
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
-from ascend_kv.control.loop import TICK_S, Loop, Port
+from ascend_kv.control.loop import TICK_S, Channel, Loop
 from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, KVError, PeerError, ProtocolError
 
 _MAX_PEERS = 4096
@@ -34,8 +34,8 @@ class _Call:
 
 @dataclass
 class _Connection:
-    port: Port
-    monitor: Port
+    port: Channel
+    monitor: Channel
     calls: dict[int, _Call] = field(default_factory=dict)
     heard_at: float | None = None
 

@@ -18,7 +18,7 @@ _TCP_INFO = struct.Struct("52xI")  # up to tcpi_last_data_recv
 _listening: set[int] = set()
 
 
-class Doorman:
+class ConnectionLimiter:
     """Past the limit, it drops the connections that have been silent longest. A real peer just reconnects."""
 
     def __init__(self, loop: Loop, router: "zmq.Socket[bytes]", listeners: Sequence[socket.socket]) -> None:

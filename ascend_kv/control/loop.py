@@ -78,8 +78,8 @@ class Loop:
 
         self.post(tick)
 
-    def attach(self, socket: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]) -> "Port":
-        return Port(self, socket, receive)
+    def attach(self, socket: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]) -> "Channel":
+        return Channel(self, socket, receive)
 
     def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
         """On the loop."""
@@ -134,7 +134,7 @@ def _call(callback: Callable[..., object], args: tuple[Any, ...]) -> None:
         log.exception("a callback failed on the control thread")
 
 
-class Port:
+class Channel:
     """A ZeroMQ socket that delivers its messages on the loop. Use it only there."""
 
     def __init__(

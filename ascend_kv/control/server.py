@@ -11,7 +11,7 @@ import zmq
 
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
-from ascend_kv.control.limiter import Doorman
+from ascend_kv.control.limiter import ConnectionLimiter
 from ascend_kv.control.loop import TICK_S, Loop
 from ascend_kv.errors import CapacityError, KVError, PeerError, ProtocolError
 
@@ -48,7 +48,7 @@ class Server:
         self._parked_bytes = 0
         socket = loop.context.socket(zmq.ROUTER)
         wire.configure(socket, secret, serving=True)
-        self._doorman = Doorman(loop, socket, listeners)
+        self._limiter = ConnectionLimiter(loop, socket, listeners)
         for listener in listeners:
             address = Address(*listener.getsockname()[:2])
             socket.ipv6 = ":" in address.host
@@ -67,7 +67,7 @@ class Server:
 
     def close(self, linger_ms: int) -> None:
         """On the loop."""
-        self._doorman.close()
+        self._limiter.close()
         self._port.close(linger_ms)
 
     def _receive(self, frames: list[bytes]) -> None:

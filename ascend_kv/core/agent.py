@@ -5,26 +5,26 @@ from concurrent.futures import Future
 from functools import partial
 
 from ascend_kv.base.closing import Closer
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.store import Source, Store
+from ascend_kv.core.store import RemoteStore, Store
 from ascend_kv.errors import KVError, LeaseError
-from ascend_kv.leases.client import Claims, Hold
-from ascend_kv.leases.server import Book, Lease
+from ascend_kv.leases.client import ActiveClaim, LeaseClient
+from ascend_kv.leases.server import Lease, LeaseServer
 from ascend_kv.leases.table import Ending
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Groups, Plan
 from ascend_kv.memory.tensors import Memory
 
-Planner = Callable[[Source], tuple[Plan, Memory | None]]
+Planner = Callable[[RemoteStore], tuple[Plan, Memory | None]]
 """Gives the plan, and the memory that it fills if that is not the caches."""
 
 _PULLS_PER_PEER = 4
 
 
-class Station:
+class TransferAgent:
     def __init__(
         self, settings: Settings, caches: Memory, also_at: Sequence[str] = (), about: bytes = b""
     ) -> None:
@@ -34,9 +34,9 @@ class Station:
         except Exception:
             self.endpoint.close()
             raise
-        self.book = Book(self.endpoint)
-        self._claims = Claims(self.endpoint)
-        self._pulls = Lanes("ascend_kv-pull", _PULLS_PER_PEER)
+        self.book = LeaseServer(self.endpoint)
+        self._claims = LeaseClient(self.endpoint)
+        self._pulls = KeyedExecutor("ascend_kv-pull", _PULLS_PER_PEER)
         self.close = Closer(self._close)
 
     @property
@@ -53,17 +53,17 @@ class Station:
         on_end: Callable[[Ending], None] | None = None,
     ) -> Lease:
         def ended(transfer_id: str, ending: Ending) -> None:
-            self._store.dismiss(transfer_id)
+            self._store.revoke_access(transfer_id)
             if on_end:
                 on_end(ending)
 
         self.store.require_own(groups)
         lease = self.book.offer(groups, first_term_s=first_term_s, exclusive=exclusive, on_end=ended)
-        self._store.admit(lease.ticket["id"], groups, partial(self._report_ready, lease.ticket["id"]))
+        self._store.grant_access(lease.ticket["id"], groups, partial(self._report_ready, lease.ticket["id"]))
         return lease
 
     def pull(
-        self, ticket: Ticket, planner: Planner, on_read: Callable[[Source], None] | None = None
+        self, ticket: Ticket, planner: Planner, on_read: Callable[[RemoteStore], None] | None = None
     ) -> "Future[None]":
         """Claims at once, so that the lease is renewed while the read waits its turn."""
         idle = self.store.caches.fence()
@@ -90,24 +90,24 @@ class Station:
 
     def _report_ready(self, transfer_id: str) -> None:
         try:
-            self.book.ready(transfer_id, 0, self._store.card)
+            self.book.ready(transfer_id, 0, self._store.metadata)
         except LeaseError:
-            self._store.dismiss(transfer_id)  # it may have ended before it was admitted
+            self._store.revoke_access(transfer_id)  # it may have ended before it was admitted
 
     def _read(
         self,
-        claim: "Future[Hold]",
+        claim: "Future[ActiveClaim]",
         planner: Planner,
         idle: npu.Fence | None,
-        on_read: Callable[[Source], None] | None,
+        on_read: Callable[[RemoteStore], None] | None,
     ) -> None:
         with self._claims.reading(claim.result()) as grant:
-            source = Source.of(grant)
+            source = RemoteStore.of(grant)
             plan, into = planner(source)
             if idle:
                 idle()
             if self._store.read(source, plan, into).size and on_read:
                 on_read(source)
 
-    def _abandon(self, claim: "Future[Hold]") -> None:
+    def _abandon(self, claim: "Future[ActiveClaim]") -> None:
         claim.add_done_callback(lambda done: done.exception() or self._claims.abandon(done.result()))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ascend_kv.base.settings import Settings
-from ascend_kv.core.store import Source
+from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, ProtocolError
 from ascend_kv.memory import _native, npu, tensors
 from ascend_kv.memory.plan import Blocks, Copy, Plan
@@ -81,7 +81,7 @@ class Arena:
         if self._closed:
             raise ClosedError("this side has been closed")
         sources = [part.data for part in parts]
-        on_npus = {tensor.device.index for tensor in (target, *sources) if npu.holds(tensor)}
+        on_npus = {tensor.device.index for tensor in (target, *sources) if npu.is_npu_tensor(tensor)}
         if not on_npus:
             _native.copy(
                 plan, _as_one_block_each(sources), _as_one_block_each([target]), self._settings.threads
@@ -136,9 +136,9 @@ def pages_of(runs: Runs) -> Blocks:
     return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
-def plan_read(into: torch.Tensor, source: Source) -> tuple[Plan, Memory]:
+def plan_read(into: torch.Tensor, source: RemoteStore) -> tuple[Plan, Memory]:
     """From an entry's pages to a region of whole pages and one of the rest, where there are any."""
-    (arena,), (pages,) = source.card.layout, source.grant.groups
+    (arena,), (pages,) = source.metadata.layout, source.leased.groups
     size, page_bytes = into.numel(), arena.form.size
     if size > len(pages) * page_bytes:
         raise ProtocolError(f"the peer describes {size} bytes, but leases fewer")
@@ -150,7 +150,7 @@ def plan_read(into: torch.Tensor, source: Source) -> tuple[Plan, Memory]:
     if rest:
         plan.append(Copy(0, len(plan), pages[whole:] if whole else pages, _ONLY_BLOCK, rest))
         regions.append(into.as_strided((1, rest), (rest, 1), into.storage_offset() + size - rest))
-    return plan, Memory(regions, npu.Device(into.device.index) if npu.holds(into) else None)
+    return plan, Memory(regions, npu.Device(into.device.index) if npu.is_npu_tensor(into) else None)
 
 
 def _as_one_block_each(tensors: Sequence[torch.Tensor]) -> _native.Regions:

@@ -27,7 +27,7 @@ class Follower:
         """Serves a lease's blocks until it ends, then calls `on_end` once, on the control thread."""
         self._store.require_own(groups)
         book = ticket.address.resolved()
-        self._store.admit(ticket.id, groups, partial(self._report_ready, book, ticket))
+        self._store.grant_access(ticket.id, groups, partial(self._report_ready, book, ticket))
         self._await_end(book, ticket, on_end)
 
     def _report_ready(self, book: Address, ticket: Ticket) -> None:
@@ -35,7 +35,7 @@ class Follower:
             if isinstance(answer.exception(), PeerError | DeadlineError):
                 self._endpoint.loop.after(_RETRY_S, partial(self._report_ready, book, ticket))
 
-        request = messages.Ready(ticket.boot, ticket.id, self._rank, self._store.card)
+        request = messages.Ready(ticket.boot, ticket.id, self._rank, self._store.metadata)
         self._endpoint.call(book, request).add_done_callback(answered)
 
     def _await_end(self, book: Address, ticket: Ticket, on_end: Callable[[], object]) -> None:
@@ -44,7 +44,7 @@ class Follower:
             if answer.exception():
                 self._endpoint.loop.after(_RETRY_S, again)
             elif answer.result():
-                self._store.dismiss(ticket.id)
+                self._store.revoke_access(ticket.id)
                 on_end()
             else:
                 again()

@@ -13,12 +13,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.errors import CapacityError, KVError, ProtocolError
 from ascend_kv.leases import messages
 from ascend_kv.leases.client import reader_name
-from ascend_kv.leases.server import Book
+from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Blocks, require_equal_counts
 from ascend_kv.memory.tensors import Memory
@@ -29,10 +29,10 @@ _ANSWERS_KEPT = 256  # so that a request can be repeated after its lease has end
 _PEERS_KEPT = 4096
 
 
-class Express:
+class InlinePull:
     """Both ends, for host caches in one group."""
 
-    def __init__(self, endpoint: Endpoint, book: Book, caches: Memory) -> None:
+    def __init__(self, endpoint: Endpoint, book: LeaseServer, caches: Memory) -> None:
         self._endpoint = endpoint
         self._book = book
         self._rows = _as_rows(caches)
@@ -41,7 +41,7 @@ class Express:
         self._answers: dict[str, bytes] = {}  # by holder
         self._trusted: set[str] = set()
         self._in_flight: set[_Pull] = set()
-        self._callbacks = Lanes("ascend_kv-pull", _IN_FLIGHT)
+        self._callbacks = KeyedExecutor("ascend_kv-pull", _IN_FLIGHT)
         endpoint.server.handle(messages.Take, self._answer)
 
     def trust(self, boot: str) -> None:
@@ -71,7 +71,9 @@ class Express:
 
     def _answer(self, request: messages.Take) -> bytes:
         if request.holder not in self._answers:
-            self._answers[request.holder] = self._book.lend(request, partial(self._gather, request.count))
+            self._answers[request.holder] = self._book.read_and_release(
+                request, partial(self._gather, request.count)
+            )
             if len(self._answers) > _ANSWERS_KEPT:
                 del self._answers[next(iter(self._answers))]
         return self._answers[request.holder]

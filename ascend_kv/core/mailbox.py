@@ -11,23 +11,23 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.server import NotYet
 from ascend_kv.control.wire import Message
-from ascend_kv.core.agent import Station
+from ascend_kv.core.agent import TransferAgent
 from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
 from ascend_kv.core.buffers import Buffers
-from ascend_kv.core.store import Source
+from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import DeadlineError, DuplicateError, LeaseError, PeerError
 from ascend_kv.leases import messages
-from ascend_kv.leases.client import Grant
+from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.table import Ending
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
-from ascend_kv.memory.tensor_meta import Parcel, wrap
+from ascend_kv.memory.tensor_meta import TensorMeta, wrap
 from ascend_kv.transports.datadist import library
 
 log = logging.getLogger(__name__)
@@ -55,19 +55,19 @@ class Peek(Message):
 
 class Waiting(Struct, tag="Waiting"):
     ticket: dict[str, Any]
-    parcel: Parcel
+    meta: TensorMeta = field(name="parcel")
 
 
-class Whereabouts(Struct, array_like=True):
+class EntryLocation(Struct, array_like=True):
     """What a claim on an entry would tell its reader."""
 
     pages: bytes
-    card: bytes
+    metadata: bytes
 
 
 class Posted(NamedTuple):
     ticket: dict[str, Any]
-    whereabouts: Whereabouts
+    location: EntryLocation
     revoke: Callable[[], None]
 
 
@@ -109,8 +109,8 @@ class Mailbox:
         self._lost = self._lost_and_heard = 0
         self._gaps: dict[Address, Gap] = {}
         self._in_doubt: dict[Address, Waiting] = {}  # in order, and perhaps taken by a pull that then failed
-        self._station = Station(settings, self._arena.as_pages(), also_at)
-        self.endpoint = self._station.endpoint
+        self._agent = TransferAgent(settings, self._arena.as_pages(), also_at)
+        self.endpoint = self._agent.endpoint
         self.endpoint.server.handle(Peek, self._peek)
         self.endpoint.loop.every(_SPARES_KEPT_S, self._buffers.drop_spares)
 
@@ -119,7 +119,7 @@ class Mailbox:
 
     def post(self, parts: Sequence[Part], on_end: Callable[[Ending], None] | None = None) -> Posted:
         """Copies `parts` in, waiting for room. `on_end` is called before their pages can be reused."""
-        card = self._station.store.card
+        metadata = self._agent.store.metadata
         runs = self._arena.reserve(parts[-1].offset + parts[-1].data.numel())
 
         def ended(ending: Ending) -> None:
@@ -132,11 +132,11 @@ class Mailbox:
         try:
             self._arena.write(runs, parts)
             pages = pages_of(runs)
-            lease = self._station.offer([pages], first_term_s=self._expiry_s, exclusive=True, on_end=ended)
+            lease = self._agent.offer([pages], first_term_s=self._expiry_s, exclusive=True, on_end=ended)
         except BaseException:
             self._arena.free(runs)
             raise
-        return Posted(lease.ticket, Whereabouts(pages.tobytes(), card), lease.revoke)
+        return Posted(lease.ticket, EntryLocation(pages.tobytes(), metadata), lease.revoke)
 
     def empty(self, size: int) -> torch.Tensor:
         """Room to fetch an entry into, where the arena is."""
@@ -144,24 +144,26 @@ class Mailbox:
 
     def fetch(self, ticket: dict[str, Any], into: torch.Tensor) -> "futures.Future[None]":
         """Takes an entry. Call it on the thread that allocated `into`, whose queued work the pull awaits."""
-        return self._station.pull(Ticket.parse(ticket, self._settings.secret_bytes), partial(plan_read, into))
+        return self._agent.pull(Ticket.parse(ticket, self._settings.secret_bytes), partial(plan_read, into))
 
-    def read(self, ticket: dict[str, Any], whereabouts: Whereabouts, into: torch.Tensor) -> None:
+    def read(self, ticket: dict[str, Any], location: EntryLocation, into: torch.Tensor) -> None:
         """Copies an entry without a word to its book. The caller must then learn that it has not ended."""
         parsed = Ticket.parse(ticket, self._settings.secret_bytes)
-        source = Source.of(Grant(parsed, [messages.blocks_from(whereabouts.pages)], [whereabouts.card]))
+        source = RemoteStore.of(
+            LeasedBlocks(parsed, [messages.blocks_from(location.pages)], [location.metadata])
+        )
         plan, memory = plan_read(into, source)
         if idle := memory.fence():
             idle()
-        self._station.store.read(source, plan, memory)
+        self._agent.store.read(source, plan, memory)
 
     def put(self, tensor: torch.Tensor | None, key: str | None = None) -> None:
         """Copies `tensor` in, waiting for room. Entries without a key are read in order."""
-        parcel, data = wrap(tensor)
+        meta, data = wrap(tensor)
         entry = _Entry(key)
         self._require_unused(key)
         posted = self.post([Part(0, data)], partial(self._remove, entry))
-        entry.waiting = Waiting(posted.ticket, parcel)
+        entry.waiting = Waiting(posted.ticket, meta)
         try:
             self._add(entry)
         except DuplicateError:
@@ -174,20 +176,20 @@ class Mailbox:
         sender: Address,
         key: str | None,
         timeout_s: float,
-        accept: Callable[[Parcel], None] | None = None,
+        accept: Callable[[TensorMeta], None] | None = None,
     ) -> torch.Tensor | None:
         """Takes an entry from the mailbox at `sender`, which need not exist yet.
 
         If `accept` raises, the entry stays where it is.
         """
-        self._station.close.require_open()
+        self._agent.close.require_open()
         deadline = time.monotonic() + timeout_s
         cause = "nothing was sent, or it has expired"
         while (left := deadline - time.monotonic()) > 0:
             try:
                 if waiting := self._await_entry(sender, key, left):
                     if accept:
-                        accept(waiting.parcel)
+                        accept(waiting.meta)
                     # The entry has just expired or gone to another reader; the next peek tells which.
                     with (
                         self._noticing_a_gap(sender, waiting) if key is None else nullcontext(),
@@ -203,7 +205,7 @@ class Mailbox:
         """Gives readers a moment to take what is still waiting, for as long as they keep taking."""
         if unread := self._arena.drain(_LINGER_S):
             log.warning("closing with %d unread tensors, which are dropped", unread)
-        self._station.close()
+        self._agent.close()
         self._buffers.close()
 
     def _require_unused(self, key: str | None) -> None:
@@ -251,7 +253,7 @@ class Mailbox:
                 return Gap(self.endpoint.boot, self._lost - self._lost_and_heard, self._lost)
             else:
                 entry = next(iter(self._queue), None)
-        if entry and entry.waiting and self._station.book.is_unheld(entry.waiting.ticket["id"]):
+        if entry and entry.waiting and self._agent.book.is_unheld(entry.waiting.ticket["id"]):
             return entry.waiting
         return NotYet(request.key, None)
 
@@ -267,6 +269,6 @@ class Mailbox:
             raise
 
     def _open(self, waiting: Waiting) -> torch.Tensor | None:
-        data = self.empty(waiting.parcel.size)
+        data = self.empty(waiting.meta.size)
         self.fetch(waiting.ticket, data).result()
-        return waiting.parcel.open(data)
+        return waiting.meta.open(data)

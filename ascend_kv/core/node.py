@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from ascend_kv.base import config
 from ascend_kv.base.closing import Closer
 from ascend_kv.base.settings import Settings
-from ascend_kv.core.agent import Station
-from ascend_kv.core.inline import Express
-from ascend_kv.core.store import Source
+from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.inline import InlinePull
+from ascend_kv.core.store import RemoteStore
 from ascend_kv.leases.server import Lease
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Plan, as_blocks, require_distinct, whole_blocks
@@ -55,13 +55,13 @@ class Node:
         memory = Memory.of_caches(list(_flatten(caches)))
         self._layout = memory.layout
         is_express = not memory.device and self._settings.route == "auto"
-        self._station = station = Station(self._settings, memory, about=_EXPRESS if is_express else b"")
-        self._express = Express(station.endpoint, station.book, memory) if is_express else None
+        self._agent = agent = TransferAgent(self._settings, memory, about=_EXPRESS if is_express else b"")
+        self._inline = InlinePull(agent.endpoint, agent.book, memory) if is_express else None
         self._close = Closer(self._close_parts)
 
     def offer(self, blocks: BlockIds) -> Lease:
         """Leases these blocks of every cache. Send `lease.ticket` to the reader by any means."""
-        return self._station.offer([as_blocks(blocks)])
+        return self._agent.offer([as_blocks(blocks)])
 
     def pull(self, ticket: Mapping[str, Any], blocks: BlockIds) -> "Future[None]":
         """Copies the ticket's blocks into ours, in order, and releases the lease.
@@ -71,15 +71,15 @@ class Node:
         """
         parsed = Ticket.parse(ticket, self._settings.secret_bytes)
         ours = [as_blocks(blocks)]
-        self._station.store.require_own(ours)
+        self._agent.store.require_own(ours)
         require_distinct(ours[0])
-        if self._express and self._express.suits(parsed, ours[0]):
-            return self._express.pull(parsed, ours[0])
+        if self._inline and self._inline.suits(parsed, ours[0]):
+            return self._inline.pull(parsed, ours[0])
 
-        def planner(source: Source) -> tuple[Plan, None]:
-            return whole_blocks(source.card.layout, self._layout, source.grant.groups, ours), None
+        def planner(source: RemoteStore) -> tuple[Plan, None]:
+            return whole_blocks(source.metadata.layout, self._layout, source.leased.groups, ours), None
 
-        return self._station.pull(parsed, planner, self._acquaint)
+        return self._agent.pull(parsed, planner, self._acquaint)
 
     def close(self) -> None:
         """Revokes our leases and fails our pulls. Afterwards nothing touches the caches."""
@@ -92,13 +92,13 @@ class Node:
         self.close()
 
     def _close_parts(self) -> None:
-        self._station.close()
-        if self._express:
-            self._express.close()
+        self._agent.close()
+        if self._inline:
+            self._inline.close()
 
-    def _acquaint(self, source: Source) -> None:
-        if self._express and source.card.about == _EXPRESS:
-            self._express.trust(source.card.boot)
+    def _acquaint(self, source: RemoteStore) -> None:
+        if self._inline and source.metadata.adapter_info == _EXPRESS:
+            self._inline.trust(source.metadata.boot)
 
 
 def _flatten(caches: Any) -> Iterator[Any]:

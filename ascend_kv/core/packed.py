@@ -17,25 +17,25 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.wire import Message
 from ascend_kv.core.staging import PAGE_BYTES, SLOTS_PER_PEER, Slot, Staging, pages_from
 from ascend_kv.errors import BlockError, DeadlineError, LeaseError
 from ascend_kv.leases.messages import blocks_from
-from ascend_kv.leases.table import Ending, Leases
+from ascend_kv.leases.table import Ending, LeaseTable
 from ascend_kv.leases.ticket import Id, read_key
 from ascend_kv.memory import _native, npu, tensors
 from ascend_kv.memory.layout import Natural
 from ascend_kv.memory.plan import Copy, Groups, Plan, chunks, require_leased
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.transports.base import Card, Link, Transport
+from ascend_kv.transports.base import Link, StoreMetadata, Transport
 
 _order_numbers = count()
 
 
-class Strip(Struct, array_like=True):
+class Gather(Struct, array_like=True):
     """The source side of a Copy."""
 
     region: Natural
@@ -52,7 +52,7 @@ class Pack(Message):
     kind = "Pack"
     id: Id
     reader: Id
-    strips: list[Strip]
+    strips: list[Gather]
     number: Natural = 0  # the reader's count of its orders, by which a repeated one is known
 
 
@@ -91,17 +91,17 @@ class Packer:
         self._staging = staging
         self._transport = transport
         self._leased = leased
-        self._lanes = Lanes("ascend_kv-pack", width=1)
+        self._lanes = KeyedExecutor("ascend_kv-pack", width=1)
         self._lock = threading.Lock()
         # A slot may wait behind the reader's other one, and each has a timeout to travel in.
         self._term_s = SLOTS_PER_PEER * settings.timeout_s
-        self._slots: Leases[str] = Leases(self._term_s, self._term_s, self._reclaim)
+        self._slots: LeaseTable[str] = LeaseTable(self._term_s, self._term_s, self._reclaim)
         self._filled: dict[str, _Filled] = {}  # by the slot's lease, oldest first
         endpoint.server.handle(Pack, self._take_order)
         endpoint.server.handle(FreeSlot, self._free)
         endpoint.loop.every(TICK_S, self._expire)
 
-    def dismiss(self, transfer_id: str) -> None:
+    def revoke_access(self, transfer_id: str) -> None:
         """Once `leased` no longer knows it."""
         with self._lock:
             for slot_id in [key for key, filled in self._filled.items() if filled.order.id == transfer_id]:
@@ -147,7 +147,7 @@ class Packer:
         key = read_key(answer.slot, self._settings.secret_bytes)
         with self._lock:
             self._blocks_of(order.id)  # or `dismiss` has come and gone
-            self._transport.admit(key, {self._staging.group: slot.pages(size)})
+            self._transport.grant_access(key, {self._staging.group: slot.pages(size)})
             self._filled[answer.slot] = _Filled(order, answer, slot)
             self._slots.open(answer.slot, answer.slot, self._term_s)
             self._slots.claim(answer.slot, order.reader)
@@ -158,7 +158,7 @@ class Packer:
         _native.measure(gather, self._caches.regions, packed.regions)
         require_leased(gather, self._caches.layout, self._blocks_of(transfer_id))
         device = self._caches.device
-        with device.aside() if device else nullcontext(), torch.inference_mode():
+        with device.side_stream() if device else nullcontext(), torch.inference_mode():
             tensors.copy(gather, self._caches, packed, self._settings.threads)
             # The last page travels whole, and must not show what an earlier lease left there.
             slot.buffer[size : size + -size % PAGE_BYTES].zero_()
@@ -175,7 +175,7 @@ class Packer:
             self._slots.expire()
 
     def _reclaim(self, slot_id: str, _: Ending) -> None:
-        self._transport.dismiss(read_key(slot_id, self._settings.secret_bytes))
+        self._transport.revoke_access(read_key(slot_id, self._settings.secret_bytes))
         self._staging.outbound.give_back(self._filled.pop(slot_id).slot)
 
 
@@ -188,13 +188,19 @@ class Unpacker:
     """The reader's end of one packed read. Only one at a time may run against a store."""
 
     def __init__(
-        self, endpoint: Endpoint, staging: Staging, link: Link, card: Card, transfer_id: str, into: Memory
+        self,
+        endpoint: Endpoint,
+        staging: Staging,
+        link: Link,
+        metadata: StoreMetadata,
+        transfer_id: str,
+        into: Memory,
     ) -> None:
         self._endpoint = endpoint
         self._settings = endpoint.settings
         self._staging = staging
         self._link = link
-        self._card = card
+        self._metadata = metadata
         self._transfer_id = transfer_id
         self._into = into
         self._device = into.device or staging.memory.device
@@ -202,7 +208,7 @@ class Unpacker:
 
     def read(self, plan: Plan) -> None:
         """Returns or raises only once the last scatter has landed."""
-        orders = map(self._order, chunks(plan, min(self._staging.slot_bytes, self._card.slot_bytes)))
+        orders = map(self._order, chunks(plan, min(self._staging.slot_bytes, self._metadata.slot_bytes)))
         ordered = deque(islice(orders, SLOTS_PER_PEER))
         confirmations = []
         try:
@@ -220,28 +226,32 @@ class Unpacker:
 
     def _order(self, chunk: Plan) -> _Ordered:
         strips = [
-            Strip(c.src_region, c.src_blocks.tobytes(), c.src_offset, c.length, c.repeat, c.src_stride)
+            Gather(c.src_region, c.src_blocks.tobytes(), c.src_offset, c.length, c.repeat, c.src_stride)
             for c in chunk
         ]
         request = Pack(self._transfer_id, self._endpoint.boot, strips, next(_order_numbers))
-        return _Ordered(chunk, self._endpoint.call(self._card.address, request, Packed))
+        return _Ordered(chunk, self._endpoint.call(self._metadata.address, request, Packed))
 
     def _free(self, packed: Packed) -> "Future[None]":
-        return self._endpoint.call(self._card.address, FreeSlot(packed.slot, self._endpoint.boot))
+        return self._endpoint.call(self._metadata.address, FreeSlot(packed.slot, self._endpoint.boot))
 
     def _fetch(self, chunk: Plan, packed: Packed) -> None:
         size = sum(copy.size for copy in chunk)
         slot = self._take_slot()
         try:
             whole = Copy(
-                len(self._card.layout), 0, pages_from(packed.first_page, size), slot.pages(size), PAGE_BYTES
+                len(self._metadata.layout),
+                0,
+                pages_from(packed.first_page, size),
+                slot.pages(size),
+                PAGE_BYTES,
             )
             self._link.read(read_key(packed.slot, self._settings.secret_bytes), [whole], self._staging.memory)
         finally:
             self._finish_scatter()
             self._scattering = slot, None
         scatter = [_scattering(index, copy) for index, copy in enumerate(chunk)]
-        with self._device.aside() if self._device else nullcontext():
+        with self._device.side_stream() if self._device else nullcontext():
             try:
                 tensors.copy(scatter, self._staging.packed(slot, chunk), self._into, self._settings.threads)
             finally:
@@ -249,11 +259,11 @@ class Unpacker:
 
     def _take_slot(self) -> Slot:
         try:
-            return self._staging.inbound.take(self._card.boot, 0)
+            return self._staging.inbound.take(self._metadata.boot, 0)
         except DeadlineError:
             # Readers that each kept one slot while waiting for another could wait for ever.
             self._finish_scatter()
-            return self._staging.inbound.take(self._card.boot, self._settings.timeout_s)
+            return self._staging.inbound.take(self._metadata.boot, self._settings.timeout_s)
 
     def _finish_scatter(self) -> None:
         if self._scattering:
@@ -263,7 +273,7 @@ class Unpacker:
             self._staging.inbound.give_back(slot)
 
 
-def _gathering(index: int, strip: Strip) -> Copy:
+def _gathering(index: int, strip: Gather) -> Copy:
     """From the caches to region `index` of `Staging.packed`."""
     blocks = blocks_from(strip.blocks)
     return Copy(

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.packed import Packer, Unpacker
 from ascend_kv.core.staging import Staging
 from ascend_kv.errors import BlockError, ConfigError, DeadlineError, LayoutError, PeerError
-from ascend_kv.leases.client import Grant
+from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.ticket import read_key
 from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import native_regions
 from ascend_kv.memory.plan import Groups, Plan, require_in_range, require_leased
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.transports.base import Card, Link, Transport
+from ascend_kv.transports.base import Link, StoreMetadata, Transport
 from ascend_kv.transports.datadist import library
 from ascend_kv.transports.datadist.transport import DatadistTransport
 from ascend_kv.transports.host.transport import HostTransport
@@ -30,21 +30,21 @@ from ascend_kv.transports.host.transport import HostTransport
 log = logging.getLogger(__name__)
 
 
-class Source(NamedTuple):
+class RemoteStore(NamedTuple):
     """One of a lease's stores, as its reader sees it."""
 
-    grant: Grant
-    card: Card
+    leased: LeasedBlocks
+    metadata: StoreMetadata
     bounds: _native.Regions
 
     @classmethod
-    def of(cls, grant: Grant, rank: int = 0) -> "Source":
-        if not 0 <= rank < len(grant.cards):
-            raise LayoutError(f"the lease has {len(grant.cards)} stores, so none of rank {rank}")
-        return cls(grant, *_open_card(grant.cards[rank], grant.ticket.boot, grant.ticket.host))
+    def of(cls, leased: LeasedBlocks, rank: int = 0) -> "RemoteStore":
+        if not 0 <= rank < len(leased.stores):
+            raise LayoutError(f"the lease has {len(leased.stores)} stores, so none of rank {rank}")
+        return cls(leased, *_decode_metadata(leased.stores[rank], leased.ticket.boot, leased.ticket.host))
 
 
-class Receipt(NamedTuple):
+class ReadStats(NamedTuple):
     """What one read did."""
 
     size: int = 0
@@ -55,16 +55,16 @@ class Receipt(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _open_card(data: bytes, book_boot: str, book_host: str) -> tuple[Card, _native.Regions]:
-    card = wire.decode(data, Card)
+def _decode_metadata(data: bytes, book_boot: str, book_host: str) -> tuple[StoreMetadata, _native.Regions]:
+    metadata = wire.decode(data, StoreMetadata)
     # A store beside its book is reached as the book was, whatever address it knows itself by.
-    if card.boot == book_boot:
-        card = replace(card, address=card.address._replace(host=book_host))
-    return card, native_regions(card.layout)
+    if metadata.boot == book_boot:
+        metadata = replace(metadata, address=metadata.address._replace(host=book_host))
+    return metadata, native_regions(metadata.layout)
 
 
 class Store:
-    def __init__(self, endpoint: Endpoint, caches: Memory, about: bytes = b"") -> None:
+    def __init__(self, endpoint: Endpoint, caches: Memory, adapter_info: bytes = b"") -> None:
         """`about` reaches every reader, on the store's card."""
         self.caches = caches
         self._endpoint = endpoint
@@ -79,17 +79,17 @@ class Store:
             else HostTransport(endpoint, caches, arena)
         )
         self._packer = Packer(endpoint, caches, self._staging, self._transport, self._leased.get)
-        self._fences = Lanes("ascend_kv-fence", width=1)
-        self._unpacking = Lanes("ascend_kv-unpack", width=1)
-        self.card = wire.encode(
-            Card(
+        self._fences = KeyedExecutor("ascend_kv-fence", width=1)
+        self._unpacking = KeyedExecutor("ascend_kv-unpack", width=1)
+        self.metadata = wire.encode(
+            StoreMetadata(
                 endpoint.boot,
                 endpoint.address,
                 caches.layout,
                 arena.layout[0],
                 self._staging.slot_bytes,
-                self._transport.contacts,
-                about,
+                self._transport.connection_info,
+                adapter_info,
             )
         )
 
@@ -100,45 +100,45 @@ class Store:
         for blocks, count in zip(groups, counts, strict=True):
             require_in_range(blocks, count)
 
-    def admit(self, transfer_id: str, groups: Groups, when_ready: Callable[[], object]) -> None:
+    def grant_access(self, transfer_id: str, groups: Groups, when_ready: Callable[[], object]) -> None:
         """Serves the blocks, and calls `when_ready` once the writes that this thread queued have landed."""
         self._leased[transfer_id] = groups
-        self._transport.admit(self._key(transfer_id), dict(enumerate(groups)))
+        self._transport.grant_access(self._key(transfer_id), dict(enumerate(groups)))
         if written := self.caches.fence():
             self._fences.submit(None, written).add_done_callback(partial(_after_fence, when_ready))
         else:
             when_ready()
 
-    def dismiss(self, transfer_id: str) -> None:
+    def revoke_access(self, transfer_id: str) -> None:
         """Stops serving the blocks, also in mid-read."""
         self._leased.pop(transfer_id, None)
-        self._transport.dismiss(self._key(transfer_id))
-        self._packer.dismiss(transfer_id)
+        self._transport.revoke_access(self._key(transfer_id))
+        self._packer.revoke_access(transfer_id)
 
-    def read(self, source: Source, plan: Plan, into: Memory | None = None) -> Receipt:
+    def read(self, source: RemoteStore, plan: Plan, into: Memory | None = None) -> ReadStats:
         """Blocks until no more bytes can land. They are good only if the lease is confirmed afterwards.
 
         No device work may be queued on the destination: see `Memory.fence`.
         """
         into = into or self.caches
-        card, transfer_id = source.card, source.grant.ticket.id
+        metadata, transfer_id = source.metadata, source.leased.ticket.id
         if not (size := _native.measure(plan, source.bounds, into.regions)):
-            return Receipt()
+            return ReadStats()
         # A mapped or LLMDataDist peer checks nothing for us.
-        require_leased(plan, card.layout, source.grant.groups)
+        require_leased(plan, metadata.layout, source.leased.groups)
         began = time.perf_counter()
-        link = self._transport.link(card)
+        link = self._transport.link(metadata)
         linked = time.perf_counter()
         packed = self._goes_packed(link, plan, into)
         try:
             if packed:
-                unpacker = Unpacker(self._endpoint, self._staging, link, card, transfer_id, into)
-                self._unpacking.submit(card.boot, partial(unpacker.read, plan)).result()
+                unpacker = Unpacker(self._endpoint, self._staging, link, metadata, transfer_id, into)
+                self._unpacking.submit(metadata.boot, partial(unpacker.read, plan)).result()
             else:
                 link.read(self._key(transfer_id), plan, into)
         except (PeerError, DeadlineError) as error:
-            raise type(error)(f"reading from {card.address} over {link.name}: {error}") from None
-        return Receipt(size, link.name, packed, linked - began, time.perf_counter() - linked)
+            raise type(error)(f"reading from {metadata.address} over {link.name}: {error}") from None
+        return ReadStats(size, link.name, packed, linked - began, time.perf_counter() - linked)
 
     def interrupt(self) -> None:
         """Makes our reads, present and future, end soon."""
@@ -157,10 +157,12 @@ class Store:
         route = self._settings.route
         if route == "packed":
             return True
-        obstacle = link.obstacle(plan, into)
-        if route == "direct" and obstacle:
-            raise ConfigError(f"the route is set to direct, but {obstacle}")
-        return bool(obstacle) or (route == "auto" and link.prefers_packed(plan, self._staging.slot_bytes))
+        why_not_direct = link.why_not_direct(plan, into)
+        if route == "direct" and why_not_direct:
+            raise ConfigError(f"the route is set to direct, but {why_not_direct}")
+        return bool(why_not_direct) or (
+            route == "auto" and link.prefers_packed(plan, self._staging.slot_bytes)
+        )
 
     def _key(self, transfer_id: str) -> bytes:
         return read_key(transfer_id, self._settings.secret_bytes)

@@ -12,7 +12,7 @@ from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.control.loop import Loop
 from ascend_kv.discovery import registration
-from ascend_kv.discovery.registration import Answer, Beat
+from ascend_kv.discovery.registration import Beat, BeatReply
 from ascend_kv.errors import ConfigError, ProtocolError
 
 # vllm-router forgets an instance after 4 to 5 s, so three beats in a row may be lost.
@@ -30,7 +30,7 @@ class Heartbeat:
         self._secret = secret
         self._boot = secrets.token_hex(16)
         self._number = 0
-        self._answer: Answer | None = None
+        self._answer: BeatReply | None = None
         self._loop = Loop()
         socket = self._loop.context.socket(zmq.DEALER)
         socket.sndhwm, socket.maxmsgsize = _QUEUED_FRAMES, registration.MAX_FRAME_BYTES
@@ -74,11 +74,11 @@ class Heartbeat:
 
     def _hear(self, frames: list[bytes]) -> None:
         try:
-            answer = wire.decode(frames[-1], Answer)
+            answer = wire.decode(frames[-1], BeatReply)
         except ProtocolError:
             return
         is_new = answer.boot == self._boot and answer.number > (self._answer.number if self._answer else 0)
-        if is_new and registration.is_authentic(frames[-1], Answer, self._secret):
+        if is_new and registration.is_authentic(frames[-1], BeatReply, self._secret):
             self._answer = answer
             if answer.again and answer.number == self._number:
                 self._beat()

@@ -7,7 +7,7 @@ last. So a recorded one is useless, even after the proxy restarts, and no two cl
 import hmac
 from typing import Annotated, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 from pydantic import model_validator
 
@@ -36,7 +36,7 @@ class Beat(Struct, omit_defaults=True):
     version: int = 0
     boot: Id | None = None
     number: int = 0
-    has_book: bool = False  # at zmq_address
+    has_lease_server: bool = field(default=False, name="has_book")  # at zmq_address
     recomputes: bool = False  # it may hand a request back with the stop reason "recomputed"
     prefills: bool = True  # otherwise this D fails a request whose prompt it would have to compute
     draining: bool = False
@@ -45,7 +45,7 @@ class Beat(Struct, omit_defaults=True):
     signature: Id | None = None
 
 
-class Answer(Struct, omit_defaults=True):
+class BeatReply(Struct, omit_defaults=True):
     """The proxy's, to one beat."""
 
     kind: ClassVar[str] = "Answer"
@@ -88,7 +88,7 @@ class Registration(Config):
         return self
 
 
-def seal(message: Beat | Answer, secret: bytes) -> bytes:
+def seal(message: Beat | BeatReply, secret: bytes) -> bytes:
     """The signature is the frame's tail, so that it also covers fields that its reader does not know."""
     if not secret:
         return wire.encode(message)
@@ -96,7 +96,7 @@ def seal(message: Beat | Answer, secret: bytes) -> bytes:
     return head + _signature(head, message.kind, secret)
 
 
-def is_authentic(frame: bytes, expected: type[Beat | Answer], secret: bytes) -> bool:
+def is_authentic(frame: bytes, expected: type[Beat | BeatReply], secret: bytes) -> bool:
     head, tail = frame[:-_SIGNATURE_LENGTH], frame[-_SIGNATURE_LENGTH:]
     return not secret or hmac.compare_digest(tail, _signature(head, expected.kind, secret))
 

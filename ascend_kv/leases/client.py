@@ -27,19 +27,19 @@ from ascend_kv.memory.plan import Groups
 _RENEWALS_PER_TERM = 4
 
 
-class Grant(NamedTuple):
+class LeasedBlocks(NamedTuple):
     """What a claim learnt. Any process that is handed it can read and confirm."""
 
     ticket: Ticket
     groups: Groups
-    cards: list[bytes]  # by store rank
+    stores: list[bytes]  # by store rank
 
 
 @dataclass(slots=True)
-class Hold:
+class ActiveClaim:
     """A claim that succeeded. It is renewed until it is released or abandoned."""
 
-    grant: Grant
+    leased: LeasedBlocks
     holder: str
     book: Address  # resolved, so that the control thread never waits for a name server
     term_s: float
@@ -51,14 +51,14 @@ class _Renewal:
     """Our holds at one book, which one message renews."""
 
     due_at: float
-    holds: dict[str, Hold] = field(default_factory=dict)
+    holds: dict[str, ActiveClaim] = field(default_factory=dict)
 
 
 def reader_name() -> str:
     return f"{socket.gethostname()} pid {os.getpid()}"
 
 
-class Claims:
+class LeaseClient:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._name = reader_name()
@@ -66,16 +66,16 @@ class Claims:
         self._renewals: dict[tuple[Address, str], _Renewal] = {}
         caller.loop.every(TICK_S, self._renew)
 
-    def claim(self, ticket: Ticket, binding: bytes = b"") -> "Future[Hold]":
+    def claim(self, ticket: Ticket, digest: bytes = b"") -> "Future[ActiveClaim]":
         holder = secrets.token_hex(16)
-        held: Future[Hold] = Future()
+        held: Future[ActiveClaim] = Future()
         held.set_running_or_notify_cancel()
         try:
             book = ticket.address.resolved()
         except PeerError as error:
             held.set_exception(error)
             return held
-        request = messages.Claim(ticket.boot, ticket.id, holder, binding, self._name)
+        request = messages.Claim(ticket.boot, ticket.id, holder, digest, self._name)
         pending_s = max(self._caller.settings.timeout_s - 1, 0)
         self._caller.call(book, request, messages.Granted, pending_s).add_done_callback(
             lambda answer: settle(held, lambda: self._keep(ticket, holder, book, answer.result()))
@@ -86,11 +86,11 @@ class Claims:
         """Bytes read before this was called are good if it succeeds."""
         return self._caller.call(ticket.address, messages.Confirm(ticket.boot, ticket.id))
 
-    def release(self, hold: Hold) -> "Future[None]":
+    def release(self, hold: ActiveClaim) -> "Future[None]":
         """Confirms too."""
         return self._let_go(hold, messages.Release)
 
-    def abandon(self, hold: Hold) -> "Future[None]":
+    def abandon(self, hold: ActiveClaim) -> "Future[None]":
         """Leaves the ticket good for another try."""
         return self._let_go(hold, messages.Abandon)
 
@@ -99,13 +99,13 @@ class Claims:
         return self._caller.call(ticket.address, messages.Discard(ticket.boot, ticket.id))
 
     @contextmanager
-    def reading(self, hold: Hold) -> Iterator[Grant]:
+    def reading(self, hold: ActiveClaim) -> Iterator[LeasedBlocks]:
         """Around a whole read: it ends without an error only if the lease outlasted it."""
         try:
             # Pulls queued behind a frozen peer would otherwise each take their own timeout.
             if hold.lapses_at < time.monotonic():
                 raise DeadlineError(f"the lease expired: the peer at {hold.book} did not renew it in time")
-            yield hold.grant
+            yield hold.leased
         except Exception as error:
             abandoned = self.abandon(hold)
             # A store just stops serving when the lease ends; only the book knows why.
@@ -116,23 +116,25 @@ class Claims:
             raise
         self.release(hold).result()
 
-    def _keep(self, ticket: Ticket, holder: str, book: Address, granted: messages.Granted) -> Hold:
+    def _keep(self, ticket: Ticket, holder: str, book: Address, granted: messages.Granted) -> ActiveClaim:
         now = time.monotonic()
-        grant = Grant(ticket, [messages.blocks_from(group) for group in granted.groups], granted.cards)
-        hold = Hold(grant, holder, book, granted.term_s, now + granted.term_s)
+        leased = LeasedBlocks(
+            ticket, [messages.blocks_from(group) for group in granted.groups], granted.stores
+        )
+        hold = ActiveClaim(leased, holder, book, granted.term_s, now + granted.term_s)
         with self._lock:
             first = _Renewal(now + granted.term_s / _RENEWALS_PER_TERM)
             self._renewals.setdefault((book, ticket.boot), first).holds[holder] = hold
         return hold
 
-    def _forget(self, hold: Hold) -> None:
+    def _forget(self, hold: ActiveClaim) -> None:
         with self._lock:
-            if renewal := self._renewals.get((hold.book, hold.grant.ticket.boot)):
+            if renewal := self._renewals.get((hold.book, hold.leased.ticket.boot)):
                 renewal.holds.pop(hold.holder, None)
 
-    def _let_go(self, hold: Hold, kind: type[messages.Release | messages.Abandon]) -> "Future[None]":
+    def _let_go(self, hold: ActiveClaim, kind: type[messages.Release | messages.Abandon]) -> "Future[None]":
         self._forget(hold)
-        return self._caller.call(hold.book, kind(hold.grant.ticket.boot, hold.grant.ticket.id, hold.holder))
+        return self._caller.call(hold.book, kind(hold.leased.ticket.boot, hold.leased.ticket.id, hold.holder))
 
     def _renew(self) -> None:
         now = time.monotonic()
@@ -141,10 +143,10 @@ class Claims:
             due = [(book, r, list(r.holds.values())) for book, r in self._renewals.items() if r.due_at <= now]
         for (address, boot), renewal, holds in due:
             renewal.due_at = now + holds[0].term_s / _RENEWALS_PER_TERM
-            request = messages.Renew(boot, [(hold.grant.ticket.id, hold.holder) for hold in holds])
+            request = messages.Renew(boot, [(hold.leased.ticket.id, hold.holder) for hold in holds])
             self._caller.call(address, request, set[str]).add_done_callback(partial(self._renewed, holds))
 
-    def _renewed(self, holds: list[Hold], answer: "Future[set[str]]") -> None:
+    def _renewed(self, holds: list[ActiveClaim], answer: "Future[set[str]]") -> None:
         if answer.exception():
             return  # the next round tries again
         now = time.monotonic()
@@ -161,4 +163,4 @@ def release(ticket: Mapping[str, Any], *, secret: str | bytes | None = None) -> 
     settings = config.parse(Settings, {"secret": secret})
     parsed = Ticket.parse(ticket, settings.secret_bytes)
     with closing(Caller(settings)) as caller:
-        Claims(caller).discard(parsed).result()
+        LeaseClient(caller).discard(parsed).result()

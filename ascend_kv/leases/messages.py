@@ -3,27 +3,27 @@
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ascend_kv.control.wire import Message
 from ascend_kv.errors import ProtocolError
 from ascend_kv.leases.ticket import Id
 from ascend_kv.memory.plan import Blocks
 
-MAX_SURVEYED = 4096
+MAX_LISTED = 4096
 
 
-class AboutLease(Message):
+class LeaseMessage(Message):
     boot: Id
     id: Id
 
 
-class Claim(AboutLease):
+class Claim(LeaseMessage):
     """Answered with Granted, once the lease is no longer pending."""
 
     kind = "Claim"
     holder: Id
-    binding: bytes = b""
+    digest: bytes = field(default=b"", name="binding")
     reader: Annotated[str, Meta(max_length=300)] = ""  # what operators know the claimant by
 
 
@@ -37,7 +37,7 @@ class Take(Claim):
 class Granted(Struct):
     term_s: Annotated[float, Meta(gt=0, le=1e6)]
     groups: list[bytes]
-    cards: list[bytes]  # by store rank
+    stores: list[bytes] = field(name="cards")  # by store rank
 
 
 class Renew(Message):
@@ -48,47 +48,47 @@ class Renew(Message):
     holds: list[tuple[Id, Id]]  # transfer id and holder
 
 
-class Confirm(AboutLease):
+class Confirm(LeaseMessage):
     """Fails unless the lease still holds."""
 
     kind = "Confirm"
 
 
-class Release(AboutLease):
+class Release(LeaseMessage):
     """Confirms, then lets go for good."""
 
     kind = "Release"
     holder: Id
 
 
-class Abandon(AboutLease):
+class Abandon(LeaseMessage):
     """Confirms, then lets go without spending the ticket."""
 
     kind = "Abandon"
     holder: Id
 
 
-class Discard(AboutLease):
+class Discard(LeaseMessage):
     """Ends the lease if nobody holds it."""
 
     kind = "Discard"
 
 
-class Ready(AboutLease):
+class Ready(LeaseMessage):
     """A store knows the blocks, and its writes to them have landed."""
 
     kind = "Ready"
     rank: int
-    card: bytes
+    metadata: bytes = field(name="card")
 
 
-class AwaitEnd(AboutLease):
+class AwaitEnd(LeaseMessage):
     """Answered with whether the lease has ended."""
 
     kind = "AwaitEnd"
 
 
-class Survey(Message):
+class ListLeases(Message):
     """Answered with a LeaseState for each of the oldest MAX_SURVEYED leases."""
 
     kind = "Survey"

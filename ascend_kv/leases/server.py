@@ -14,7 +14,7 @@ from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.server import NotYet
 from ascend_kv.errors import ClosedError, DeadlineError, LeaseError, ProtocolError, TicketError
 from ascend_kv.leases import messages
-from ascend_kv.leases.table import MAX_HOLDERS, Ending, Leases
+from ascend_kv.leases.table import MAX_HOLDERS, Ending, LeaseTable
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
 
@@ -44,17 +44,17 @@ class Lease:
 class _Offer:
     id: str
     groups: list[bytes]
-    binding: bytes
+    digest: bytes
     exclusive: bool
     on_end: Callable[[str, Ending], None] | None
-    cards: dict[int, bytes] = field(default_factory=dict)  # of the stores that are ready
+    stores: dict[int, bytes] = field(default_factory=dict)  # of the stores that are ready
     watched: bool = False
     opened_at: float = field(default_factory=time.monotonic)
     claimants: dict[str, tuple[str, float]] = field(default_factory=dict)  # by holder: its name, since when
     ended: threading.Event = field(default_factory=threading.Event)
 
 
-class Book:
+class LeaseServer:
     def __init__(self, endpoint: Endpoint, stores: int = 1) -> None:
         self._endpoint = endpoint
         self._settings = settings = endpoint.settings
@@ -63,7 +63,7 @@ class Book:
         self._just_ended: list[tuple[_Offer, Ending]] = []
         self._readers: dict[str, tuple[int, float]] = {}  # by name: its claims, and the time of the last
         self._closed = False
-        self._leases: Leases[_Offer] = Leases(
+        self._leases: LeaseTable[_Offer] = LeaseTable(
             settings.lease_s, settings.max_lease_s, lambda *ended: self._just_ended.append(ended)
         )
         handlers: dict[type[Any], Callable[[Any], object]] = {
@@ -73,9 +73,9 @@ class Book:
             messages.Release: lambda m: self._leases.release(self._ours(m), m.holder),
             messages.Abandon: lambda m: self._leases.abandon(self._ours(m), m.holder),
             messages.Discard: lambda m: self._leases.discard(m.id),
-            messages.Ready: lambda m: self._ready(self._ours(m), m.rank, m.card),
+            messages.Ready: lambda m: self._ready(self._ours(m), m.rank, m.metadata),
             messages.AwaitEnd: self._await_end,
-            messages.Survey: self._survey,
+            messages.ListLeases: self._survey,
             messages.ListReaders: self._list_readers,
         }
         for kind, handler in handlers.items():
@@ -90,7 +90,7 @@ class Book:
         groups: Groups,
         *,
         first_term_s: float | None = None,
-        binding: bytes = b"",
+        digest: bytes = b"",
         exclusive: bool = False,
         on_end: Callable[[str, Ending], None] | None = None,
     ) -> Lease:
@@ -100,7 +100,7 @@ class Book:
         `on_end` gets the transfer id once, on any thread, and must not block.
         """
         offer = _Offer(
-            secrets.token_hex(16), [blocks.tobytes() for blocks in groups], binding, exclusive, on_end
+            secrets.token_hex(16), [blocks.tobytes() for blocks in groups], digest, exclusive, on_end
         )
         with self._lock:
             if self._closed:
@@ -111,11 +111,11 @@ class Book:
         )
         return Lease(ticket, partial(self._revoke, offer), offer.ended)
 
-    def ready(self, transfer_id: str, rank: int, card: bytes) -> None:
+    def ready(self, transfer_id: str, rank: int, metadata: bytes) -> None:
         """For a store in this process. Raises LeaseError if the lease has ended."""
-        self._locked(self._ready, transfer_id, rank, card)
+        self._locked(self._ready, transfer_id, rank, metadata)
 
-    def lend(self, request: messages.Claim, read: Callable[[list[bytes]], T]) -> T:
+    def read_and_release(self, request: messages.Claim, read: Callable[[list[bytes]], T]) -> T:
         """A claim, a read of the blocks and a release in one step, during which the lease cannot end.
 
         Only for a book whose leases are never pending, bound or exclusive.
@@ -166,16 +166,16 @@ class Book:
         self._locked(self._leases.revoke, offer.id)
         offer.ended.wait()  # another thread may have just ended it, and be announcing that
 
-    def _ours(self, request: messages.AboutLease) -> str:
+    def _ours(self, request: messages.LeaseMessage) -> str:
         if request.boot != self._endpoint.boot:
             raise LeaseError("unknown boot id: the ticket's owner has restarted, or the ticket is forged")
         return request.id
 
     def _claim(self, request: messages.Claim) -> messages.Granted | NotYet:
         offer = self._leases.confirm(self._ours(request))
-        if request.binding != offer.binding:
+        if request.digest != offer.digest:
             raise TicketError("the ticket is bound to other content than the reader asked for")
-        if missing := [rank for rank in range(self._stores) if rank not in offer.cards]:
+        if missing := [rank for rank in range(self._stores) if rank not in offer.stores]:
             offer.watched = True
             return NotYet(
                 offer.id, DeadlineError(f"timed out: the lease is still pending on stores {missing}")
@@ -184,8 +184,8 @@ class Book:
             raise LeaseError("another reader holds the lease")
         self._leases.claim(offer.id, request.holder)
         self._note_claim(offer, request.holder, request.reader)
-        cards = [offer.cards[rank] for rank in range(self._stores)]
-        return messages.Granted(self._settings.lease_s, offer.groups, cards)
+        stores = [offer.stores[rank] for rank in range(self._stores)]
+        return messages.Granted(self._settings.lease_s, offer.groups, stores)
 
     def _renew(self, request: messages.Renew) -> list[str]:
         return [holder for lease_id, holder in request.holds if not self._leases.renew(lease_id, holder)]
@@ -193,12 +193,12 @@ class Book:
     def _confirm(self, request: messages.Confirm) -> None:
         self._leases.confirm(self._ours(request))
 
-    def _ready(self, transfer_id: str, rank: int, card: bytes) -> None:
+    def _ready(self, transfer_id: str, rank: int, metadata: bytes) -> None:
         if not 0 <= rank < self._stores:
             raise ProtocolError(f"store {rank} reported to a book of {self._stores} stores")
         offer = self._leases.confirm(transfer_id)
-        offer.cards[rank] = card
-        if offer.watched and len(offer.cards) == self._stores:
+        offer.stores[rank] = metadata
+        if offer.watched and len(offer.stores) == self._stores:
             self._endpoint.server.wake(offer.id)
 
     def _await_end(self, request: messages.AwaitEnd) -> bool | NotYet:
@@ -219,12 +219,12 @@ class Book:
         if len(self._readers) > _READERS_KEPT:
             del self._readers[next(iter(self._readers))]
 
-    def _survey(self, _: messages.Survey) -> list[messages.LeaseState]:
+    def _survey(self, _: messages.ListLeases) -> list[messages.LeaseState]:
         now = time.monotonic()
         return [
             messages.LeaseState(
                 hashlib.sha256(offer.id.encode()).hexdigest()[:8],
-                "claimed" if holders else "unclaimed" if len(offer.cards) == self._stores else "pending",
+                "claimed" if holders else "unclaimed" if len(offer.stores) == self._stores else "pending",
                 now - offer.opened_at,
                 left_s,
                 sum(len(messages.blocks_from(group)) for group in offer.groups),
@@ -234,7 +234,7 @@ class Book:
                     if holder in holders
                 ],
             )
-            for offer, left_s, holders in self._leases.oldest(messages.MAX_SURVEYED)
+            for offer, left_s, holders in self._leases.oldest(messages.MAX_LISTED)
         ]
 
     def _list_readers(self, _: messages.ListReaders) -> list[messages.Reader]:

@@ -36,7 +36,7 @@ class _Lease(Generic[T]):
         return min(max(self.holders.values()), self.at_the_latest) if self.holders else self.unclaimed_until
 
 
-class Leases(Generic[T]):
+class LeaseTable(Generic[T]):
     """A lease ends exactly once and never comes back, so one that is live now has been live all along."""
 
     def __init__(

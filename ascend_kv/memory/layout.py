@@ -10,7 +10,7 @@ from ascend_kv.memory import _native
 Natural = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
 
-class Form(Struct, frozen=True, array_like=True):
+class BlockFormat(Struct, frozen=True, array_like=True):
     """The inside of one block. It has no gaps, but its axes may lie in any order."""
 
     dtype: str
@@ -22,7 +22,7 @@ class Form(Struct, frozen=True, array_like=True):
 class Region(Struct, frozen=True, array_like=True):
     """One cache tensor. The regions of a group share their block ids."""
 
-    form: Form
+    form: BlockFormat
     blocks: Natural
     block_stride: Natural
     group: Natural = 0

@@ -19,7 +19,7 @@ HCCS_ALIGNMENT = 2 << 20
 _SCATTER_DTYPES = torch.int8, torch.int32, torch.float16, torch.bfloat16, torch.float32
 
 
-def holds(tensor: torch.Tensor) -> bool:
+def is_npu_tensor(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is in NPU memory."""
     return bool(getattr(tensor, "is_npu", False))
 
@@ -79,7 +79,7 @@ class Device:
         return wait
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         """Queues work on a stream of our own, so that it waits for none of the model's."""
         self.select()
         self._side_stream = self._side_stream or self._npu.Stream()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ascend_kv.errors import BlockError, LayoutError
-from ascend_kv.memory.layout import Form, Layout, require_same_blocks
+from ascend_kv.memory.layout import BlockFormat, Layout, require_same_blocks
 
 Blocks = NDArray[np.int64]
 Groups = Sequence[Blocks]
@@ -195,6 +195,6 @@ def _cut(layout: Layout, axis: int, start: int, count: int) -> Layout:
         strides = [stride // entries * count if stride > step else stride for stride in form.strides]
         strides[axis] = step if count > 1 else 0
         shape = (*form.shape[:axis], count, *form.shape[axis + 1 :])
-        sliced = Form(form.dtype, shape, tuple(strides), form.size // entries * count)
+        sliced = BlockFormat(form.dtype, shape, tuple(strides), form.size // entries * count)
         cut.append(replace(region, form=sliced))
     return tuple(cut)

@@ -13,7 +13,7 @@ from ascend_kv.memory.tensors import dtype_name, require_plain
 _ALIGNMENT = 64
 
 
-class Parcel(Struct, frozen=True):
+class TensorMeta(Struct, frozen=True):
     """What was sent: a tensor, or with no dtype, None."""
 
     dtype_name: str | None = None
@@ -37,7 +37,7 @@ class Parcel(Struct, frozen=True):
             return None
         if not self.from_npu:
             data = data.cpu()
-        elif not npu.holds(data) and npu.available():
+        elif not npu.is_npu_tensor(data) and npu.available():
             data = npu.Device().upload(data)
         return self.view(data)
 
@@ -47,13 +47,13 @@ class Parcel(Struct, frozen=True):
         return data.view(self.dtype).view(self.shape)
 
 
-def wrap(tensor: torch.Tensor | None, name: str = "the tensor") -> tuple[Parcel, torch.Tensor]:
+def wrap(tensor: torch.Tensor | None, name: str = "the tensor") -> tuple[TensorMeta, torch.Tensor]:
     """A tensor's description and its bytes in order, which may still be the tensor's own memory."""
     if tensor is None:
-        return Parcel(), torch.empty(0, dtype=torch.int8)
+        return TensorMeta(), torch.empty(0, dtype=torch.int8)
     dense = require_plain(tensor, name).resolve_conj().resolve_neg().contiguous()
-    parcel = Parcel(dtype_name(dense.dtype), tuple(dense.shape), npu.holds(dense))
-    return parcel, dense.as_strided((dense.numel(),), (1,)).view(torch.int8)
+    meta = TensorMeta(dtype_name(dense.dtype), tuple(dense.shape), npu.is_npu_tensor(dense))
+    return meta, dense.as_strided((dense.numel(),), (1,)).view(torch.int8)
 
 
 def aligned(offset: int) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from ascend_kv.errors import LayoutError
 from ascend_kv.memory import _native, npu
-from ascend_kv.memory.layout import Form, Layout, Region, native_regions
+from ascend_kv.memory.layout import BlockFormat, Layout, Region, native_regions
 from ascend_kv.memory.plan import Blocks, Plan
 
 
@@ -36,7 +36,7 @@ def require_plain(tensor: object, name: str) -> torch.Tensor:
         raise LayoutError(f"{name} is a {type(tensor).__name__}, not a tensor")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise LayoutError(f"{name} is sparse, nested or quantized; only dense tensors can be carried")
-    if not (tensor.is_cpu or npu.holds(tensor)):
+    if not (tensor.is_cpu or npu.is_npu_tensor(tensor)):
         raise LayoutError(f"{name} is on {tensor.device}; only CPU and NPU tensors can be carried")
     return tensor.detach()
 
@@ -63,7 +63,7 @@ class Memory:
         places = {str(tensor.device) for tensor in tensors}
         if len(places) > 1:
             raise LayoutError(f"the caches must be on one device, not on {' and '.join(sorted(places))}")
-        on_npu = tensors and npu.holds(tensors[0])
+        on_npu = tensors and npu.is_npu_tensor(tensors[0])
         return cls(tensors, npu.Device(tensors[0].device.index) if on_npu else None, groups)
 
     @cached_property
@@ -152,5 +152,5 @@ def _region_of(tensor: torch.Tensor, group: int, index: int) -> Region:
     if block_stride < size:
         raise refusal("has blocks that overlap")
     return Region(
-        Form(dtype_name(tensor.dtype), tuple(shape), tuple(strides), size), blocks, block_stride, group
+        BlockFormat(dtype_name(tensor.dtype), tuple(shape), tuple(strides), size), blocks, block_stride, group
     )

@@ -18,7 +18,7 @@ from ascend_kv.core.arena import Part
 from ascend_kv.errors import ProtocolError
 from ascend_kv.memory import npu
 from ascend_kv.memory.layout import Natural
-from ascend_kv.memory.tensor_meta import Parcel, aligned, wrap
+from ascend_kv.memory.tensor_meta import TensorMeta, aligned, wrap
 
 _LIFTED, _OMNIS = 1, 2  # msgpack extension codes
 _LIFT_BYTES_FROM = 16 << 10
@@ -91,8 +91,8 @@ class _Packer:
 
     def lift(self, value: Any) -> Ext:
         if isinstance(value, torch.Tensor):
-            parcel, data = wrap(value if value.is_cpu or npu.holds(value) else value.cpu())
-            return self._marker("tensor", parcel.dtype_name or "", parcel.shape, data)
+            meta, data = wrap(value if value.is_cpu or npu.is_npu_tensor(value) else value.cpu())
+            return self._marker("tensor", meta.dtype_name or "", meta.shape, data)
         if isinstance(value, np.ndarray) and value.dtype.kind not in "OVT":
             data = _as_tensor(np.ascontiguousarray(value).reshape(-1).view(np.int8))
             return self._marker("array", value.dtype.str, value.shape, data)
@@ -112,7 +112,7 @@ def _restore(flat: NDArray[np.int8], deserialize: Callable[[bytes], Any], code: 
         return flat[lifted.offset :][:count].tobytes()
     if lifted.kind == "array":
         return np.frombuffer(flat, lifted.dtype, count, lifted.offset).reshape(lifted.shape)
-    dtype = Parcel(lifted.dtype).dtype
+    dtype = TensorMeta(lifted.dtype).dtype
     if not count:
         return torch.empty(lifted.shape, dtype=dtype)
     # Unlike a view, this has a storage of its own size, so pickling it does not copy its neighbours.
@@ -122,4 +122,4 @@ def _restore(flat: NDArray[np.int8], deserialize: Callable[[bytes], Any], code: 
 def _as_tensor(array: NDArray[np.int8]) -> torch.Tensor:
     """Only to be read. torch warns of memory that is marked read-only, so the mark is left off."""
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, keeps=array)))
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, kind=array)))

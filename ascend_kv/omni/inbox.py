@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.net import Address
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import KVError, LeaseError
@@ -57,7 +57,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._arriving: dict[str, _Arriving] = {}
         self._searches = {address: _Search() for address in settings.addresses}
-        self._lanes = Lanes("ascend_kv-stage", _TAKES_PER_PEER)
+        self._lanes = KeyedExecutor("ascend_kv-stage", _TAKES_PER_PEER)
         mailbox.endpoint.loop.every(_SWEEP_S, self._sweep)
 
     def poll(self, name: str) -> Received | None:
@@ -75,7 +75,7 @@ class Inbox:
             self._begin(name, sender, partial(self._ask_and_fetch, sender, name))
         elif name not in self._arriving:
             if note := self._shelf.read(name):
-                self._begin(name, note.whereabouts.card, partial(self._take, note))
+                self._begin(name, note.location.metadata, partial(self._take, note))
             else:
                 self._search(name)
         return self._collect(name, timeout_s)
@@ -94,7 +94,7 @@ class Inbox:
         began = time.perf_counter()
         data = self._mailbox.empty(note.size)
         try:
-            self._mailbox.read(note.ticket, note.whereabouts, data)
+            self._mailbox.read(note.ticket, note.location, data)
         except KVError:
             if note.expires_at < time.time():
                 self._shelf.take(note.id)  # its sender was killed
@@ -154,7 +154,7 @@ class Inbox:
     def _run_search(self, host: Address, search: _Search, names: list[str]) -> None:
         try:
             for name, note in self._ask(host, names).items():
-                self._begin(name, note.whereabouts.card, partial(self._fetch, note))
+                self._begin(name, note.location.metadata, partial(self._fetch, note))
         except KVError as error:
             warn_once(f"cannot look for payloads at {host}: {error}")
             time.sleep(_RETRY_S)

@@ -68,7 +68,7 @@ class Outbox:
         note = Note(
             posted.ticket["id"],
             posted.ticket,
-            posted.whereabouts,
+            posted.location,
             packed.size,
             packed.skeleton_at,
             expires_at,

@@ -15,10 +15,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ascend_kv.control import wire
-from ascend_kv.core.mailbox import Whereabouts
+from ascend_kv.core.mailbox import EntryLocation
 from ascend_kv.errors import ConfigError, ProtocolError
 from ascend_kv.leases.ticket import Id
 from ascend_kv.memory.layout import Natural
@@ -31,7 +31,7 @@ _DEBRIS_S = 60
 class Note(Struct):
     id: Id
     ticket: dict[str, Any]
-    whereabouts: Whereabouts
+    location: EntryLocation = field(name="whereabouts")
     size: Natural
     skeleton_at: Natural
     expires_at: float

@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 
 from ascend_kv.base.net import Address
-from ascend_kv.memory.tensor_meta import Parcel
+from ascend_kv.memory.tensor_meta import TensorMeta
 
-Accept = Callable[[Parcel], None]
+Accept = Callable[[TensorMeta], None]
 """Looks at what was sent before it is taken. If it raises, the tensor stays where it is."""
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ascend_kv.errors import ConfigError, LayoutError
-from ascend_kv.memory.tensor_meta import Parcel
+from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.memory.tensors import require_plain
 
 _UNSET = 2**64 - 1
@@ -77,12 +77,12 @@ class Desc(NamedTuple):
         self._require_dtype(tensor.dtype)
         return tensor.reshape(self.shape)
 
-    def accept(self, parcel: Parcel) -> None:
-        if parcel.dtype_name is None:
+    def accept(self, meta: TensorMeta) -> None:
+        if meta.dtype_name is None:
             return
-        if parcel.shape != self.shape:
-            raise LayoutError(f"the tensor was sent with shape {parcel.shape}, but the desc has {self.shape}")
-        self._require_dtype(parcel.dtype)
+        if meta.shape != self.shape:
+            raise LayoutError(f"the tensor was sent with shape {meta.shape}, but the desc has {self.shape}")
+        self._require_dtype(meta.dtype)
 
     def _require_dtype(self, actual: torch.dtype) -> None:
         if self.dtype is None or self.dtype == actual:

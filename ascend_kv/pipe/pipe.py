@@ -61,8 +61,10 @@ class AscendPipe(KVPipeBase):
             parts.callback(self._carrier.close)
             if config.proxy and config.http_port and port_offset == 0:
                 http, control = Address(hostname, config.http_port), Address(hostname, port)
-                has_book = config.listens and not config.uses_pool
-                beat = Beat("P" if config.listens else "D", str(http), str(control), has_book=has_book)
+                has_lease_server = config.listens and not config.uses_pool
+                beat = Beat(
+                    "P" if config.listens else "D", str(http), str(control), has_lease_server=has_lease_server
+                )
                 parts.callback(Heartbeat(config.proxy, [beat], settings.secret_bytes).close)
             self._close = Closer(parts.pop_all().close)
         self.cluster_id: int = self._carrier.cluster_id

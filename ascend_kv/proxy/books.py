@@ -55,7 +55,7 @@ class Books:
 
     async def survey(self, book: Address) -> dict[str, Any]:
         try:
-            leases = await self._call(book, messages.Survey(), list[messages.LeaseState])
+            leases = await self._call(book, messages.ListLeases(), list[messages.LeaseState])
             readers = await self._call(book, messages.ListReaders(), list[messages.Reader])
         except KVError as error:
             return {"address": str(book), "error": str(error), "leases": [], "links": []}

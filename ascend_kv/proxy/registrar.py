@@ -12,7 +12,7 @@ import zmq
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.discovery import registration
-from ascend_kv.discovery.registration import Answer, Beat
+from ascend_kv.discovery.registration import Beat, BeatReply
 from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
 from ascend_kv.proxy import metrics
 from ascend_kv.proxy.fleet import Fleet, Instance
@@ -84,14 +84,14 @@ class Registrar:
             is_same = instance and instance.beat and instance.beat.boot == beat.boot
             draining = instance.draining if instance and is_same else beat.draining
             challenge = next(reversed(self._challenges))
-            answer = Answer(registration.VERSION, beat.boot, beat.number, challenge, draining, is_stale)
+            answer = BeatReply(registration.VERSION, beat.boot, beat.number, challenge, draining, is_stale)
             self._router.send_multipart([frames[0], registration.seal(answer, self._secret)], zmq.NOBLOCK)
 
     def _read(self, frame: bytes) -> Beat:
         try:
             beat = wire.decode(frame, Beat)
             http = _address(beat.http_address)
-            if beat.has_book:
+            if beat.has_lease_server:
                 _address(beat.zmq_address)
         except (ProtocolError, ConfigError):
             raise _DroppedError(
@@ -149,6 +149,6 @@ def _refresh(instance: Instance, beat: Beat) -> None:
         instance.prefixes.clear()
         instance.books.clear()
         instance.draining, instance.recomputes = beat.draining, beat.recomputes
-        if beat.has_book:
+        if beat.has_lease_server:
             instance.note_book(Address.parse(beat.zmq_address))
     instance.beat, instance.beat_at, instance.is_gone = beat, time.monotonic(), False

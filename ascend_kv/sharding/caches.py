@@ -12,7 +12,7 @@ from ascend_kv.base.config import Count
 from ascend_kv.errors import ConfigError, LayoutError
 from ascend_kv.memory.layout import Natural
 from ascend_kv.memory.tensors import dtype_name, require_plain
-from ascend_kv.sharding.spec import Attention, Engine, Group, Identity, State
+from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
 
 Sharing = Literal["heads", "replicated", "unknown"]
 """How the tensor parallel ranks divide a piece."""
@@ -50,7 +50,7 @@ class Cache(Struct, frozen=True, array_like=True):
     pieces: tuple[Piece, ...]
 
 
-class About(Struct, frozen=True):
+class WorkerLayout(Struct, frozen=True):
     """A worker's half of the handshake."""
 
     identity: Identity
@@ -62,11 +62,11 @@ class About(Struct, frozen=True):
 _Described = tuple[torch.Tensor, tuple[Piece, ...]]
 
 
-def describe(engine: Engine, kv_caches: Mapping[str, Any]) -> tuple[About, list[torch.Tensor]]:
+def describe(engine: EngineSpec, kv_caches: Mapping[str, Any]) -> tuple[WorkerLayout, list[torch.Tensor]]:
     """Also gives the tensor of each cache, with the scheduler's blocks on dim 0."""
     caches, tensors = [], []
     for name, layer, views in _owners(engine, kv_caches):
-        if engine.groups[layer.group].keeps == "nothing":
+        if engine.groups[layer.group].kind == "nothing":
             continue
         described = _state(layer, views) if isinstance(layer, State) else _attention(engine, layer, views)
         try:
@@ -76,11 +76,11 @@ def describe(engine: Engine, kv_caches: Mapping[str, Any]) -> tuple[About, list[
         except LayoutError as error:
             shapes = " and ".join(f"{dtype_name(view.dtype)} {tuple(view.shape)}" for view in views)
             raise LayoutError(f"unknown cache layout: {name} is {shapes}, but {error}") from None
-    return About(engine.identity, engine.tensor_parallel, engine.groups, tuple(caches)), tensors
+    return WorkerLayout(engine.identity, engine.tensor_parallel, engine.groups, tuple(caches)), tensors
 
 
 def _owners(
-    engine: Engine, kv_caches: Mapping[str, Any]
+    engine: EngineSpec, kv_caches: Mapping[str, Any]
 ) -> Iterator[tuple[str, Attention | State, list[torch.Tensor]]]:
     """Leaves out the layers that share another's KV. They repeat its tensors, and may be in no group."""
     groups_at: dict[tuple[int, ...], set[int]] = {}
@@ -96,7 +96,7 @@ def _owners(
             yield name, layer, views
 
 
-def _attention(engine: Engine, layer: Attention, views: Sequence[torch.Tensor]) -> Iterator[_Described]:
+def _attention(engine: EngineSpec, layer: Attention, views: Sequence[torch.Tensor]) -> Iterator[_Described]:
     if any(view.dim() != 4 for view in views):
         raise LayoutError("attention caches have four dimensions")
     on_cpu = engine.cpu_packing is not None

@@ -11,7 +11,7 @@ from msgspec import structs
 from ascend_kv.errors import LayoutError
 from ascend_kv.memory.plan import Copy, Groups
 from ascend_kv.sharding import tables
-from ascend_kv.sharding.caches import About, Axis, Cache, Piece
+from ascend_kv.sharding.caches import Axis, Cache, Piece, WorkerLayout
 from ascend_kv.sharding.heads import Share, Split, shares
 from ascend_kv.sharding.spec import Group, Identity
 
@@ -44,8 +44,8 @@ class _Loop(NamedTuple):
     dst_stride: int
 
 
-class Route:
-    def __init__(self, stages: Sequence[About], ours: About, rank: int) -> None:
+class ReshardPlanner:
+    def __init__(self, stages: Sequence[WorkerLayout], ours: WorkerLayout, rank: int) -> None:
         """`stages` has one worker of each of P's pipeline stages. `rank` is our tensor parallel rank."""
         self._theirs, self._ours, self._rank = stages[0], ours, rank
         self._stencils: dict[tuple[range, _Pairing], list[_Stencil]] = defaultdict(list)
@@ -79,13 +79,13 @@ class Route:
 
     def _pair(self, pairing: _Pairing, src: Groups, dst: Groups) -> list[tables.Pairs]:
         theirs, ours = src[pairing.src_group], dst[pairing.dst_group]
-        if self._ours.groups[pairing.dst_group].keeps == "state":
+        if self._ours.groups[pairing.dst_group].kind == "state":
             return tables.pair_state(theirs, ours)
         return tables.pair_tokens(theirs, ours, pairing.src_parts, pairing.dst_parts)
 
     def _add(self, stage: int, src_region: int, theirs: Cache, dst_region: int, ours: Cache) -> None:
         their_group, our_group = self._theirs.groups[theirs.group], self._ours.groups[ours.group]
-        _require_equal("what it keeps of a prompt", their_group.keeps, our_group.keeps)
+        _require_equal("what it keeps of a prompt", their_group.kind, our_group.kind)
         _require_equal("the number of its parts", len(theirs.pieces), len(ours.pieces))
         ranks = self._theirs.tensor_parallel
         pieces = [_in_common_terms(*pair) for pair in zip(theirs.pieces, ours.pieces, strict=True)]
@@ -139,12 +139,12 @@ def _copies(stencils: list[_Stencil], pairs: tables.Pairs) -> list[Copy]:
 
 def _parts(src: Piece, dst: Piece, theirs: Group, ours: Group) -> tuple[list[_Loop], list[int], list[int]]:
     """Cuts both sides' blocks into equal parts. Gives the loops over one part, and where each part starts."""
-    same_size = theirs.block_size == ours.block_size or ours.keeps == "state"
+    same_size = theirs.block_size == ours.block_size or ours.kind == "state"
     if same_size and (src.pages.size, src.tokens.size) == (dst.pages.size, dst.tokens.size):
         return [_along(src.pages, dst.pages), _along(src.tokens, dst.tokens)], [0], [0]
     their_rows, our_rows = src.pages.size * src.tokens.size, dst.pages.size * dst.tokens.size
     # Our oldest block in a window is cached whole, so it must lie inside one that the peer still has.
-    straddles = ours.keeps == "window" and theirs.block_size % ours.block_size
+    straddles = ours.kind == "window" and theirs.block_size % ours.block_size
     if straddles or their_rows * ours.block_size != our_rows * theirs.block_size:
         raise LayoutError(
             f"the block size is {theirs.block_size} on the peer and {ours.block_size} here, "

@@ -18,7 +18,7 @@ class Identity(Struct, frozen=True, omit_defaults=True):
 class Group(Struct, frozen=True, array_like=True):
     """Layers that share a block table."""
 
-    keeps: Literal["all", "window", "state", "nothing"]  # of a prompt; "nothing" is never transferred
+    kind: Literal["all", "window", "state", "nothing"]  # of a prompt; "nothing" is never transferred
     block_size: Count  # in tokens
 
 
@@ -43,7 +43,7 @@ class State(NamedTuple):
     alignment: int = 1  # of each state, where they share a page
 
 
-class Engine(NamedTuple):
+class EngineSpec(NamedTuple):
     identity: Identity  # what must be equal on both sides
     groups: tuple[Group, ...]
     layers: dict[str, Attention | State]  # those of this pipeline stage
@@ -59,12 +59,12 @@ class Engine(NamedTuple):
 
     @property
     def has_state(self) -> bool:
-        return any(group.keeps == "state" for group in self.groups)
+        return any(group.kind == "state" for group in self.groups)
 
     @property
-    def rewinds(self) -> bool:
+    def can_drop_last_token(self) -> bool:
         """Whether KV for N tokens also serves for N-1, as D needs to run the last prompt token again.
 
         A state cannot be stepped back, and a window may have just dropped its oldest block.
         """
-        return all(group.keeps in ("all", "nothing") for group in self.groups)
+        return all(group.kind in ("all", "nothing") for group in self.groups)

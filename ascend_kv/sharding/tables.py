@@ -25,7 +25,7 @@ class Pairs(NamedTuple):
 def covering(tokens: int, groups: Sequence[Group], tables: Sequence[Sequence[int]]) -> list[Blocks]:
     """Without the lookahead and scratch blocks that follow the first `tokens` tokens."""
     return [
-        np.array(() if group.keeps == "nothing" else table[: -(-tokens // group.block_size)], np.int64)
+        np.array(() if group.kind == "nothing" else table[: -(-tokens // group.block_size)], np.int64)
         for group, table in zip(groups, tables, strict=True)
     ]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Protocol
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ascend_kv.base.net import Address
 from ascend_kv.memory.layout import Layout, Region
@@ -11,7 +11,7 @@ from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.tensors import Memory
 
 
-class Card(Struct, frozen=True):
+class StoreMetadata(Struct, frozen=True):
     """How to read from one store."""
 
     boot: str
@@ -19,8 +19,8 @@ class Card(Struct, frozen=True):
     layout: Layout
     arena: Region  # where it packs; plans call it region number len(layout)
     slot_bytes: Annotated[int, Meta(ge=1 << 16)]  # a page at least
-    contacts: dict[str, bytes]  # by transport name, each in that transport's own form
-    about: bytes = b""  # whatever the adapter above wants its readers to know
+    connection_info: dict[str, bytes] = field(name="contacts")  # by transport name
+    adapter_info: bytes = field(default=b"", name="about")  # such as the connector's WorkerLayout
 
 
 class Link(Protocol):
@@ -28,7 +28,7 @@ class Link(Protocol):
 
     name: str
 
-    def obstacle(self, plan: Plan, into: Memory) -> str | None:
+    def why_not_direct(self, plan: Plan, into: Memory) -> str | None:
         """Why the plan cannot go directly between the caches, if it cannot."""
 
     def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool: ...
@@ -38,14 +38,14 @@ class Link(Protocol):
 
 
 class Transport(Protocol):
-    contacts: dict[str, bytes]
+    connection_info: dict[str, bytes]
 
-    def admit(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
+    def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
         """Lets whoever shows `key` read these blocks."""
 
-    def dismiss(self, key: bytes) -> None: ...
+    def revoke_access(self, key: bytes) -> None: ...
 
-    def link(self, card: Card) -> Link: ...
+    def link(self, metadata: StoreMetadata) -> Link: ...
 
     def interrupt(self) -> None:
         """Makes our reads, present and future, end soon."""

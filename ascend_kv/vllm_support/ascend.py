@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ascend_kv.errors import ConfigError
-from ascend_kv.sharding.spec import Engine, State
+from ascend_kv.sharding.spec import EngineSpec, State
 
 # Set-ups in which tests/ascend/ has shown that a decoder computes a prompt correctly.
 _CHECKED_LINES = "0.23.", "0.30.", "0.35."
@@ -38,7 +38,7 @@ def keeps_heads_first(vllm_config: Any, layer_name: str) -> bool:
     return any(getattr(kernels, name, False) for name in ("use_bnsd_kv_cache", "use_hnd_kv_cache"))
 
 
-def require_scheduler_to_load(vllm_config: Any, engine: Engine) -> None:
+def require_scheduler_to_load(vllm_config: Any, engine: EngineSpec) -> None:
     """Refuses the two schedulers of 0.23 that never start a load if recurrent state is cached."""
     caches_state = engine.has_state and vllm_config.cache_config.enable_prefix_caching
     if not (caches_state and _release().startswith("0.23.")):
@@ -56,7 +56,7 @@ def require_scheduler_to_load(vllm_config: Any, engine: Engine) -> None:
     )
 
 
-def doubts_about_prefill(vllm_config: Any, engine: Engine) -> Iterator[str]:
+def doubts_about_prefill(vllm_config: Any, engine: EngineSpec) -> Iterator[str]:
     """Reasons why this decoder may give wrong tokens, or die, if it computes a prompt."""
     release = _release()
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
@@ -70,7 +70,7 @@ def doubts_about_prefill(vllm_config: Any, engine: Engine) -> Iterator[str]:
         yield f"a decoder's prefill has not been checked with {feature}"
 
 
-def _unchecked_features(vllm_config: Any, engine: Engine, release: str) -> Iterator[str]:
+def _unchecked_features(vllm_config: Any, engine: EngineSpec, release: str) -> Iterator[str]:
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
     mixers = {layer.mixer for layer in engine.layers.values() if isinstance(layer, State)}
     if not release.startswith(_CHECKED_LINES):

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.memory.tensors import dtype_name
-from ascend_kv.sharding.spec import Attention, Engine, Group, Identity, State
+from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
 from ascend_kv.vllm_support import ascend
 
 _NEEDED_HOOKS = ("on_new_request", "build_connector_worker_meta", "set_xfer_handshake_metadata_pp_aware")
@@ -28,7 +28,7 @@ POLLS_SCHEDULER_STATS = hasattr(base.KVConnectorBase_V1, "has_pending_push_work"
 """Before this, the scheduler's statistics are collected only in steps in which a worker has some."""
 
 # By the stem of a spec's class name, or from 0.35 of its manager's. The nearest ancestor decides.
-_KEEPS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
+_KINDS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
     "FullAttention": "all",
     "SlidingWindow": "window",
     "ChunkedLocalAttention": "window",
@@ -39,7 +39,7 @@ _KEEPS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
 }
 
 
-def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
+def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
         if getattr(parallel, size) > 1:
@@ -54,7 +54,7 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> Engine:
         )
     dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
     groups = kv_cache_config.kv_cache_groups
-    return Engine(
+    return EngineSpec(
         identity=Identity(
             str(model.served_model_name), dtype, dtype if cache_dtype == "auto" else cache_dtype
         ),
@@ -159,18 +159,18 @@ def _specs(group: Any) -> dict[str, Any]:
 
 def _group(group: Any) -> Group:
     if hasattr(group, "manager_cls"):
-        kind, block_size = group.manager_cls, group.block_size
+        described_by, block_size = group.manager_cls, group.block_size
     else:
         spec = group.kv_cache_spec
-        kind, block_size = (
-            type(next(iter(getattr(spec, "kv_cache_specs", {0: spec}).values()))),
-            spec.block_size,
-        )
-    known = (keeps for name in _lineage(kind) for stem, keeps in _KEEPS.items() if name.startswith(stem))
-    keeps = next(known, None) if getattr(group, "enable_kv_transfer", True) else "nothing"
-    if keeps is None:
-        raise ConfigError(f"caches of the kind {kind.__name__} are not supported")
-    return Group(keeps, block_size)
+        first_layer = next(iter(getattr(spec, "kv_cache_specs", {0: spec}).values()))
+        described_by, block_size = type(first_layer), spec.block_size
+    known = (
+        kind for name in _lineage(described_by) for stem, kind in _KINDS.items() if name.startswith(stem)
+    )
+    kind = next(known, None) if getattr(group, "enable_kv_transfer", True) else "nothing"
+    if kind is None:
+        raise ConfigError(f"caches of the kind {described_by.__name__} are not supported")
+    return Group(kind, block_size)
 
 
 def _layer(spec: Any, group: int, heads_first: bool) -> Attention | State:

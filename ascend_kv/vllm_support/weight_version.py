@@ -30,7 +30,7 @@ def _unlike_any_other() -> str:
     return f"incomplete-{secrets.token_hex(8)}"
 
 
-class Loaded:
+class WorkerVersion:
     """This worker's. The weight engine writes it, and the connector reports it with every step."""
 
     version: Version = None
@@ -40,7 +40,7 @@ class Loaded:
         cls.version = _unlike_any_other()
 
 
-class Heard:
+class SchedulerVersion:
     """The scheduler's view, which is a step behind the workers'."""
 
     def __init__(self) -> None:

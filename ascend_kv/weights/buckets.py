@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ascend_kv.control.wire import Message
 from ascend_kv.leases.ticket import Id
-from ascend_kv.memory.tensor_meta import Parcel, aligned
+from ascend_kv.memory.tensor_meta import TensorMeta, aligned
 
 
 class DescribeWeights(Message):
@@ -20,7 +20,7 @@ class DescribeWeights(Message):
 class Manifest(Struct):
     id: Id  # new with each publication, even of the same version
     names: list[str]
-    parcels: list[Parcel]
+    metas: list[TensorMeta] = field(name="parcels")
     bucket_bytes: Annotated[int, Meta(gt=0)]
     datadist_mode: Literal["listen", "hixl"] | None  # None on the other transports
     timeout_s: Annotated[float, Meta(gt=0, le=1e6)]
@@ -53,22 +53,22 @@ class Bucket(NamedTuple):
     stop: int
 
 
-def cut(parcels: Sequence[Parcel], bucket_bytes: int) -> list[Bucket]:
+def cut(metas: Sequence[TensorMeta], bucket_bytes: int) -> list[Bucket]:
     return [
         Bucket(batch, start, min(start + bucket_bytes, batch.size))
-        for batch in _batches(parcels, bucket_bytes)
+        for batch in _batches(metas, bucket_bytes)
         for start in range(0, max(batch.size, 1), bucket_bytes)
     ]
 
 
-def _batches(parcels: Sequence[Parcel], bucket_bytes: int) -> Iterator[Batch]:
+def _batches(metas: Sequence[TensorMeta], bucket_bytes: int) -> Iterator[Batch]:
     offsets: dict[int, int] = {}
     end = 0
-    for index, parcel in enumerate(parcels):
-        if offsets and aligned(end) + parcel.size > bucket_bytes:
+    for index, meta in enumerate(metas):
+        if offsets and aligned(end) + meta.size > bucket_bytes:
             yield Batch(offsets, end)
             offsets, end = {}, 0
         offsets[index] = aligned(end)
-        end = offsets[index] + parcel.size
+        end = offsets[index] + meta.size
     if offsets:
         yield Batch(offsets, end)

@@ -87,10 +87,10 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
                 if source.folder
                 else reader.pull(self._settings, self._publisher_of(source), source.version)
             )
-            weight_version.Loaded.begin()
+            weight_version.WorkerVersion.begin()
             with closing(tensors):
                 (load_weights or self.model.load_weights)(tensors)
-            weight_version.Loaded.version = source.version
+            weight_version.WorkerVersion.version = source.version
 
     def finish_weight_update(self) -> None:
         with self._as_one_rank():

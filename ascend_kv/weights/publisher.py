@@ -14,7 +14,7 @@ from pydantic import ConfigDict, Field
 
 from ascend_kv.base import config
 from ascend_kv.base.config import Count
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.server import NotYet
 from ascend_kv.core.arena import Part
@@ -57,7 +57,7 @@ class WeightPublisher:
         self._bucket_bytes = self._settings.bucket_bytes or usual
         self._published: _Publication | None = None
         self._fills: dict[str, Future[Filled]] = {}  # only the control thread touches it
-        self._lanes = Lanes("ascend_kv-fill", _FILLERS)
+        self._lanes = KeyedExecutor("ascend_kv-fill", _FILLERS)
         # A reader claims its bucket at once, so one that stays unclaimed for long is a dead reader's.
         size, expiry_s = _BUCKETS * self._bucket_bytes, self._settings.timeout_s / 2
         self._mailbox = Mailbox(self._settings, size, expiry_s, size_setting="bucket_bytes")
@@ -74,15 +74,15 @@ class WeightPublisher:
         if isinstance(weights, str | os.PathLike):
             weights = folder.tensors_in(Path(weights))
         tensors = _by_name(weights.items() if isinstance(weights, Mapping) else weights)
-        parcels, data = map(list, zip(*(wrap(tensor, name) for name, tensor in tensors.items()), strict=True))
-        for index in {each.device.index for each in data if npu.holds(each)}:
+        metas, data = map(list, zip(*(wrap(tensor, name) for name, tensor in tensors.items()), strict=True))
+        for index in {each.device.index for each in data if npu.is_npu_tensor(each)}:
             npu.Device(index).fence()()  # our threads do not queue behind the optimiser
         settings = self._settings
         mode = settings.datadist_mode if settings.transport == "datadist" else None
         manifest = Manifest(
-            secrets.token_hex(16), list(tensors), parcels, self._bucket_bytes, mode, settings.timeout_s
+            secrets.token_hex(16), list(tensors), metas, self._bucket_bytes, mode, settings.timeout_s
         )
-        cut = buckets.cut(parcels, self._bucket_bytes)
+        cut = buckets.cut(metas, self._bucket_bytes)
         self._published = _Publication(str(version), manifest, cut, data, list(map(_writes_to, data)))
 
     def push(self, engines: Sequence[str], *, pause: str = "wait", timeout_s: float = 600) -> None:

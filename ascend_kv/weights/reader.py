@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
@@ -51,11 +51,11 @@ class _Reader:
         self._publisher = publisher
         self._manifest = manifest
         self._mailbox = Mailbox(settings, size=1, expiry_s=1)  # it sends nothing
-        self._lanes = Lanes("ascend_kv-bucket", _AHEAD)
+        self._lanes = KeyedExecutor("ascend_kv-bucket", _AHEAD)
 
     def tensors(self) -> Iterator[Named]:
         coming: deque[tuple[Bucket, torch.Tensor, Future[None]]] = deque()
-        for number, bucket in enumerate(buckets.cut(self._manifest.parcels, self._manifest.bucket_bytes)):
+        for number, bucket in enumerate(buckets.cut(self._manifest.metas, self._manifest.bucket_bytes)):
             if not bucket.start:
                 buffer = self._mailbox.empty(bucket.batch.size)
             fetch = partial(self._fetch, number, buffer[bucket.start : bucket.stop])
@@ -82,5 +82,5 @@ class _Reader:
         fetched.result()
         if bucket.stop == bucket.batch.size:
             for index, offset in bucket.batch.offsets.items():
-                parcel = self._manifest.parcels[index]
-                yield self._manifest.names[index], parcel.view(buffer[offset : offset + parcel.size])
+                meta = self._manifest.metas[index]
+                yield self._manifest.names[index], meta.view(buffer[offset : offset + meta.size])

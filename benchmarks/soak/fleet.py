@@ -16,7 +16,7 @@ import numpy as np
 from ascend_kv.base import config, net
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.core.packed import Pack, Packed, Strip
+from ascend_kv.core.packed import Gather, Pack, Packed
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.tools.child import Child
 from benchmarks.soak.peers import LEASE_S, PATIENCE_S, Decode, Offer, Peer, Prefill, Rig
@@ -105,7 +105,7 @@ class Fleet:
         """Plays readers that take every staging slot and then vanish."""
         for offer in self._any(self._prefills).offer(1):
             ticket = Ticket.parse(offer.ticket, self._secret.encode())
-            strip = Strip(0, np.int64(offer.blocks[0]).tobytes(), 0, 8, 1, 0)
+            strip = Gather(0, np.int64(offer.blocks[0]).tobytes(), 0, 8, 1, 0)
             caller = Caller(config.parse(Settings, {"secret": self._secret}))
             orders = (Pack(ticket.id, secrets.token_hex(16), [strip]) for _ in range(8))
             wait([caller.call(ticket.address, order, Packed) for order in orders])

@@ -79,7 +79,7 @@ def test_bench_writes_a_profile_that_a_node_reads(tmp_path):
 class _Careless(NodeContender):
     def pull(self, offered, blocks):
         super().pull(offered, blocks)
-        self._node._station.store.caches.tensors[-1][blocks[-1], -1] ^= 1
+        self._node._agent.store.caches.tensors[-1][blocks[-1], -1] ^= 1
 
 
 def test_bench_notices_one_wrong_bit():

@@ -41,10 +41,12 @@ class Node(Peer):
 
 class Pipe(Peer):
     def __init__(self, role, port, **extra):
+        if "decode_device_ips" in extra:
+            emulator.install()
         config = SimpleNamespace(
             kv_role=role, kv_ip="127.0.0.1", kv_port=port, kv_connector_extra_config=extra
         )
-        self._pipe = ascend_kv.AscendPipe(0, 0, config, hostname="127.0.0.1")
+        self._pipe = ascend_kv.AscendPipe(0, int(role == "kv_consumer"), config, hostname="127.0.0.1")
 
     def send(self, values):
         self._pipe.send_tensor(values and torch.tensor(values))

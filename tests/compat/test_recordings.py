@@ -21,8 +21,8 @@ from ascend_kv.errors import LeaseError, ProtocolError, TicketError
 from ascend_kv.leases import messages
 from ascend_kv.leases.ticket import Ticket, read_key
 from ascend_kv.omni import outbox
-from ascend_kv.sharding.caches import About
-from ascend_kv.transports.base import Card
+from ascend_kv.sharding.caches import WorkerLayout
+from ascend_kv.transports.base import StoreMetadata
 from ascend_kv.transports.datadist import transport as datadist
 from ascend_kv.weights import buckets
 from tests.faults import raw
@@ -111,8 +111,11 @@ def test_recorded_messages_mean_the_same(recording):
         later = wire.decode(_with_later_fields(bytes.fromhex(call["reply"])), wire.Reply)
         assert type(later.outcome(ANSWERS.get(request.kind))) is type(answer)
         for card in getattr(answer, "cards", ()):
-            for transport, contact in _understood(card, Card).contacts.items():
-                _understood(contact, datadist._Contact if transport == "datadist" else transport._Contact)
+            for transport, contact in _understood(card, StoreMetadata).connection_info.items():
+                _understood(
+                    contact,
+                    datadist._ConnectionInfo if transport == "datadist" else transport._ConnectionInfo,
+                )
 
 
 def test_recorded_tickets_and_keys_are_still_good(recording):
@@ -125,7 +128,7 @@ def test_the_connectors_handshake_says_all_that_it_did(recording):
     for name, ours in worker_layouts().items():
         theirs = bytes.fromhex(recording["handshakes"][name])
         assert _includes(msgpack.unpackb(wire.encode(ours)), msgpack.unpackb(theirs)), name
-        assert wire.decode(_with_later_fields(theirs), About) == _understood(theirs, About)
+        assert wire.decode(_with_later_fields(theirs), WorkerLayout) == _understood(theirs, WorkerLayout)
 
 
 def test_recorded_kv_transfer_params_are_read_whole(recording):
@@ -134,7 +137,9 @@ def test_recorded_kv_transfer_params_are_read_whole(recording):
     assert params.Handover.parse(given, b"").as_params(request, given["remote_engine_id"]) == given
 
 
-@pytest.mark.parametrize(("name", "message"), [("beat", registration.Beat), ("answer", registration.Answer)])
+@pytest.mark.parametrize(
+    ("name", "message"), [("beat", registration.Beat), ("answer", registration.BeatReply)]
+)
 def test_heartbeats_are_signed_as_they_were(recording, name, message):
     frame = bytes.fromhex(recording["heartbeats"][name])
     assert registration.is_authentic(frame, message, SECRET.encode())
@@ -176,7 +181,7 @@ def test_a_node_serves_a_recorded_reader(recording):
 def test_another_version_is_refused_with_both_numbers(recording):
     with pytest.raises(TicketError, match="has version 7; this side reads version 1"):
         release(recording["ticket"] | {"version": 7})
-    with Node() as node, raw.connect(raw.contacts(node)["tcp"]) as data:
+    with Node() as node, raw.connect(raw.connection_info(node)["tcp"]) as data:
         data.sendall(raw.data_request(bytes(16), 0, 1, magic=b"AKV7"))
         assert "data protocol version 7, the other 1" in raw.data_reply(data)
     with zmq.Context() as context, context.socket(zmq.ROUTER) as later, ThreadPoolExecutor() as pool:

@@ -67,6 +67,21 @@ def test_pipes(start, one, other):
             assert receiver.receive() == values
 
 
+def test_pipes_on_the_emulated_pool(start, one, other):
+    port = free_port()
+    pool = {
+        "prefill_device_ips": "198.51.100.1",
+        "decode_device_ips": "198.51.100.2",
+        "llmdatadist_comm_port": port,
+    }
+    producer, consumer = (
+        start(one, "Pipe", "kv_producer", port, **pool),
+        start(other, "Pipe", "kv_consumer", port, **pool),
+    )
+    producer.send([[1.5, 2.5]])
+    assert consumer.receive() == [[1.5, 2.5]]
+
+
 def test_registration(start, closing, tmp_path, one, other):
     proxy = Proxy(tmp_path / "log", secret=SECRET, prefix=["env", "-C", folder_of(one)])
     http = Engine("D")

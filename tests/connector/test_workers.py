@@ -12,8 +12,8 @@ from ascend_kv.base.settings import Settings
 from ascend_kv.connector.metadata import Load, Serve
 from ascend_kv.connector.worker import Worker
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.leases.client import Claims
-from ascend_kv.leases.server import Book
+from ascend_kv.leases.client import LeaseClient
+from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.tools.child import Child
 from tests.sharding.stamped import LAYOUTS, Rank, Scenario, Side, scenarios
@@ -39,25 +39,25 @@ class Instance:
         self._endpoint = self._open.enter_context(closing(Endpoint(options)))
 
     def offer(self) -> Ticket:
-        self._lease = Book(self._endpoint, len(self._workers)).offer(self._tables, first_term_s=60)
+        self._lease = LeaseServer(self._endpoint, len(self._workers)).offer(self._tables, first_term_s=60)
         ticket = Ticket.parse(self._lease.ticket, b"")
         for worker in self._workers:
             worker.serve(Serve("request", ticket, self._tables))
         return ticket
 
     def claim(self, ticket: Ticket) -> None:
-        self._claims = Claims(self._endpoint)
+        self._claims = LeaseClient(self._endpoint)
         self._hold = self._claims.claim(ticket).result()
 
     def load(self) -> list[str | None]:
         for worker in self._workers:
-            worker.load(Load("request", self._hold.grant, self._tables))
+            worker.load(Load("request", self._hold.leased, self._tables))
         return [report.failure for progress in self._progress() for _, report in progress.loads]
 
     def load_many(self, count: int) -> list[str | None]:
         (worker,) = self._workers
         for _ in range(count):
-            worker.load(Load("request", self._hold.grant, self._tables))
+            worker.load(Load("request", self._hold.leased, self._tables))
         loads = []
         assert eventually(lambda: loads.extend(worker.progress().loads) or len(loads) == count, timeout_s=60)
         return [report.failure for _, report in loads]

@@ -141,7 +141,7 @@ def test_an_unclaimed_lease_expires(spawn, rig):
 
 def _stop_after_reading(host):
     """Holds each pull between its last byte and its confirmation."""
-    store, read = host.node._station.store, host.node._station.store.read
+    store, read = host.node._agent.store, host.node._agent.store.read
     host.has_read, host.may_confirm = threading.Event(), threading.Event()
     store.read = lambda *args: (read(*args), host.has_read.set(), host.may_confirm.wait(30))
 

@@ -18,7 +18,7 @@ from tests.support import frozen
 
 
 def close_data_connections(host):
-    host.node._station.store.interrupt()
+    host.node._agent.store.interrupt()
 
 
 @pytest.fixture

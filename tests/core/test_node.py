@@ -23,7 +23,7 @@ from ascend_kv.errors import BlockError, ClosedError, ConfigError, KVError, Leas
 from ascend_kv.memory import _native
 from ascend_kv.memory.plan import Copy, as_blocks
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.transports.base import Card
+from ascend_kv.transports.base import StoreMetadata
 from tests.rigs import LOCAL, MAPPED, TCP, NodeHost, Rig, pulls_exactly
 from tests.support import eventually, free_port, frozen, resources
 
@@ -106,7 +106,7 @@ def test_caches_may_be_nested_as_vllm_gives_them():
 
 def test_queued_pulls_keep_their_leases_and_a_cancelled_one_keeps_its_ticket(caches):
     with Node(caches, lease_s=1) as owner, Node(caches) as reader:
-        store, may_read = reader._station.store, threading.Event()
+        store, may_read = reader._agent.store, threading.Event()
         read = store.read
         store.read = lambda *args: may_read.wait(30) and read(*args)
         leases = [owner.offer([0]) for _ in range(7)]
@@ -168,8 +168,8 @@ def test_a_secret_keeps_out_those_who_lack_it(caches):
 
 def _read_raw(node, key, blocks, transport="tcp"):
     """Reads as a reader would that skipped its own checks."""
-    card = wire.decode(node._station.store.card, Card)
-    contact = msgpack.unpackb(card.contacts[transport])
+    card = wire.decode(node._agent.store.metadata, StoreMetadata)
+    contact = msgpack.unpackb(card.connection_info[transport])
     into = Memory([torch.zeros(len(blocks), 1024)], None)
     remote = _native.Regions([(0, 10**6, 4096, 4096), (0, 1, 1, 1)])
     link = _native.Link(contact["socket_name"] or "127.0.0.1", contact["port"], remote, 1, 5, True)

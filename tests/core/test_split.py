@@ -9,10 +9,10 @@ from ascend_kv import Node, empty
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.follower import Follower
-from ascend_kv.core.store import Source, Store
+from ascend_kv.core.store import RemoteStore, Store
 from ascend_kv.errors import BlockError, DeadlineError, LeaseError, TicketError
-from ascend_kv.leases.client import Claims
-from ascend_kv.leases.server import Book
+from ascend_kv.leases.client import LeaseClient
+from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import as_blocks, axis_slice, whole_blocks
 from ascend_kv.memory.tensors import Memory
@@ -33,7 +33,7 @@ def as_groups(lists):
 
 class Scheduler:
     def __init__(self, **settings):
-        self.book = Book(Endpoint(Settings(**settings)), stores=2)
+        self.book = LeaseServer(Endpoint(Settings(**settings)), stores=2)
 
     def offer(self, **terms):
         self.lease = self.book.offer(as_groups(LEASED), first_term_s=60, **terms)
@@ -62,17 +62,17 @@ class Reader:
         endpoint = Endpoint(Settings(**settings))
         self.caches = torch.zeros(3, 6, 8, heads, 16, dtype=torch.int32)
         self.store = Store(endpoint, Memory.of_caches(list(self.caches), GROUPS))
-        self.claims = Claims(endpoint)
+        self.claims = LeaseClient(endpoint)
 
     def claim(self, ticket, binding=b""):
         self.hold = self.claims.claim(Ticket.parse(ticket, b""), binding).result()
-        return [blocks.tolist() for blocks in self.hold.grant.groups]
+        return [blocks.tolist() for blocks in self.hold.leased.groups]
 
     def read(self, rank, src, dst, **heads):
-        source = Source.of(self.hold.grant, rank)
-        sides = source.card.layout, self.store.caches.layout, as_groups(src), as_groups(dst)
+        source = RemoteStore.of(self.hold.leased, rank)
+        sides = source.metadata.layout, self.store.caches.layout, as_groups(src), as_groups(dst)
         self.store.read(source, axis_slice(*sides, axis=1, **heads) if heads else whole_blocks(*sides))
-        self.claims.confirm(self.hold.grant.ticket).result()
+        self.claims.confirm(self.hold.leased.ticket).result()
         return self.caches.numpy()
 
     def release(self):
@@ -138,7 +138,7 @@ def test_a_claim_waits_until_every_store_is_ready(fleet):
 
 def test_a_dead_holder_lapses_and_a_late_store_hears_of_it(fleet):
     scheduler, workers, start_reader = fleet
-    reader, ticket = start_reader(4), offer_on_all(scheduler, workers, binding=b"prompt")
+    reader, ticket = start_reader(4), offer_on_all(scheduler, workers, digest=b"prompt")
     with pytest.raises(TicketError, match="bound to other content"):
         reader.claim(ticket, b"another prompt")
     reader.claim(ticket, b"prompt")

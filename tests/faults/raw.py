@@ -51,8 +51,8 @@ def ask(connection, frame):
     return msgpack.unpackb(connection.recv())
 
 
-def contacts(node):
-    card = msgpack.unpackb(node._station.store.card)
+def connection_info(node):
+    card = msgpack.unpackb(node._agent.store.metadata)
     return {name: msgpack.unpackb(contact) for name, contact in card["contacts"].items()}
 
 

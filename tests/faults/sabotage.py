@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ascend_kv.errors import LeaseError
-from ascend_kv.leases.table import Leases
+from ascend_kv.leases.table import LeaseTable
 
 
 def lenient(check):
@@ -16,4 +16,4 @@ def lenient(check):
 
 def remove_the_check_after_the_read():
     """A release then succeeds, whether or not the lease has outlasted the read."""
-    Leases.release = lenient(Leases.release)
+    LeaseTable.release = lenient(LeaseTable.release)

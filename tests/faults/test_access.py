@@ -30,7 +30,7 @@ def test_a_ticket_is_no_key_to_a_data_connection(owner, cache, transport):
     transfer_id = owner.offer([3]).ticket["id"]
 
     def read(secret):
-        with raw.connect(raw.contacts(owner)[transport]) as data:
+        with raw.connect(raw.connection_info(owner)[transport]) as data:
             data.sendall(raw.data_request(read_key(transfer_id, secret), 3, 256))
             return raw.data_reply(data, 256)
 

@@ -79,7 +79,7 @@ class _CrampedHost(NodeHost):
         super().__init__(*args, **settings)
 
     def listeners(self):
-        return {"control": self.offer([]), **raw.contacts(self.node)}
+        return {"control": self.offer([]), **raw.connection_info(self.node)}
 
 
 @pytest.mark.parametrize(("rig", "listener"), [(TCP, "control"), (TCP, "tcp"), (LOCAL, "local")])

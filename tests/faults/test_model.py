@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as explore
 
 from ascend_kv import KVError, Node
-from ascend_kv.leases.server import Book
-from ascend_kv.leases.table import Leases
+from ascend_kv.leases.server import LeaseServer
+from ascend_kv.leases.table import LeaseTable
 from ascend_kv.leases.ticket import Ticket
 from tests.faults.sabotage import lenient
 from tests.faults.world import World
@@ -46,7 +46,7 @@ class Protocol(RuleBasedStateMachine):
         self.free = [list(range(BLOCKS)) for _ in self.nodes]
         self.stamps = itertools.count()
         self.offers, self.pulls, self.endings, self.wrong = {}, [], Counter(), []
-        self.patch.setattr(Book, "_announce", self._overwriting_after(Book._announce))
+        self.patch.setattr(LeaseServer, "_announce", self._overwriting_after(LeaseServer._announce))
 
     def _overwriting_after(self, announce):
         def announced(book, offer, ending):
@@ -137,7 +137,7 @@ class Protocol(RuleBasedStateMachine):
         if how == "revoke":
             lease.revoke()
         elif how == "discard":
-            self.nodes[1]._station._claims.discard(Ticket.parse(lease.ticket, b""))
+            self.nodes[1]._agent._claims.discard(Ticket.parse(lease.ticket, b""))
         else:
             pick(self.pulls, which).cancel()
         self.go_on(moves)
@@ -182,9 +182,9 @@ class Protocol(RuleBasedStateMachine):
         self.no_pull_succeeds_with_bytes_from_an_ended_lease()
         self.nothing_lands_after_a_pull_has_settled()
         for node in self.nodes:
-            staging = node._station.store._staging
+            staging = node._agent.store._staging
             assert staging.inbound._owners == staging.outbound._owners == {}
-            assert not node._station._claims._renewals
+            assert not node._agent._claims._renewals
 
 
 def _explore(examples, **options):
@@ -202,6 +202,6 @@ def test_the_invariants_hold(examples):
 
 
 def test_without_the_check_after_the_read_they_do_not(monkeypatch):
-    monkeypatch.setattr(Leases, "release", lenient(Leases.release))
+    monkeypatch.setattr(LeaseTable, "release", lenient(LeaseTable.release))
     with pytest.raises(AssertionError, match="succeeded with other bytes"):
         _explore(5000, phases=[Phase.generate], report_multiple_bugs=False)

@@ -17,7 +17,7 @@ _RIGS = {
 
 def _hold_reads_back(host):
     """From now on a pull claims its lease, and then waits as if in a queue."""
-    store, read = host.node._station.store, host.node._station.store.read
+    store, read = host.node._agent.store, host.node._agent.store.read
     host.has_claimed, host.may_read = threading.Event(), threading.Event()
     store.read = lambda *args: (host.has_claimed.set(), host.may_read.wait(120), read(*args))[-1]
 

@@ -33,7 +33,7 @@ def _read_a_slot_that_was_refilled(monkeypatch):
         monkeypatch.setattr(HostLink, "read", stall_once)
         late = slow.pull(owner.offer([1]).ticket, [0])
         assert stalled.wait(30)
-        assert eventually(lambda: not owner._station.store._staging.outbound._owners)
+        assert eventually(lambda: not owner._agent.store._staging.outbound._owners)
         other.pull(owner.offer([2]).ticket, [1]).result()
         may_go_on.set()
         late.result()

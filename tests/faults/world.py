@@ -14,7 +14,7 @@ from ascend_kv.control import wire
 from ascend_kv.core import agent, store
 from ascend_kv.errors import DeadlineError, PeerError
 from ascend_kv.leases import client
-from ascend_kv.leases.table import Leases
+from ascend_kv.leases.table import LeaseTable
 from ascend_kv.memory import _native
 from ascend_kv.memory.tensors import Memory
 
@@ -55,11 +55,11 @@ class World:
         self._tasks = []
         patch.setattr(agent, "Endpoint", partial(_Endpoint, self))
         patch.setattr(store, "HostTransport", partial(_Transport, self))
-        patch.setattr(Leases.__init__, "__defaults__", (lambda: self.now,))
+        patch.setattr(LeaseTable.__init__, "__defaults__", (lambda: self.now,))
         patch.setattr(client, "time", SimpleNamespace(monotonic=lambda: self.now))
         for name, module in list(sys.modules.items()):
-            if name.startswith("ascend_kv.core.") and hasattr(module, "Lanes"):
-                patch.setattr(module, "Lanes", partial(_Lanes, self))
+            if name.startswith("ascend_kv.core.") and hasattr(module, "KeyedExecutor"):
+                patch.setattr(module, "KeyedExecutor", partial(_Lanes, self))
         for name in ("result", "exception"):
             patch.setattr(Future, name, _pausing(getattr(Future, name)))
 
@@ -165,14 +165,14 @@ class _Transport:
     name = "model"
 
     def __init__(self, world, endpoint, caches, arena):
-        self._world, self.contacts, self.admitted = world, {}, set()
+        self._world, self.connection_info, self.admitted = world, {}, set()
         self._memory = Memory(caches.tensors + arena.tensors, None)
         world.transports[endpoint.boot] = self
 
-    def admit(self, key, blocks):
+    def grant_access(self, key, blocks):
         self.admitted.add(key)
 
-    def dismiss(self, key):
+    def revoke_access(self, key):
         self.admitted.discard(key)
 
     def link(self, card):
@@ -193,4 +193,4 @@ class _Transport:
     def _nothing(self, *_):
         pass
 
-    obstacle = prefers_packed = interrupt = close = _nothing
+    why_not_direct = prefers_packed = interrupt = close = _nothing

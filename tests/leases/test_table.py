@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascend_kv.errors import LeaseError
-from ascend_kv.leases.table import Leases
+from ascend_kv.leases.table import LeaseTable
 
 
 class Timeline:
@@ -11,7 +11,7 @@ class Timeline:
 
     def __init__(self):
         self.now, self.endings = 0, []
-        self.leases = Leases(10, 100, lambda _, ending: self.endings.append(ending), lambda: self.now)
+        self.leases = LeaseTable(10, 100, lambda _, ending: self.endings.append(ending), lambda: self.now)
         self.leases.open("a", None, 60)
 
     def at(self, now):

@@ -15,7 +15,7 @@ from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.discovery.registration import Beat
-from ascend_kv.leases.server import Book
+from ascend_kv.leases.server import LeaseServer
 
 DONE = b"data: [DONE]\n\n"
 UNLIMITED = 40  # where the toy model stops by itself
@@ -73,14 +73,14 @@ class Engine:
         self._settings = config.parse(Settings, {"secret": secret, "lease_s": 60})
         if role == "P":
             self.endpoint = Endpoint(self._settings)
-            self.book = Book(self.endpoint)
+            self.book = LeaseServer(self.endpoint)
         self.port = port
         _wait(self._listen())
         self.address = f"127.0.0.1:{self.port}"
         self.kv_address = str(self.endpoint.address) if self.endpoint else self.address
 
     def join(self, register_port, **more):
-        beat = Beat(self.role, self.address, self.kv_address, has_book=self.role == "P", **more)
+        beat = Beat(self.role, self.address, self.kv_address, has_lease_server=self.role == "P", **more)
         self.heartbeat = Heartbeat(Address("127.0.0.1", register_port), [beat], self._settings.secret_bytes)
         return self
 

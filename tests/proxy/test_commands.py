@@ -12,7 +12,7 @@ from ascend_kv.base import config
 from ascend_kv.base.settings import Settings
 from ascend_kv.cli import main
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.leases.client import Claims
+from ascend_kv.leases.client import LeaseClient
 from ascend_kv.leases.ticket import Ticket
 from tests.support import free_port
 
@@ -31,7 +31,7 @@ def test_status_shows_instances_links_and_holders(own_proxy, fleet, tmp_path, ca
     (tmp_path / "secret").write_text("hush\n")
     status = ["status", proxy.url, "--secret-file", str(tmp_path / "secret")]
     with closed(Caller(config.parse(Settings, {"secret": "hush"}))) as reader:
-        Claims(reader).claim(Ticket.parse(p.leases[0].ticket, b"hush")).result()
+        LeaseClient(reader).claim(Ticket.parse(p.leases[0].ticket, b"hush")).result()
         assert main([*status, "--json"]) == 0
         printed = capsys.readouterr().out
         assert main(status) == 0

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from hypothesis import strategies as st
 
-from ascend_kv.sharding.spec import Attention, Engine, Group, Identity, State
+from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
 
 BLOCKS = 28
 KERNEL_TOKENS = 4
@@ -48,7 +48,7 @@ class Scenario:
 
     def groups(self, side: Side) -> tuple[Group, ...]:
         second = {"window": "window", "mamba2": "state"}.get(self.layout)
-        return tuple(Group(keeps, side.block_size) for keeps in ("all", second) if keeps)
+        return tuple(Group(kind, side.block_size) for kind in ("all", second) if kind)
 
     def tables(self, side: Side) -> list[list[int]]:
         """Shuffled ids, with nulls where vLLM drops blocks and where D has them cached."""
@@ -57,7 +57,7 @@ class Scenario:
         cached = min(self.cached_blocks, count - 1) if side.decodes else 0
         dropped = {"all": 0, "window": (self.tokens - _WINDOW + 1) // side.block_size, "state": count - 1}
         return [
-            [0 if place < max(cached, dropped[group.keeps]) else next(ids) for place in range(count)]
+            [0 if place < max(cached, dropped[group.kind]) else next(ids) for place in range(count)]
             for group in self.groups(side)
         ]
 
@@ -103,7 +103,7 @@ class Rank:
         for layer in range(scenario.layers):
             if layer * side.stages // scenario.layers == rank // side.ranks:
                 self._add_layer(layer)
-        self.engine = Engine(Identity(), scenario.groups(side), self._layers, side.ranks, side.stages)
+        self.engine = EngineSpec(Identity(), scenario.groups(side), self._layers, side.ranks, side.stages)
         if not side.decodes:
             for view, stamps in self._slots:
                 view.copy_(stamps.view(view.shape))

@@ -17,8 +17,8 @@ from ascend_kv.memory.tensors import Memory
 from ascend_kv.sharding import tables
 from ascend_kv.sharding.caches import describe
 from ascend_kv.sharding.heads import Split, shares
-from ascend_kv.sharding.planner import Route
-from ascend_kv.sharding.spec import Attention, Engine, Group, Identity, State
+from ascend_kv.sharding.planner import ReshardPlanner
+from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
 
 from .stamped import LAYOUTS, Rank, Scenario, Side, scenarios
 
@@ -32,7 +32,7 @@ def about(scenario: Scenario, side: Side, rank: int = 0):
 
 def plans(scenario: Scenario, rank: int = 0, turn: int = 0):
     stages = [about(scenario, scenario.p, stage * scenario.p.ranks) for stage in range(scenario.p.stages)]
-    route = Route(stages, about(scenario, scenario.d, rank), rank)
+    route = ReshardPlanner(stages, about(scenario, scenario.d, rank), rank)
     src, dst = ([np.array(table) for table in scenario.tables(side)] for side in (scenario.p, scenario.d))
     return route.plans(src, dst, turn)
 
@@ -124,30 +124,30 @@ GQA = Scenario("gqa", P, D, heads=2)
 )
 def test_engines_that_differ_are_refused_with_both_values(theirs, ours, message):
     with pytest.raises(LayoutError, match=message):
-        Route([about(theirs, theirs.p)], about(ours, ours.d), 0)
+        ReshardPlanner([about(theirs, theirs.p)], about(ours, ours.d), 0)
 
 
-def one_layer(layer, cache, keeps="all", block_size=32, **engine):
+def one_layer(layer, cache, kind="all", block_size=32, **engine):
     fields = {
         "identity": Identity(),
-        "groups": (Group(keeps, block_size),),
+        "groups": (Group(kind, block_size),),
         "layers": {"layer": layer},
     } | engine
-    return describe(Engine(**fields), {"layer": cache})[0]
+    return describe(EngineSpec(**fields), {"layer": cache})[0]
 
 
 def test_another_model_is_refused():
     caches = Attention(0, 2, 32), torch.zeros(4, 32, 2, 8)
     theirs, ours = (one_layer(*caches, identity=Identity(name)) for name in "ab")
     with pytest.raises(LayoutError, match="served model name differs: 'a' on the peer and 'b' here"):
-        Route([theirs], ours, 0)
+        ReshardPlanner([theirs], ours, 0)
 
 
 def test_a_field_of_the_identity_that_one_side_lacks_is_no_difference():
     caches = Attention(0, 2, 32), torch.zeros(4, 32, 2, 8)
     pair = [one_layer(*caches, identity=each) for each in (Identity("a"), Identity("a", "float32"))]
     for theirs, ours in itertools.permutations(pair):
-        assert Route([theirs], ours, 0).plans([np.array([1])], [np.array([2])])
+        assert ReshardPlanner([theirs], ours, 0).plans([np.array([1])], [np.array([2])])
 
 
 def test_another_dtype_is_refused():
@@ -156,7 +156,7 @@ def test_another_dtype_is_refused():
         for dtype in (torch.bfloat16, torch.float16)
     )
     with pytest.raises(LayoutError, match="KV format differs: 'bfloat16' on the peer and 'float16' here"):
-        Route([theirs], ours, 0)
+        ReshardPlanner([theirs], ours, 0)
 
 
 def test_a_view_inside_a_wider_one_travels_once():
@@ -173,7 +173,7 @@ def test_a_paged_cache_pairs_with_a_peer_that_knows_it_only_as_a_whole():
     whole = [structs.replace(c, pieces=(structs.replace(c.pieces[0], detail=None),)) for c in ours.caches]
     assert whole != list(ours.caches)
     for pair in itertools.permutations([ours, structs.replace(ours, caches=tuple(whole))]):
-        (plan,) = Route([pair[0]], pair[1], 0).plans([np.array([1])], [np.array([2])], 0).values()
+        (plan,) = ReshardPlanner([pair[0]], pair[1], 0).plans([np.array([1])], [np.array([2])], 0).values()
         assert [(copy.length, copy.repeat) for copy in plan] == [(32 * 2 * 8 * 4, 1)] * 2
 
 
@@ -183,13 +183,13 @@ def test_cpu_blocks_are_not_cut_by_token():
         for size in (32, 64)
     )
     with pytest.raises(LayoutError, match=r"pages of 32 tokens' on the peer.*pages of 64 tokens' here"):
-        Route([theirs], ours, 0)
+        ReshardPlanner([theirs], ours, 0)
 
 
 def test_an_unknown_state_needs_equal_ranks():
     state = State(0, "LINEAR", ((4, 4),), ("float32",)), [torch.zeros(4, 4, 4)], "state"
     with pytest.raises(LayoutError, match="tensor parallel size differs: 2 on the peer and 1 here"):
-        Route([one_layer(*state, tensor_parallel=2)], one_layer(*state), 0)
+        ReshardPlanner([one_layer(*state, tensor_parallel=2)], one_layer(*state), 0)
 
 
 @pytest.mark.parametrize(

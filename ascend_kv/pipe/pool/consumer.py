@@ -14,7 +14,7 @@ from ascend_kv.errors import (
     DeadlineError,
     LeaseError,
 )
-from ascend_kv.memory.tensor_meta import Parcel
+from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.pipe import clusters
 from ascend_kv.pipe.carrier import Accept
 from ascend_kv.pipe.config import PipeConfig
@@ -61,7 +61,7 @@ class PoolConsumer:
                     f"timed out: no tensor came from {at} in {self._timeout_s:g} s ({cause})"
                 ) from error
             if accept:
-                accept(header.parcel)
+                accept(header.meta)
             self._headers.pop((at, name), None)
             self._received_in_order += key is None
             try:
@@ -104,17 +104,17 @@ class PoolConsumer:
         return self._headers[at, name]
 
     def _take(self, at: Address, header: Header) -> torch.Tensor | None:
-        parcel = header.parcel
-        data = self._insist(at, f"data {header.nonce}", parcel) if parcel.size else self._pool.device.empty(0)
+        meta = header.meta
+        data = self._insist(at, f"data {header.nonce}", meta) if meta.size else self._pool.device.empty(0)
         self._insist(at, f"seal {header.nonce}", SMALL, keep=False)
-        return parcel.open(data)
+        return meta.open(data)
 
-    def _insist(self, at: Address, name: str, parcel: Parcel, *, keep: bool = True) -> torch.Tensor:
-        return retry(lambda: self._pull(at, name, parcel, keep=keep), self._timeout_s, _PASSING)
+    def _insist(self, at: Address, name: str, meta: TensorMeta, *, keep: bool = True) -> torch.Tensor:
+        return retry(lambda: self._pull(at, name, meta, keep=keep), self._timeout_s, _PASSING)
 
-    def _pull(self, at: Address, name: str, parcel: Parcel, *, keep: bool) -> torch.Tensor:
+    def _pull(self, at: Address, name: str, meta: TensorMeta, *, keep: bool) -> torch.Tensor:
         try:
-            return self._pool.pull(clusters.producer_id(at), at, name, parcel, keep=keep)
+            return self._pool.pull(clusters.producer_id(at), at, name, meta, keep=keep)
         except StatusError as error:
             self._may_have_restarted |= error.name in LINK_LOST
             raise

@@ -71,15 +71,15 @@ class PoolProducer:
         self._sweeper.start()
 
     def put(self, tensor: torch.Tensor | None, key: str | None) -> None:
-        parcel, data = wrap(tensor)
-        if parcel.size > self._config.kv_buffer_size:
+        meta, data = wrap(tensor)
+        if meta.size > self._config.kv_buffer_size:
             raise CapacityError(
-                f"a tensor of {parcel.size} bytes cannot fit the pool of {self._config.kv_buffer_size}; "
+                f"a tensor of {meta.size} bytes cannot fit the pool of {self._config.kv_buffer_size}; "
                 "raise kv_buffer_size on both sides"
             )
         with self._sending:
             name = numbered(self._sent_in_order) if key is None else key
-            header = Header(parcel, secrets.token_hex(16))
+            header = Header(meta, secrets.token_hex(16))
             try:
                 retry(partial(self._publish, name, header, data, in_order=key is None), self._timeout_s, BUSY)
             except StatusError as error:
@@ -114,16 +114,16 @@ class PoolProducer:
     def _publish(self, name: str, header: Header, data: torch.Tensor, *, in_order: bool) -> None:
         rows = [
             (f"seal {header.nonce}", SMALL, None),
-            (f"data {header.nonce}", header.parcel, data),
+            (f"data {header.nonce}", header.meta, data),
             (f"header {name}", SMALL, header.as_row(name)),
             (f"ready {name}", SMALL, None),
         ]
         published = []
         with self._records:
             try:
-                for row_name, parcel, content in rows:
-                    if parcel.size:
-                        self._pool.publish(row_name, parcel, content)
+                for row_name, meta, content in rows:
+                    if meta.size:
+                        self._pool.publish(row_name, meta, content)
                         published.append(row_name)
             except StatusError as error:
                 for published_name in published:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
@@ -15,14 +15,14 @@ from ascend_kv.errors import (
     LayoutError,
     ProtocolError,
 )
-from ascend_kv.memory.tensor_meta import Parcel
+from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.pipe.config import PipeConfig
 from ascend_kv.transports.datadist.library import StatusError
 from ascend_kv.transports.datadist.pool import Pool
 
 T = TypeVar("T")
 
-SMALL = Parcel("int8", (1, 512))  # the pool's alignment
+SMALL = TensorMeta("int8", (1, 512))  # the pool's alignment
 BUSY = frozenset(
     {"LINK_FAILED", "LINK_BUSY", "PROCESSING_LINK", "DEVICE_OUT_OF_MEMORY", "WAIT_PROCESS_TIMEOUT"}
 )
@@ -32,14 +32,14 @@ _DIGEST_BYTES = 16
 
 
 class Header(Struct):
-    parcel: Parcel
+    meta: TensorMeta = field(name="parcel")
     nonce: str
 
     def as_row(self, name: str) -> torch.Tensor:
         body = wire.encode(self)
         text = (len(body).to_bytes(2, "little") + body).ljust(SMALL.size - _DIGEST_BYTES, b"\0")
         if len(text) + _DIGEST_BYTES > SMALL.size:
-            raise LayoutError(f"a tensor of {len(self.parcel.shape)} dimensions is too many for the pool")
+            raise LayoutError(f"a tensor of {len(self.meta.shape)} dimensions is too many for the pool")
         return torch.frombuffer(bytearray(_digest(name, text) + text), dtype=torch.int8)
 
     @staticmethod

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ascend_kv.core.node import Node
-from ascend_kv.core.store import Source
+from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import KVError
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
@@ -79,12 +79,12 @@ class _ShardNode(Node):
     def pull_heads(self, ticket: Mapping[str, Any], blocks: Blocks, flow: Flow) -> "Future[None]":
         """`pull` for some heads of each token, as the vLLM connector reads under unequal TP."""
 
-        def planner(source: Source) -> tuple[Plan, None]:
-            theirs, leased = source.card.layout, source.grant.groups
+        def planner(source: RemoteStore) -> tuple[Plan, None]:
+            theirs, leased = source.metadata.layout, source.leased.groups
             heads = {"count": flow.heads, "src_start": flow.src_head, "dst_start": flow.dst_head}
             return axis_slice(theirs, self._layout, leased, [blocks], axis=_HEAD_AXIS, **heads), None
 
-        return self._station.pull(Ticket.parse(ticket, self._settings.secret_bytes), planner)
+        return self._agent.pull(Ticket.parse(ticket, self._settings.secret_bytes), planner)
 
 
 class NodeEnd(End):

@@ -11,7 +11,7 @@ import torch
 from ascend_kv.base.net import Address
 from ascend_kv.errors import ClosedError
 from ascend_kv.memory import npu
-from ascend_kv.memory.tensor_meta import Parcel
+from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.transports.datadist import devices, library
 from ascend_kv.transports.datadist.library import LINK_LOST, StatusError, statuses
 
@@ -57,21 +57,23 @@ class Pool:
         )
         self._manager = self._instance.datadist.kv_cache_manager
 
-    def publish(self, name: str, parcel: Parcel, data: torch.Tensor | None) -> None:
+    def publish(self, name: str, meta: TensorMeta, data: torch.Tensor | None) -> None:
         """The row can be pulled at once, but holds `data` only when this returns. One pull consumes it."""
-        with self._row(parcel.size, name) as row:
+        with self._row(meta.size, name) as row:
             if data is not None:
-                self._copy(row, data if npu.holds(data) else self.device.upload(data), parcel, into_row=True)
+                self._copy(
+                    row, data if npu.is_npu_tensor(data) else self.device.upload(data), meta, into_row=True
+                )
 
     def withdraw(self, name: str) -> None:
         with self._calling():
             self._manager.remove_cache_key(self._key(self._cluster_id, name))
 
     def pull(
-        self, producer: int, at: Address, name: str, parcel: Parcel, *, keep: bool = True
+        self, producer: int, at: Address, name: str, meta: TensorMeta, *, keep: bool = True
     ) -> torch.Tensor:
         """A row's bytes, in a tensor of our own. Raises KV_CACHE_NOT_EXIST at once if it is not there."""
-        with self._row(parcel.size) as row:
+        with self._row(meta.size) as row:
             if producer not in self._links:
                 cluster = self._instance.cluster(producer, self._ip, at)
                 self._instance.link(cluster, min(self._timeout_s, _LINK_TIMEOUT_S))
@@ -84,9 +86,9 @@ class Pool:
                 if error.name in LINK_LOST:
                     self._instance.unlink(self._links.pop(producer), self._timeout_s)
                 raise
-            data = self.device.empty(parcel.size)
+            data = self.device.empty(meta.size)
             if keep:
-                self._copy(row, data, parcel, into_row=False)
+                self._copy(row, data, meta, into_row=False)
             return data
 
     def close(self) -> None:
@@ -116,9 +118,9 @@ class Pool:
             finally:
                 self._manager.deallocate_cache(row)
 
-    def _copy(self, row: Any, data: torch.Tensor, parcel: Parcel, *, into_row: bool) -> None:
+    def _copy(self, row: Any, data: torch.Tensor, meta: TensorMeta, *, into_row: bool) -> None:
         """Waits for the device, because neither a pull nor freeing the row would."""
-        shape, dtype = npu.fillable(parcel.shape, parcel.dtype)
+        shape, dtype = npu.fillable(meta.shape, meta.dtype)
         pooled = self.device.wrap(row.per_device_tensor_addrs[0][0], shape, dtype)
         ours = data.view(dtype).view(shape)
         self.device.fill(*((pooled, ours) if into_row else (ours, pooled)))

@@ -37,7 +37,7 @@ class Pull(NamedTuple):
     dst_units: list[int]
 
 
-def obstacle(plan: Plan, source: Side, destination: Side) -> str | None:
+def why_not_direct(plan: Plan, source: Side, destination: Side) -> str | None:
     for copy in plan:
         theirs, ours = source.places[copy.src_region], destination.places[copy.dst_region]
         if isinstance(theirs, str):

@@ -18,7 +18,7 @@ from ascend_kv.transports.datadist.registry import Places, Registry
 _START_ATTEMPTS = 4
 
 
-class Tenant(NamedTuple):
+class RegisteredStore(NamedTuple):
     """One store's memory in the engine."""
 
     caches: Memory
@@ -28,14 +28,14 @@ class Tenant(NamedTuple):
     generation: int
 
 
-class Engine:
-    _shared: ClassVar["Engine | None"] = None
+class SharedDatadist:
+    _shared: ClassVar["SharedDatadist | None"] = None
     _lock: ClassVar[threading.Lock] = threading.Lock()
 
     @classmethod
     def join(
         cls, boot: str, host: str, settings: Settings, caches: Memory, arena: Memory, device: npu.Device
-    ) -> "Engine":
+    ) -> "SharedDatadist":
         """Registers a store's memory, starting the engine if this is the first."""
         with cls._lock:
             engine = cls._shared = cls._shared or cls(host, settings, device)
@@ -49,7 +49,7 @@ class Engine:
     def __init__(self, host: str, settings: Settings, device: npu.Device) -> None:
         api = library.load()
         self.device = device
-        self.tenants: dict[str, Tenant] = {}
+        self.tenants: dict[str, RegisteredStore] = {}
         properties: dict[str, object] = {
             "device_id": device.index,
             "sync_kv_timeout": library.milliseconds(settings.timeout_s),
@@ -87,7 +87,7 @@ class Engine:
         arena_places = self.registry.add(arena)
         if isinstance(refusal := arena_places[0], str):
             raise ConfigError(f"the staging arena cannot be registered: {refusal}")
-        self.tenants[boot] = Tenant(
+        self.tenants[boot] = RegisteredStore(
             caches, arena, self.registry.add(caches), arena_places, self.registry.generation
         )
 
@@ -98,7 +98,7 @@ class Engine:
 
     def _stop_if_unused(self) -> None:
         if not self.tenants:
-            Engine._shared = None
+            SharedDatadist._shared = None
             self.instance.finalize()
 
 

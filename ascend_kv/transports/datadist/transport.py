@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from ascend_kv.base.executor import Lanes
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
@@ -17,12 +17,12 @@ from ascend_kv.errors import ClosedError, ConfigError, KVError, PeerError, Proto
 from ascend_kv.memory import npu, tensors
 from ascend_kv.memory.plan import Blocks, Plan, chunks
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.transports.base import Card, Link
+from ascend_kv.transports.base import Link, StoreMetadata
 from ascend_kv.transports.datadist import cost, profiles, pulls
 from ascend_kv.transports.datadist.library import StatusError
 from ascend_kv.transports.datadist.links import Cluster, Generations
 from ascend_kv.transports.datadist.registry import Places
-from ascend_kv.transports.datadist.shared import Engine, Tenant
+from ascend_kv.transports.datadist.shared import RegisteredStore, SharedDatadist
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ NAME = "datadist"
 _NEIGHBOUR_CHUNK_BYTES = 8 << 20
 
 
-class _Contact(Struct, frozen=True):
+class _ConnectionInfo(Struct, frozen=True):
     cluster: Cluster
     generation: int
     places: Places  # the caches', then the arena's
@@ -45,7 +45,7 @@ class Announce(Message):
     control: Address
 
 
-class Hail(Message):
+class Ping(Message):
     """Answered with the cluster id. The library itself cannot tell whether an idle link's peer lives."""
 
     kind = "Hail"
@@ -58,45 +58,49 @@ class DatadistTransport:
         settings = endpoint.settings
         self.endpoint = endpoint
         self.profile = profiles.load(settings.link_profile) if settings.link_profile else None
-        self.engine = Engine.join(endpoint.boot, endpoint.address.host, settings, caches, arena, device)
+        self.engine = SharedDatadist.join(
+            endpoint.boot, endpoint.address.host, settings, caches, arena, device
+        )
         self.tenant = tenant = self.engine.tenants[endpoint.boot]
         self.interrupted = False
-        self._listening = Lanes("ascend_kv-link", width=1)
-        contact = _Contact(self.engine.cluster, tenant.generation, tenant.cache_places + tenant.arena_places)
-        self.contacts = {NAME: wire.encode(contact)}
+        self._listening = KeyedExecutor("ascend_kv-link", width=1)
+        contact = _ConnectionInfo(
+            self.engine.cluster, tenant.generation, tenant.cache_places + tenant.arena_places
+        )
+        self.connection_info = {NAME: wire.encode(contact)}
         endpoint.server.handle(
             Announce, lambda r: self._listening.submit(r.cluster.id, partial(self._expect, r))
         )
         cluster_id = self.engine.cluster.id
-        endpoint.server.handle(Hail, lambda _: cluster_id)
+        endpoint.server.handle(Ping, lambda _: cluster_id)
         endpoint.loop.every(settings.timeout_s, self._hail_the_idle)
         if refusal := next((place for place in tenant.cache_places if isinstance(place, str)), None):
             log.warning("some caches can take only the packed route: %s", refusal)
         log.info("transferring over datadist, from %s", self.engine.cluster.description)
 
-    def admit(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
+    def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
         """The library reads one-sidedly, so there is nobody to tell."""
 
-    def dismiss(self, key: bytes) -> None:
+    def revoke_access(self, key: bytes) -> None:
         """Nor can a read be stopped. It fails when its lease is not confirmed."""
 
-    def link(self, card: Card) -> Link:
-        if NAME not in card.contacts:
+    def link(self, metadata: StoreMetadata) -> Link:
+        if NAME not in metadata.connection_info:
             raise ConfigError(
-                f"the peer at {card.address} serves over {' and '.join(card.contacts)}, "
+                f"the peer at {metadata.address} serves over {' and '.join(metadata.connection_info)}, "
                 f"but our transport is {NAME}"
             )
-        contact = wire.decode(card.contacts[NAME], _Contact)
+        contact = wire.decode(metadata.connection_info[NAME], _ConnectionInfo)
         theirs, ours = contact.cluster, self.engine.cluster
-        if len(contact.places) != len(card.layout) + 1:
-            raise ProtocolError(f"the peer at {card.address} does not say where each of its caches is")
+        if len(contact.places) != len(metadata.layout) + 1:
+            raise ProtocolError(f"the peer at {metadata.address} does not say where each of its caches is")
         if theirs.mode != ours.mode:
             raise ConfigError(f"datadist_mode is {theirs.mode} on {theirs.description} and {ours.mode} here")
         if theirs.id != ours.id:
-            return _RemoteLink(self, card, contact)
-        if neighbour := self.engine.tenants.get(card.boot):
+            return _RemoteLink(self, metadata, contact)
+        if neighbour := self.engine.tenants.get(metadata.boot):
             return _NeighbourLink(neighbour, self.engine.device)
-        raise PeerError(f"the Node at {card.address} has been closed")
+        raise PeerError(f"the Node at {metadata.address} has been closed")
 
     def interrupt(self) -> None:
         self.interrupted = True
@@ -122,40 +126,42 @@ class DatadistTransport:
                     self._listening.submit(None, lambda: self.engine.links.forget(peer_id))
 
         for peer_id, control in self.engine.links.idle().items():
-            self.endpoint.call(control, Hail(), int).add_done_callback(partial(answered, peer_id))
+            self.endpoint.call(control, Ping(), int).add_done_callback(partial(answered, peer_id))
 
 
 class _RemoteLink:
     name = NAME
 
-    def __init__(self, transport: DatadistTransport, card: Card, contact: _Contact) -> None:
+    def __init__(
+        self, transport: DatadistTransport, metadata: StoreMetadata, contact: _ConnectionInfo
+    ) -> None:
         self._transport = transport
         self._engine = transport.engine
-        self._card = card
+        self._metadata = metadata
         self._contact = contact
-        self._source = pulls.Side((*card.layout, card.arena), contact.places)
+        self._source = pulls.Side((*metadata.layout, metadata.arena), contact.places)
 
-    def obstacle(self, plan: Plan, into: Memory) -> str | None:
-        return pulls.obstacle(plan, self._source, self._destination(into))
+    def why_not_direct(self, plan: Plan, into: Memory) -> str | None:
+        return pulls.why_not_direct(plan, self._source, self._destination(into))
 
     def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool:
         same_host = self._contact.cluster.address.host == self._engine.cluster.address.host
         profile = self._transport.profile or profiles.likely(
             self._engine.device.name, same_host=same_host, hixl_cs=self._engine.uses_hixl_cs
         )
-        runs = cost.runs_of(plan, self._card.layout, self._transport.tenant.caches.layout)
+        runs = cost.runs_of(plan, self._metadata.layout, self._transport.tenant.caches.layout)
         return cost.estimate(runs, profile, slot_bytes).packs
 
     def read(self, key: bytes, plan: Plan, into: Memory) -> None:
         peer = self._contact.cluster
         destination = self._destination(into)
-        if obstacle := pulls.obstacle(plan, self._source, destination):
-            raise ProtocolError(obstacle)
+        if why_not_direct := pulls.why_not_direct(plan, self._source, destination):
+            raise ProtocolError(why_not_direct)
         needed = Generations(self._transport.tenant.generation, self._contact.generation)
         try:
             for pull in pulls.pulls(plan, self._source, destination):
                 self._engine.links.transfer(
-                    peer, self._card.address, needed, self._announce, partial(self._pull, pull)
+                    peer, self._metadata.address, needed, self._announce, partial(self._pull, pull)
                 )
         except StatusError as error:
             raise error.explained(
@@ -173,7 +179,7 @@ class _RemoteLink:
     def _announce(self) -> Generations:
         ours = self._engine.registry.generation
         request = Announce(self._engine.cluster, ours, self._transport.endpoint.address)
-        return Generations(ours, self._transport.endpoint.call(self._card.address, request, int).result())
+        return Generations(ours, self._transport.endpoint.call(self._metadata.address, request, int).result())
 
     def _pull(self, pull: pulls.Pull) -> None:
         if self._transport.interrupted:
@@ -195,18 +201,18 @@ class _NeighbourLink:
 
     name = NAME
 
-    def __init__(self, neighbour: Tenant, device: npu.Device) -> None:
+    def __init__(self, neighbour: RegisteredStore, device: npu.Device) -> None:
         self._source = Memory(neighbour.caches.tensors + neighbour.arena.tensors, device)
         self._device = device
 
-    def obstacle(self, plan: Plan, into: Memory) -> None:
+    def why_not_direct(self, plan: Plan, into: Memory) -> None:
         return None
 
     def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool:
         return False
 
     def read(self, key: bytes, plan: Plan, into: Memory) -> None:
-        with self._device.aside():
+        with self._device.side_stream():
             try:
                 # In chunks, which bound the temporary tensors.
                 for chunk in chunks(plan, _NEIGHBOUR_CHUNK_BYTES):

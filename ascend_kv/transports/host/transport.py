@@ -19,14 +19,14 @@ from ascend_kv.memory import _native
 from ascend_kv.memory.layout import Layout, native_regions
 from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.transports.base import Card
+from ascend_kv.transports.base import StoreMetadata
 
 log = logging.getLogger(__name__)
 
 _SWEEP_S = 0.5
 
 
-class _Contact(Struct):
+class _ConnectionInfo(Struct):
     port: Annotated[int, Meta(ge=0, le=65535)]  # 0 for the Unix socket
     serves_caches: bool
     # Random: were it in the ticket, anyone on the reader's host could listen there, and serve other bytes.
@@ -39,7 +39,7 @@ class HostLink:
         self.native = native
         self._serves_caches = serves_caches
 
-    def obstacle(self, plan: Plan, into: Memory) -> str | None:
+    def why_not_direct(self, plan: Plan, into: Memory) -> str | None:
         if into.device or not self._serves_caches:
             return f"{self.name} cannot reach NPU memory"
         return None
@@ -58,7 +58,7 @@ class HostTransport:
         self._lock = threading.Lock()
         self._links: dict[str, HostLink] = {}
         self._interrupted = False
-        self.contacts: dict[str, bytes] = {}
+        self.connection_info: dict[str, bytes] = {}
 
         serves_caches = caches.device is None
         served = (*(caches.layout if serves_caches else _without_blocks(caches.layout)), *arena.layout)
@@ -66,13 +66,13 @@ class HostTransport:
             listeners = []
             for name in self._names:
                 if name == "local":
-                    contact = _Contact(0, serves_caches, f"ascend_kv-{secrets.token_hex(16)}")
+                    contact = _ConnectionInfo(0, serves_caches, f"ascend_kv-{secrets.token_hex(16)}")
                     opened = [_listen_locally(contact)]
                 else:
                     opened = net.listen(endpoint.ips, settings.free_ports)
-                    contact = _Contact(opened[0].getsockname()[1], serves_caches)
+                    contact = _ConnectionInfo(opened[0].getsockname()[1], serves_caches)
                 listeners += [originals.enter_context(listener) for listener in opened]
-                self.contacts[name] = wire.encode(contact)
+                self.connection_info[name] = wire.encode(contact)
             self._server = _native.Server(
                 native_regions(served, caches.addresses + arena.addresses),
                 [region.group for region in served],
@@ -81,18 +81,18 @@ class HostTransport:
             )
         endpoint.loop.every(_SWEEP_S, self._forget_the_dead)
 
-    def admit(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
+    def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
         self._server.admit(key, blocks_by_group)
 
-    def dismiss(self, key: bytes) -> None:
+    def revoke_access(self, key: bytes) -> None:
         self._server.dismiss(key)
 
-    def link(self, card: Card) -> HostLink:
-        link = self._links.get(card.boot) or self._connect(card)
+    def link(self, metadata: StoreMetadata) -> HostLink:
+        link = self._links.get(metadata.boot) or self._connect(metadata)
         with self._lock:
             if self._interrupted:
                 raise ClosedError("this side has been closed")
-            return self._links.setdefault(card.boot, link)
+            return self._links.setdefault(metadata.boot, link)
 
     def interrupt(self) -> None:
         with self._lock:
@@ -104,29 +104,31 @@ class HostTransport:
         self._links = {}
         self._server.close()
 
-    def _connect(self, card: Card) -> HostLink:
-        name = self._choose(card)
-        contact = wire.decode(card.contacts[name], _Contact)
-        host = contact.socket_name or net.resolve(card.address.host)
-        remote = native_regions((*card.layout, card.arena))
+    def _connect(self, metadata: StoreMetadata) -> HostLink:
+        name = self._choose(metadata)
+        contact = wire.decode(metadata.connection_info[name], _ConnectionInfo)
+        host = contact.socket_name or net.resolve(metadata.address.host)
+        remote = native_regions((*metadata.layout, metadata.arena))
         settings, is_here = self._settings, name == "local" or net.is_ours(host)
         native = _native.Link(host, contact.port, remote, settings.threads, settings.timeout_s, is_here)
-        log.info("reading from %s over %s", card.address, name)
+        log.info("reading from %s over %s", metadata.address, name)
         return HostLink(name, native, contact.serves_caches)
 
-    def _choose(self, card: Card) -> str:
-        common = [name for name in self._names if name in card.contacts]
+    def _choose(self, metadata: StoreMetadata) -> str:
+        common = [name for name in self._names if name in metadata.connection_info]
         if not common:
             raise ConfigError(
-                f"the peer at {card.address} serves over {' and '.join(card.contacts)}, "
+                f"the peer at {metadata.address} serves over {' and '.join(metadata.connection_info)}, "
                 f"but our transport is {' or '.join(self._names)}"
             )
-        if "local" in common and _answers_locally(wire.decode(card.contacts["local"], _Contact)):
+        if "local" in common and _answers_locally(
+            wire.decode(metadata.connection_info["local"], _ConnectionInfo)
+        ):
             return "local"
         if "tcp" in common:
             return "tcp"
         raise PeerError(
-            f"the peer at {card.address} cannot be reached over local: it is dead, on another host or in "
+            f"the peer at {metadata.address} cannot be reached over local: it is dead, on another host or in "
             "another network namespace; use the transport tcp or auto between hosts"
         )
 
@@ -140,7 +142,7 @@ def _without_blocks(layout: Layout) -> Layout:
     return tuple(replace(region, blocks=0) for region in layout)
 
 
-def _listen_locally(contact: _Contact) -> socket.socket:
+def _listen_locally(contact: _ConnectionInfo) -> socket.socket:
     """At an abstract name: it needs no file, and goes with its process."""
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0{contact.socket_name}")
@@ -149,7 +151,7 @@ def _listen_locally(contact: _Contact) -> socket.socket:
     return listener
 
 
-def _answers_locally(contact: _Contact) -> bool:
+def _answers_locally(contact: _ConnectionInfo) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

@@ -162,7 +162,7 @@ class Modelless:
                 mm_features=[media] if shown else None,
             )
 
-        return params.binding(request(image), Contents(3, params.media_of(request(media_of))))
+        return params.prompt_digest(request(image), Contents(3, params.media_of(request(media_of))))
 
     def _contents(self, name: str) -> dict[str, list[Any]]:
         """What each layer holds at each place of the request's table."""
