@@ -51,6 +51,8 @@ PortRange = Annotated[tuple[Port, Port], BeforeValidator(_split_range), AfterVal
 
 
 class Config(BaseModel):
+    """The base of our settings: a frozen pydantic model."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
@@ -58,7 +60,7 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 
 
 def parse(model: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
-    """Validate `values`. None and blank strings count as unset."""
+    """Validates `values`, and raises a ConfigError that names each bad key. None and blanks are unset."""
     given = {key: value.strip() if isinstance(value, str) else value for key, value in values.items()}
     try:
         return model.model_validate({k: v for k, v in given.items() if v is not None and v != ""})
@@ -68,7 +70,7 @@ def parse(model: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
 
 
 def extra_config(kv_transfer_config: Any, known: set[str]) -> dict[str, Any]:
-    """The free-form part of vLLM's KVTransferConfig. A key that is not `known` gets a warning."""
+    """Reads `kv_connector_extra_config` from vLLM's KVTransferConfig, and warns of keys not `known`."""
     extra = getattr(kv_transfer_config, "kv_connector_extra_config", None) or {}
     if not isinstance(extra, Mapping):
         raise ConfigError(f"kv_connector_extra_config must be a dict, not a {type(extra).__name__}")

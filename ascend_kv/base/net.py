@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class Address(NamedTuple):
+    """A host, by name or number, and a port."""
+
     host: str
     port: int
 
@@ -45,7 +47,7 @@ def resolve(host: str) -> str:
 
 
 def default_host() -> str:
-    """VLLM_HOST_IP, else the default route's address, else loopback."""
+    """The address to listen at: VLLM_HOST_IP, else the default route's address, else loopback."""
     if configured := os.environ.get("VLLM_HOST_IP", "").strip():
         return configured
     # Connecting a datagram socket only looks the route up; nothing is sent.
@@ -73,7 +75,7 @@ def is_ours(host: str) -> bool:
 
 @cache
 def warn_if_exposed(ip: str) -> None:
-    """For a listener without a secret. It warns once a process."""
+    """Warns, once for each address, that a listener without a secret is not on loopback."""
     if not ipaddress.ip_address(ip).is_loopback:
         log.warning(
             "listening at %s without a secret, so that whoever reaches it is trusted; "
@@ -111,7 +113,7 @@ def listen(ips: Sequence[str], ports: Sequence[int]) -> list[socket.socket]:
 
 
 def free_port() -> int:
-    """On loopback, for a program that must be told its port. Another may take it meanwhile."""
+    """Finds a free loopback port, for a program that must be told one. Another may take it meanwhile."""
     with listen(["127.0.0.1"], [0])[0] as probe:
         return int(probe.getsockname()[1])
 

@@ -27,6 +27,8 @@ def _usable_cores() -> int:
 
 
 class Settings(Config):
+    """The transport, addresses, timeouts and secret of one process."""
+
     transport: Annotated[Literal["auto", "local", "tcp", "datadist"], AnyCase] = "auto"
     host: str | None = None
     port: PortOrZero = 0
@@ -44,18 +46,18 @@ class Settings(Config):
 
     @property
     def free_ports(self) -> Sequence[int]:
-        """Where to look for a free port. 0 leaves it to the kernel."""
+        """The ports among which to look for a free one. 0 leaves the choice to the kernel."""
         return range(self.port_range[0], self.port_range[1] + 1) if self.port_range else [0]
 
     @property
     def secret_bytes(self) -> bytes:
-        """Empty when there is no secret."""
+        """The secret, or empty bytes if there is none."""
         return self.secret.get_secret_value() if self.secret else b""
 
     @model_validator(mode="before")
     @classmethod
     def _find_secret(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """What is given comes before the environment, and in each a secret before a file."""
+        """Fills in the secret. Arguments win over the environment, and in each a value over a file."""
         secret, path = given.get("secret"), given.get("secret_file")
         if secret is None and path is None:
             secret = os.environ.get("ASCEND_KV_SECRET", "").strip() or None

@@ -1,20 +1,12 @@
 """The vLLM connector. docs/vllm.md is its manual.
 
-    connector            vLLM's hooks, passed on to the three parts below
-    producer, consumer   in the scheduler: offer finished prefills; claim tickets and order loads
-    worker               in each worker: serve leases, and carry out loads
-    misses               in the scheduler: whether a decoder may compute what it cannot load
-    scheduler            in the scheduler: what takes its private state, such as failing one request
-    membership           in the scheduler: register with a proxy
-    params               what travels in `kv_transfer_params`
-    caches               what the bytes of each cache tensor mean
-    shards, tables       which rank holds which heads, and which block pairs with which
-    route                those three, combined into plans
-    weights              which version of the weights an engine has
-    versions             every difference between vLLM versions
-    ascend               what vllm-ascend does differently
-
-Only `connector`, `metrics`, `scheduler` and `versions` import vLLM.
+connector            vLLM's hooks, passed on to the parts below
+producer, consumer   in the scheduler: lease finished prefills; claim tickets and start loads
+misses, membership   in the scheduler: whether a decoder may prefill; registering with a proxy
+worker               in each worker: serves leases and loads KV, through a TransferAgent
+metadata             what the scheduler and its workers tell each other
+params               what P tells D in `kv_transfer_params`
+stats, metrics       measurements, and how vLLM shows them
 """
 
 from typing import TYPE_CHECKING

@@ -19,14 +19,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from ascend_kv.base.closing import Closer
 from ascend_kv.connector import membership, metrics, misses, params
 from ascend_kv.connector.consumer import Consumer
-from ascend_kv.connector.metadata import Load, Report, Serve
+from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask
 from ascend_kv.connector.producer import Producer
 from ascend_kv.connector.stats import Entries, StatsBuffer
 from ascend_kv.connector.worker import Worker
 from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.sharding import tables
 from ascend_kv.vllm_support import ascend, connector_config, weight_version
-from ascend_kv.vllm_support.internals import SchedulerAccess
+from ascend_kv.vllm_support.internals import SchedulerAccess, shorten_token_history
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +36,17 @@ Finished = tuple[bool, dict[str, Any] | None]
 
 @dataclass
 class ConnectorMetadata(KVConnectorMetadata):  # type: ignore[misc]
-    serves: list[Serve]
-    loads: list[Load]
+    """What the scheduler tells its workers in one step."""
+
+    serves: list[ServeTask]
+    loads: list[LoadTask]
 
 
 @dataclass
 class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    reports: list[Report]
+    """What the workers tell their scheduler in one step."""
+
+    reports: list[LoadReport]
     weight_versions: set[weight_version.Version]
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
@@ -50,7 +54,7 @@ class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
 
 
 class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """vLLM makes one in the scheduler and one in each worker."""
+    """The KV connector. vLLM makes one in the scheduler and one in each worker."""
 
     _cache_hit_source = compat.peer_hit_source()
 
@@ -68,8 +72,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._consumer: Consumer | None = None
         self._worker: Worker | None = None
         self._heartbeat: Heartbeat | None = None
-        self._obeyed: ConnectorMetadata | None = None
-        self._reports: list[Report] = []
+        self._last_metadata: ConnectorMetadata | None = None
+        self._reports: list[LoadReport] = []
         self._bad_blocks: set[int] = set()
         self._close = Closer(self._close_parts)
         if role == KVConnectorRole.SCHEDULER:
@@ -87,8 +91,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._producer = Producer(settings, engine, self._stats)
         if transfer.is_kv_consumer:
             self._consumer = Consumer(settings, engine, self._stats, expects_tickets=not self._producer)
-        book = self._producer.address if self._producer else None
-        self._heartbeat = membership.join(settings, self._vllm_config, book, prefills=self._prefills)
+        lease_server = self._producer.address if self._producer else None
+        self._heartbeat = membership.join(settings, self._vllm_config, lease_server, prefills=self._prefills)
 
     def shutdown(self) -> None:
         self._close()
@@ -105,16 +109,16 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def on_new_request(self, request: Any) -> None:
         computes_all = compat.skips_external_kv(request)
         if self._producer and not computes_all and self._producer.cut_prompt(request):
-            compat.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
+            shorten_token_history(request, self._vllm_config, self._kv_cache_config)
         if self._consumer:
-            self._consumer.admit(request)
+            self._consumer.on_new_request(request)
         if computes_all:  # some schedulers do not ask us about such a request
             self._refuse_to_prefill(request, 0)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """None makes vLLM ask again in the next step."""
+        """How many tokens we will load. None makes vLLM ask again in the next step."""
         self._scheduler.restore_prefix(request)
-        if self._weights.is_in_doubt or self._scheduler.is_failing(request):
+        if self._weights.is_unknown or self._scheduler.is_failing(request):
             return None, False
         count: int | None = 0
         if self._consumer:
@@ -152,16 +156,16 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
         return ConnectorMetadata(
-            self._producer.take_orders() if self._producer else [],
-            self._consumer.take_orders() if self._consumer else [],
+            self._producer.take_tasks() if self._producer else [],
+            self._consumer.take_tasks() if self._consumer else [],
         )
 
     def update_connector_output(self, connector_output: Any) -> None:
-        heard, finished = connector_output.kv_connector_worker_meta, connector_output.finished_recving
-        if heard and self._weights.hear(heard.weight_versions) and self._producer:
+        reported, finished = connector_output.kv_connector_worker_meta, connector_output.finished_recving
+        if reported and self._weights.on_reports(reported.weight_versions) and self._producer:
             self._producer.end_leases()  # also those of this step, whose tickets name the old version
-        if self._consumer and (heard or finished):
-            for request in self._consumer.hear(heard.reports if heard else (), finished or ()):
+        if self._consumer and (reported or finished):
+            for request in self._consumer.on_reports(reported.reports if reported else (), finished or ()):
                 if not (compat.FAILS_BY_REQUEST or self._fails_by_block):
                     self._apply_failure_policy(request)
 
@@ -180,18 +184,18 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._consumer.finish(request)
         if not self._producer:
             return False, None
-        held, handover = self._producer.finish(request, block_ids, self._weights.version)
-        return held, handover.as_params(request, self._kv_transfer_config.engine_id) if handover else None
+        held, transfer = self._producer.finish(request, block_ids, self._weights.version)
+        return held, transfer.as_params(request, self._kv_transfer_config.engine_id) if transfer else None
 
     def reset_cache(self) -> bool:
-        """vLLM's flush of external caches, which goes with a weight update."""
-        self._weights.is_in_doubt = self._weights_can_change
+        """Ends every lease. vLLM calls it to flush external caches, as for a weight update."""
+        self._weights.is_unknown = self._weights_can_change
         if self._producer:
             self._producer.end_leases()
         return True
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
-        """Workers introduce themselves with each lease. The default would refuse pipeline stages."""
+        """Does nothing: workers' metadata goes with each lease. The default would refuse pipeline stages."""
 
     # In each worker
 
@@ -202,10 +206,10 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._worker = Worker(self._settings, self._engine, rank, kv_caches)
 
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
-        """Transfers start here, because `start_load_kv` may come only after a long forward pass."""
+        """Starts the step's transfers. `start_load_kv` may come only after a long forward pass."""
         super().bind_connector_metadata(connector_metadata)
-        if self._worker and connector_metadata is not self._obeyed:
-            self._obeyed = connector_metadata
+        if self._worker and connector_metadata is not self._last_metadata:
+            self._last_metadata = connector_metadata
             for serve in connector_metadata.serves:
                 self._worker.serve(serve)
             for load in connector_metadata.loads:
@@ -287,7 +291,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
 
 def _log_through_vllm() -> None:
-    """vLLM sets up only its own logger."""
+    """Sends our log lines to vLLM's handlers, since it sets up only its own logger."""
     ours, theirs = logging.getLogger("ascend_kv"), logging.getLogger("vllm")
     if theirs.handlers and not ours.hasHandlers():
         ours.handlers, ours.propagate = list(theirs.handlers), False

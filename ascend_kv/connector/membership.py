@@ -11,24 +11,24 @@ from ascend_kv.vllm_support.connector_config import ConnectorSettings
 
 
 def join(
-    settings: ConnectorSettings, vllm_config: Any, book: Address | None, *, prefills: bool
+    settings: ConnectorSettings, vllm_config: Any, lease_server: Address | None, *, prefills: bool
 ) -> Heartbeat | None:
-    """`book` is None on an engine that only decodes."""
+    """Starts the heartbeat, if this rank sends one. An engine that only decodes has no `lease_server`."""
     if not (settings.proxy and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
         return None
     host = (settings.host or "").strip("[]")
     http = str(
         Address(host if host and not net.is_wildcard(host) else net.default_host(), settings.http_port)
     )
-    beats = [Beat("P", http, str(book), has_lease_server=True)] if book else []
+    beats = [Beat("P", http, str(lease_server), has_lease_server=True)] if lease_server else []
     if vllm_config.kv_transfer_config.is_kv_consumer:
         recomputes = ascend.hands_requests_back(vllm_config)
-        beats.append(Beat("D", http, str(book or http), recomputes=recomputes, prefills=prefills))
+        beats.append(Beat("D", http, str(lease_server or http), recomputes=recomputes, prefills=prefills))
     return Heartbeat(settings.proxy, beats, settings.secret_bytes)
 
 
 def _speaks_for_api_server(parallel: Any) -> bool:
-    """Data parallel ranks may share an API server, and only the first is sure to be on its host."""
+    """Whether this is the first data parallel rank of its API server, which is sure to be on its host."""
     if parallel.data_parallel_hybrid_lb:
         return not parallel.data_parallel_rank_local
     return bool(parallel.data_parallel_external_lb or parallel.data_parallel_index == 0)

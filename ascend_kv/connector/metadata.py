@@ -8,20 +8,24 @@ from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
 
 
-class Serve(NamedTuple):
+class ServeTask(NamedTuple):
+    """Tells P's workers to serve the blocks of a new lease."""
+
     request_id: str
     ticket: Ticket
     tables: Groups
 
 
-class Load(NamedTuple):
+class LoadTask(NamedTuple):
+    """Tells D's workers to load a lease that their scheduler has claimed."""
+
     request_id: str
     leased: LeasedBlocks
     tables: Groups  # with null blocks wherever nothing may be written
     weight_version: str | None = None  # that made the KV
 
 
-class Report(NamedTuple):
+class LoadReport(NamedTuple):
     """How one worker's part of a load went."""
 
     request_id: str
@@ -33,5 +37,5 @@ class Report(NamedTuple):
 
 
 def cause_of(error: BaseException) -> str:
-    """A label from a small fixed set: "lease" for a LeaseError, and so on."""
+    """The metric label of an error: "lease" for a LeaseError, and so on."""
     return type(error).__name__.removesuffix("Error").lower() if isinstance(error, KVError) else "internal"

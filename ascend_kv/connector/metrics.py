@@ -1,4 +1,4 @@
-"""The journal, as vLLM's log lines and Prometheus metrics. docs/operations.md lists the names."""
+"""Our statistics, as vLLM's log lines and Prometheus metrics. docs/operations.md lists the names."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1
 
 @dataclass
 class Stats(KVConnectorStats):  # type: ignore[misc]
+    """The measurements of some steps, and their summary for vLLM's log."""
+
     data: Entries
 
     def reset(self) -> None:
@@ -45,6 +47,8 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
 
 
 class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
+    """Turns measurements into metrics, in vLLM's API server."""
+
     def __init__(
         self, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
     ) -> None:

@@ -18,8 +18,8 @@ _SAMPLE = re.compile(r"\A\d+_")
 _COMPLETION = re.compile(r"cmpl-(.*)-(\d{1,7})(?:-[0-9a-f]{8})?", re.DOTALL)
 
 
-class Contents(Struct, frozen=True, omit_defaults=True, rename=lambda name: f"remote_{name}"):
-    """What a lease holds. The binding covers all but `batch`, so a wrong value is only a miss."""
+class PromptInfo(Struct, frozen=True, omit_defaults=True, rename=lambda name: f"remote_{name}"):
+    """What a lease's KV was computed from. The digest covers all but `batch`, so a wrong value is a miss."""
 
     num_tokens: Annotated[int, Meta(gt=0, lt=1 << 32)]
     media: Id | None = None
@@ -27,28 +27,30 @@ class Contents(Struct, frozen=True, omit_defaults=True, rename=lambda name: f"re
     weight_version: str | None = None
 
 
-class Handover(NamedTuple):
+class TransferParams(NamedTuple):
+    """Our part of `kv_transfer_params`."""
+
     ticket: Ticket
-    contents: Contents
+    prompt: PromptInfo
 
     @classmethod
-    def parse(cls, params: Mapping[str, Any], secret: bytes) -> "Handover":
+    def parse(cls, params: Mapping[str, Any], secret: bytes) -> "TransferParams":
         # A router may know P by a better address than P does. A signed ticket cannot be redirected.
         moved = {name: value for name in ("host", "port") if (value := params.get(f"remote_{name}"))}
         ticket = Ticket.parse(params if secret else {**params, **moved}, secret)
         try:
-            return cls(ticket, msgspec.convert(params, Contents, strict=False))
+            return cls(ticket, msgspec.convert(params, PromptInfo, strict=False))
         except (msgspec.ValidationError, UnicodeError) as error:
             raise TicketError(f"malformed ticket: {error}") from None
 
     def as_params(self, request: Any, engine_id: str) -> dict[str, Any]:
-        """The ticket's fields lie at the top, so that `ascend_kv.release` takes the whole object."""
-        ours = {*Ticket.__struct_fields__, *Contents.__struct_encode_fields__}
+        """Makes the answer's `kv_transfer_params`. The ticket lies at the top, for `ascend_kv.release`."""
+        ours = {*Ticket.__struct_fields__, *PromptInfo.__struct_encode_fields__}
         given = params_of(request).items()
         return {
             **{key: value for key, value in given if value is not None and key not in ours},
             **self.ticket.as_dict(),
-            **msgspec.to_builtins(self.contents),
+            **msgspec.to_builtins(self.prompt),
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_request_id": request.request_id,
@@ -59,7 +61,7 @@ class Handover(NamedTuple):
 
 
 class FindPrompt(Message):
-    """Answered with a Handover. vLLM returns only the first ticket of a list of prompts."""
+    """Asks P for the TransferParams of a later prompt in a list, since vLLM returns only the first's."""
 
     kind = "FindPrompt"
     batch: Id
@@ -72,7 +74,7 @@ def params_of(request: Any) -> Mapping[str, Any]:
 
 
 def parent_id(request_id: str) -> str:
-    """With `n` above 1, vLLM makes a request for each sample, and numbers them in front."""
+    """Strips the number that vLLM puts before the request id of each sample when `n` is above 1."""
     return _SAMPLE.sub("", request_id)
 
 
@@ -83,19 +85,19 @@ def place_in_batch(request_id: str) -> tuple[str, int]:
 
 
 def media_of(request: Any) -> str | None:
-    """Different images have the same placeholder tokens."""
+    """A digest of the request's images and other media, whose placeholder tokens are all alike."""
     items = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
     return hashlib.sha256(wire.encode(items)).hexdigest()[:32] if items else None
 
 
-def prompt_digest(request: Any, contents: Contents) -> bytes:
+def prompt_digest(request: Any, prompt: PromptInfo) -> bytes:
     """A digest of all that the KV of the prompt's first tokens depends on."""
-    count = contents.num_tokens
+    count = prompt.num_tokens
     lora = request.lora_request and request.lora_request.lora_name
-    media = media_of(request) or contents.media  # a router may send D the tokens alone
+    media = media_of(request) or prompt.media  # a router may send D the tokens alone
     tokens = (request.prompt_token_ids or [])[:count]
     digest = hashlib.sha256(
-        wire.encode((count, tokens, lora, request.cache_salt, media, contents.weight_version))
+        wire.encode((count, tokens, lora, request.cache_salt, media, prompt.weight_version))
     )
     if request.prompt_embeds is not None:
         digest.update(request.prompt_embeds[:count].cpu().contiguous().view(torch.uint8).numpy())

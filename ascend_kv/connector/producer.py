@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ascend_kv.connector import params
-from ascend_kv.connector.metadata import Serve
-from ascend_kv.connector.params import Contents, FindPrompt, Handover
+from ascend_kv.connector.metadata import ServeTask
+from ascend_kv.connector.params import FindPrompt, PromptInfo, TransferParams
 from ascend_kv.connector.stats import StatsBuffer
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.discovery.registration import Withdraw
@@ -32,32 +32,37 @@ _Key = str | tuple[str | None, int]
 
 
 class _Offered(NamedTuple):
-    handover: Handover
-    binding: bytes
+    """A live lease, with what D was told about it."""
+
+    transfer: TransferParams
+    digest: bytes
     lease: Lease
 
 
 class Producer:
+    """Leases the blocks of finished prefills, and makes their tickets."""
+
     def __init__(self, settings: ConnectorSettings, engine: EngineSpec, stats: StatsBuffer) -> None:
         self._settings = settings
         self._engine = engine
         self._stats = stats
-        self._orders: list[Serve] = []
+        self._tasks: list[ServeTask] = []
         self._batch_key = secrets.token_bytes(16)
         self._lock = threading.Lock()
         self._live: dict[_Key, _Offered] = {}
         self._leases: dict[str, Lease] = {}  # by transfer id, since request ids can repeat
         self._endpoint = Endpoint(settings)
-        self._book = LeaseServer(self._endpoint, stores=engine.workers)
+        self._lease_server = LeaseServer(self._endpoint, stores=engine.workers)
         self._endpoint.server.handle(FindPrompt, self._find)
         self._endpoint.server.handle(Withdraw, self._withdraw)
         self.address = self._endpoint.address
         log.info("leasing KV at %s", self.address)
 
     def cut_prompt(self, request: Any) -> bool:
-        """D must run the last prompt token to sample. Where that cannot be undone, P stops before it.
+        """Drops the prompt's last token, if D could not undo it. Returns whether it did.
 
-        Returns whether the prompt was cut.
+        D must run that token itself to sample, and recurrent state or a sliding window cannot be stepped
+        back.
         """
         kept = request.num_prompt_tokens - 1
         if (
@@ -76,8 +81,8 @@ class Producer:
 
     def finish(
         self, request: Any, block_ids: Sequence[Sequence[int]], weight_version: Version
-    ) -> tuple[bool, Handover | None]:
-        """Whether a lease now holds the request's blocks, and what to tell D."""
+    ) -> tuple[bool, TransferParams | None]:
+        """Leases a finished prefill's blocks. Returns whether vLLM must keep them, and what to tell D."""
         if not _is_for_remote_decode(request) or request.status.name not in _COMPLETED:
             return False, None
         count = min(request.num_computed_tokens, request.num_prompt_tokens)
@@ -85,33 +90,33 @@ class Producer:
             return False, None
         completion, index = params.place_in_batch(request.request_id)
         batch = hmac.digest(self._batch_key, completion.encode(), "sha256")[:16].hex() if completion else None
-        contents = Contents(count, params.media_of(request), batch, weight_version)
-        binding = params.prompt_digest(request, contents)
+        prompt = PromptInfo(count, params.media_of(request), batch, weight_version)
+        digest = params.prompt_digest(request, prompt)
         parent = params.parent_id(request.request_id)
         # The samples of one request share a lease, because only one of their tickets is returned.
         sibling = self._live.get(parent)
-        if parent != request.request_id and sibling and sibling.binding == binding:
-            return False, sibling.handover
+        if parent != request.request_id and sibling and sibling.digest == digest:
+            return False, sibling.transfer
 
         keys: list[_Key] = [parent, (batch, index)] if index else [parent]
         groups = tables.covering(count, self._engine.groups, block_ids)
         with self._lock:
             try:
-                lease = self._book.offer(
+                lease = self._lease_server.offer(
                     groups,
                     first_term_s=self._settings.first_lease_s,
-                    digest=binding,
+                    digest=digest,
                     on_end=partial(self._ended, request.request_id, keys),
                 )
             except KVError as error:
                 log.warning("cannot offer the KV of request %r: %s", request.request_id, error)
                 return False, None
-            handover = Handover(Ticket.parse(lease.ticket, self._settings.secret_bytes), contents)
-            self._leases[handover.ticket.id] = lease
-            self._live.update(dict.fromkeys(keys, _Offered(handover, binding, lease)))
-            self._stats.note("leases", len(self._book))
-        self._orders.append(Serve(request.request_id, handover.ticket, groups))
-        return True, handover
+            transfer = TransferParams(Ticket.parse(lease.ticket, self._settings.secret_bytes), prompt)
+            self._leases[transfer.ticket.id] = lease
+            self._live.update(dict.fromkeys(keys, _Offered(transfer, digest, lease)))
+            self._stats.note("leases", len(self._lease_server))
+        self._tasks.append(ServeTask(request.request_id, transfer.ticket, groups))
+        return True, transfer
 
     def end_leases(self) -> None:
         with self._lock:
@@ -119,17 +124,17 @@ class Producer:
         for lease in leases:
             lease.revoke()
 
-    def take_orders(self) -> list[Serve]:
-        orders, self._orders = self._orders, []
-        return orders
+    def take_tasks(self) -> list[ServeTask]:
+        tasks, self._tasks = self._tasks, []
+        return tasks
 
     def close(self) -> None:
-        self._book.close()
+        self._lease_server.close()
         self._endpoint.close()
 
-    def _find(self, request: FindPrompt) -> Handover:
+    def _find(self, request: FindPrompt) -> TransferParams:
         if offered := self._live.get((request.batch, request.index)):
-            return offered.handover
+            return offered.transfer
         raise LeaseError(f"prompt {request.index} of the ticket's list has no lease")
 
     def _withdraw(self, message: Withdraw) -> None:
@@ -138,16 +143,16 @@ class Producer:
                 each for key, each in self._live.items() if isinstance(key, str) and message.request in key
             ]
         for offered in named:
-            if self._book.is_unheld(offered.handover.ticket.id):  # claims run on this thread too
+            if self._lease_server.is_unheld(offered.transfer.ticket.id):  # claims run on this thread too
                 offered.lease.revoke()
 
     def _ended(self, request_id: str, keys: Sequence[_Key], transfer_id: str, ending: Ending) -> None:
         with self._lock:
             del self._leases[transfer_id]
             for key in keys:
-                if key in self._live and self._live[key].handover.ticket.id == transfer_id:
+                if key in self._live and self._live[key].transfer.ticket.id == transfer_id:
                     del self._live[key]
-            self._stats.note("leases", len(self._book))
+            self._stats.note("leases", len(self._lease_server))
         if ending == "expired":
             self._stats.note("expired", 1)
             log.warning("the lease of request %r expired: it was never claimed, or its D died", request_id)
@@ -158,6 +163,6 @@ def _is_for_remote_decode(request: Any) -> bool:
 
 
 def _can_cut(request: Any, kept: int) -> bool:
-    """An image cannot lose a placeholder."""
+    """Whether the prompt can end after `kept` tokens. An image cannot lose a placeholder."""
     places = [item.mm_position for item in request.mm_features]
     return kept > 0 and all(place.offset + place.length <= kept for place in places)

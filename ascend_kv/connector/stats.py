@@ -8,7 +8,7 @@ Entries = dict[str, list[Any]]
 
 
 class StatsBuffer:
-    """Any thread may note."""
+    """Holds measurements until vLLM collects them. Any thread may add to it."""
 
     def __init__(self) -> None:
         # The bound matters only under a scheduler that never collects.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
-from ascend_kv.connector.metadata import Load, Report, Serve, cause_of
+from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask, cause_of
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.follower import Follower
@@ -36,7 +36,7 @@ class Progress(NamedTuple):
     """What has ended since the last look."""
 
     served: set[str]
-    loads: list[tuple[Load, Report]]
+    loads: list[tuple[LoadTask, LoadReport]]
 
 
 class _Peer:
@@ -54,7 +54,7 @@ class Worker:
         self._tensor_rank = rank % engine.tensor_parallel
         self._caches = Memory.of_caches(tensors, [cache.group for cache in self._about.caches])
         self._served: deque[str] = deque()
-        self._loaded: deque[tuple[Load, Report]] = deque()
+        self._loaded: deque[tuple[LoadTask, LoadReport]] = deque()
         self._peer = lru_cache(_PEERS_KEPT)(self._meet)
         self._endpoint = Endpoint(settings.model_copy(update={"port": 0}))  # kv_port is the scheduler's
         try:
@@ -63,31 +63,31 @@ class Worker:
             self._endpoint.close()
             raise
         self._follower = Follower(self._endpoint, self._store, rank)
-        self._claims = LeaseClient(self._endpoint)
+        self._lease_client = LeaseClient(self._endpoint)
         self._loads = KeyedExecutor("ascend_kv-load", _LOADS_PER_PEER)
         self._reads = KeyedExecutor("ascend_kv-read", _LOADS_PER_PEER)
 
-    def serve(self, order: Serve) -> None:
+    def serve(self, task: ServeTask) -> None:
         # A pipeline stage may have no layer of some group.
         counts = enumerate(self._caches.block_counts)
-        ours = [order.tables[group] if count else order.tables[group][:0] for group, count in counts]
+        ours = [task.tables[group] if count else task.tables[group][:0] for group, count in counts]
         try:
-            self._follower.serve(order.ticket, ours, partial(self._served.append, order.request_id))
+            self._follower.serve(task.ticket, ours, partial(self._served.append, task.request_id))
         except KVError as error:
             # Without this rank the lease stays pending, so nobody can read the blocks that vLLM frees.
-            log.error("the KV of request %r cannot be served: %s", order.request_id, error)
-            self._served.append(order.request_id)
+            log.error("the KV of request %r cannot be served: %s", task.request_id, error)
+            self._served.append(task.request_id)
 
-    def load(self, order: Load) -> None:
+    def load(self, task: LoadTask) -> None:
         """Call it on the model's thread: work queued there may still touch blocks that are now the load's."""
-        if error := weight_version.mismatch(order.weight_version, weight_version.WorkerVersion.version):
-            self._fail(order, error)  # an update that flushed no cache has overtaken the scheduler
+        if error := weight_version.mismatch(task.weight_version, weight_version.WorkerVersion.version):
+            self._fail(task, error)  # an update that flushed no cache has overtaken the scheduler
             return
-        work = partial(self._load, order, self._caches.fence(), time.monotonic())
+        work = partial(self._load, task, self._caches.fence(), time.monotonic())
         try:
-            self._loads.submit(order.leased.ticket.boot, work).add_done_callback(partial(self._report, order))
+            self._loads.submit(task.leased.ticket.boot, work).add_done_callback(partial(self._report, task))
         except KVError as error:
-            self._fail(order, error)
+            self._fail(task, error)
 
     @property
     def has_progressed(self) -> bool:
@@ -113,8 +113,8 @@ class Worker:
         stages = [about(card) for card in cards[:: about(cards[0]).tensor_parallel]]
         return _Peer(ReshardPlanner(stages, self._about, self._tensor_rank))
 
-    def _load(self, order: Load, idle: npu.Fence | None, ordered_at: float) -> Report:
-        leased = order.leased
+    def _load(self, task: LoadTask, idle: npu.Fence | None, ordered_at: float) -> LoadReport:
+        leased = task.leased
         peer = self._peer(tuple(leased.stores))
         # Loads queued behind a frozen peer would otherwise each take their own timeout.
         if peer.timed_out_at > ordered_at:
@@ -122,20 +122,20 @@ class Worker:
                 f"timed out: the peer at {leased.ticket.address} froze while this load was queued"
             )
         # Transfer ids are random, so requests spread evenly over the ranks that hold the same heads.
-        plans = peer.route.plans(leased.groups, order.tables, turn=int(leased.ticket.id[:8], 16))
+        plans = peer.route.plans(leased.groups, task.tables, replica=int(leased.ticket.id[:8], 16))
         if idle:
             idle()
         began = time.monotonic()
         try:
             receipts = self._read(leased, plans)
-            self._claims.confirm(leased.ticket).result()
+            self._lease_client.confirm(leased.ticket).result()
         except DeadlineError:
             peer.timed_out_at = time.monotonic()
             raise
         link_s = max((receipt.link_s for receipt in receipts), default=0)
         size = sum(receipt.size for receipt in receipts)
-        return Report(
-            order.request_id, None, size, began - ordered_at, link_s, time.monotonic() - began - link_s
+        return LoadReport(
+            task.request_id, None, size, began - ordered_at, link_s, time.monotonic() - began - link_s
         )
 
     def _read(self, leased: LeasedBlocks, plans: Mapping[int, Plan]) -> list[ReadStats]:
@@ -151,13 +151,13 @@ class Worker:
         finally:
             wait(others)
 
-    def _report(self, order: Load, outcome: "Future[Report]") -> None:
+    def _report(self, task: LoadTask, outcome: "Future[LoadReport]") -> None:
         if error := outcome.exception():
-            self._fail(order, error)
+            self._fail(task, error)
         else:
-            self._loaded.append((order, outcome.result()))
+            self._loaded.append((task, outcome.result()))
 
-    def _fail(self, order: Load, error: BaseException) -> None:
+    def _fail(self, task: LoadTask, error: BaseException) -> None:
         trace = None if isinstance(error, KVError) else error
-        log.error("the KV of request %r was not loaded: %s", order.request_id, error, exc_info=trace)
-        self._loaded.append((order, Report(order.request_id, cause_of(error))))
+        log.error("the KV of request %r was not loaded: %s", task.request_id, error, exc_info=trace)
+        self._loaded.append((task, LoadReport(task.request_id, cause_of(error))))

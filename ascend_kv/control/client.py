@@ -23,6 +23,8 @@ _WATCHED_EVENTS = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
 
 @dataclass
 class _Call:
+    """A request that awaits its reply."""
+
     number: int
     frame: bytes
     expected: Any
@@ -34,13 +36,17 @@ class _Call:
 
 @dataclass
 class _Connection:
-    port: Channel
+    """The socket to one peer, and the calls that are in flight on it."""
+
+    channel: Channel
     monitor: Channel
     calls: dict[int, _Call] = field(default_factory=dict)
     heard_at: float | None = None
 
 
 class Client:
+    """Sends requests and matches their replies. A call fails when its deadline passes or its peer is lost."""
+
     def __init__(self, loop: Loop, secret: bytes, timeout_s: float) -> None:
         self._loop = loop
         self._secret = secret
@@ -72,7 +78,7 @@ class Client:
         return future
 
     def close(self, linger_ms: int) -> None:
-        """On the loop. Fails every call, present and future."""
+        """Fails every call, present and future. Call it on the loop."""
         self._closed = True
         for address in list(self._connections):
             for call in self._disconnect(address, linger_ms):
@@ -85,7 +91,7 @@ class Client:
             connection = self._connections.get(address) or self._connect(address)
             if len(connection.calls) >= wire.MAX_CALLS_IN_FLIGHT:
                 raise CapacityError(f"{len(connection.calls)} calls to {address} are unanswered")
-            connection.port.send(call.frame)
+            connection.channel.send(call.frame)
         except zmq.ZMQError as error:
             call.future.set_exception(PeerError(f"cannot reach the peer at {address}: {error}"))
         except KVError as error:
@@ -134,7 +140,7 @@ class Client:
 
     def _lose(self, address: Address, event: list[bytes]) -> None:
         connection = self._connections[address]
-        connection.port.drain(wire.MAX_CALLS_IN_FLIGHT)  # a peer may answer and then leave
+        connection.channel.drain(wire.MAX_CALLS_IN_FLIGHT)  # a peer may answer and then leave
         if address not in self._connections:
             return
         if parse_monitor_message(event)["event"] == zmq.EVENT_CONNECT_RETRIED:
@@ -166,7 +172,7 @@ class Client:
 
     def _disconnect(self, address: Address, linger_ms: int = 0) -> list[_Call]:
         connection = self._connections.pop(address)
-        connection.port.socket.disable_monitor()
+        connection.channel.socket.disable_monitor()
         connection.monitor.close()
-        connection.port.close(linger_ms if connection.heard_at else 0)
+        connection.channel.close(linger_ms if connection.heard_at else 0)
         return list(connection.calls.values())

@@ -1,4 +1,4 @@
-"""One peer's whole control plane."""
+"""A process's control plane: the loop, the client, and a server where it takes calls too."""
 
 import secrets
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _LINGER_MS = 500
 
 
 class Caller:
-    """An endpoint that only calls."""
+    """A control thread that sends requests and takes none."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -31,7 +31,10 @@ class Caller:
 
 
 class Endpoint(Caller):
-    """Calls, and takes calls. A peer is its boot id: another process at the same address is a stranger."""
+    """A control thread that sends requests and answers them.
+
+    It has a random boot id, by which peers tell it from a later process at the same address.
+    """
 
     def __init__(self, settings: Settings, also_at: Sequence[str] = ()) -> None:
         host = (settings.host or net.default_host()).strip("[]")

@@ -1,4 +1,4 @@
-"""Keeps a ZeroMQ listener usable. By itself it accepts connections until no descriptor is left."""
+"""Limits a ZeroMQ listener's connections. By itself it accepts them until no descriptor is left."""
 
 import os
 import resource
@@ -19,20 +19,20 @@ _listening: set[int] = set()
 
 
 class ConnectionLimiter:
-    """Past the limit, it drops the connections that have been silent longest. A real peer just reconnects."""
+    """Drops the connections that have been silent longest, past a limit. A real peer reconnects."""
 
     def __init__(self, loop: Loop, router: "zmq.Socket[bytes]", listeners: Sequence[socket.socket]) -> None:
-        """On the loop, before `router` takes the listeners over."""
+        """Call it on the loop, before `router` takes the listeners over."""
         self._router = router
         self._port_number = listeners[0].getsockname()[1]
         self._listeners = {listener.fileno() for listener in listeners}
         self._accepted: set[int] = set()
         # Opened now, because they are needed just when no descriptor can be had.
         self._probe, self._blank = socket.socket(listeners[0].family), socket.socket()
-        router.monitor("inproc://doorman", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        router.monitor("inproc://limiter", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         events = loop.context.socket(zmq.PAIR)
         events.rcvhwm = 0  # a full queue would stop ZeroMQ's own thread
-        events.connect("inproc://doorman")
+        events.connect("inproc://limiter")
         self._events = loop.attach(events, self._note)
         _listening.update(self._listeners)
 
@@ -54,18 +54,21 @@ class ConnectionLimiter:
             for descriptor in sorted(self._accepted, key=self._silent_ms, reverse=True)[: limit // 4]:
                 self._accepted.remove(descriptor)
                 with suppress(OSError):
-                    self._borrow(descriptor).shutdown(socket.SHUT_RDWR)
+                    self._duplicate(descriptor).shutdown(socket.SHUT_RDWR)
             os.dup2(self._blank.fileno(), self._probe.fileno(), inheritable=False)
 
     def _silent_ms(self, descriptor: int) -> float:
         try:
-            info = self._borrow(descriptor).getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            info = self._duplicate(descriptor).getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         except OSError:
             return float("inf")
         return float(_TCP_INFO.unpack(info)[0])
 
-    def _borrow(self, descriptor: int) -> socket.socket:
-        """ZeroMQ may close it at any moment, and its number be reused. So we hold it, then check it."""
+    def _duplicate(self, descriptor: int) -> socket.socket:
+        """Copies one of ZeroMQ's descriptors, and checks that it is still a connection to our port.
+
+        ZeroMQ may close the original at any moment, and its number may then be reused.
+        """
         os.dup2(descriptor, self._probe.fileno(), inheritable=False)
         if self._probe.getsockname()[1:2] != (self._port_number,) or not self._probe.getpeername():
             raise ConnectionError
@@ -73,7 +76,7 @@ class ConnectionLimiter:
 
 
 def _stop_listening() -> None:
-    """Or a forked child would keep its parent's port after the parent has died."""
+    """Closes the listeners in a forked child, which would otherwise keep a dead parent's port."""
     while _listening:
         with socket.socket() as blank:
             os.dup2(blank.fileno(), _listening.pop(), inheritable=False)

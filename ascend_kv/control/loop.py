@@ -30,7 +30,7 @@ _LAST_FRAME, _EARLIER_FRAME = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Loop:
-    """Callbacks run one at a time and must not block.
+    """An event loop on a thread of its own. Callbacks run one at a time and must not block.
 
     It is on bare epoll, because asyncio's dispatch took a fifth of a pull's fixed cost.
     """
@@ -82,12 +82,12 @@ class Loop:
         return Channel(self, socket, receive)
 
     def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
-        """On the loop."""
+        """Calls `on_readable` whenever the descriptor can be read. Call it on the loop."""
         self._epoll.register(descriptor, select.EPOLLIN)
         self._readers[descriptor] = on_readable
 
     def unwatch(self, descriptor: int) -> None:
-        """On the loop."""
+        """Undoes `watch`. Call it on the loop."""
         self._epoll.unregister(descriptor)
         del self._readers[descriptor]
 
@@ -148,7 +148,7 @@ class Channel:
         loop.post(self.drain)
 
     def send(self, *frames: bytes) -> None:
-        """Raises zmq.Again if the queue is full."""
+        """Sends one message, or raises zmq.Again if the queue is full."""
         for frame in frames[:-1]:
             self.socket.send(frame, _EARLIER_FRAME)
         self.socket.send(frames[-1], _LAST_FRAME)

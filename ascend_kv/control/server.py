@@ -24,13 +24,15 @@ _START_S = 1.0
 
 
 class NotYet(NamedTuple):
-    """A handler's answer that parks the request. `Server.wake(topic)` hands it to the handler again."""
+    """A handler's answer that puts the request off. `Server.wake(topic)` hands it to the handler again."""
 
     topic: Hashable
     otherwise: object  # the answer once the caller will wait no longer
 
 
-class _Caller(NamedTuple):
+class _Incoming(NamedTuple):
+    """A request, with who sent it and how long they will wait."""
+
     identity: bytes
     request: wire.Request
     deadline: float
@@ -38,13 +40,16 @@ class _Caller(NamedTuple):
 
 
 class Server:
-    """Handlers run on the loop. One returns an answer, a future of one, or NotYet; or raises a KVError."""
+    """Passes each request to the handler of its kind, on the loop.
+
+    A handler returns an answer, a future of one or NotYet, or raises a KVError.
+    """
 
     def __init__(self, loop: Loop, listeners: Sequence[Listener], secret: bytes) -> None:
-        """On the loop. Takes the listening sockets over."""
+        """Takes the listening sockets over. Call it on the loop."""
         self._loop = loop
         self._handlers: dict[str, tuple[type[wire.Message], Callable[[Any], object]]] = {}
-        self._parked: dict[Hashable, list[tuple[_Caller, object]]] = {}
+        self._parked: dict[Hashable, list[tuple[_Incoming, object]]] = {}
         self._parked_bytes = 0
         socket = loop.context.socket(zmq.ROUTER)
         wire.configure(socket, secret, serving=True)
@@ -54,7 +59,7 @@ class Server:
             socket.ipv6 = ":" in address.host
             socket.set(zmq.USE_FD, listener.detach())
             socket.bind(f"tcp://{address}")
-        self._port = loop.attach(socket, self._receive)
+        self._channel = loop.attach(socket, self._receive)
         loop.every(TICK_S, self._expire)
 
     def handle(self, message: type[BodyT], handler: Callable[[BodyT], object]) -> None:
@@ -62,13 +67,13 @@ class Server:
         self.wake((Server, message.kind))
 
     def wake(self, topic: Hashable) -> None:
-        """Any thread may call this."""
+        """Retries the requests that were put off under `topic`. Any thread may call it."""
         self._loop.post(self._retry, topic)
 
     def close(self, linger_ms: int) -> None:
-        """On the loop."""
+        """Closes the socket. Call it on the loop."""
         self._limiter.close()
-        self._port.close(linger_ms)
+        self._channel.close(linger_ms)
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
@@ -79,19 +84,19 @@ class Server:
         # The port opens a moment before its handlers are in place.
         wait_s = request.wait_s if request.kind in self._handlers else max(request.wait_s, _START_S)
         self._answer(
-            _Caller(frames[0], request, time.monotonic() + wait_s, len(frames[-1]) + _OVERHEAD_BYTES)
+            _Incoming(frames[0], request, time.monotonic() + wait_s, len(frames[-1]) + _OVERHEAD_BYTES)
         )
 
-    def _answer(self, caller: _Caller) -> None:
-        outcome = _outcome_of(lambda: self._dispatch(caller.request))
+    def _answer(self, incoming: _Incoming) -> None:
+        outcome = _outcome_of(lambda: self._dispatch(incoming.request))
         if isinstance(outcome, NotYet):
-            self._park(caller, outcome)
+            self._park(incoming, outcome)
         elif isinstance(outcome, Future):
             outcome.add_done_callback(
-                lambda done: self._loop.post(self._reply, caller, _outcome_of(done.result))
+                lambda done: self._loop.post(self._reply, incoming, _outcome_of(done.result))
             )
         else:
-            self._reply(caller, outcome)
+            self._reply(incoming, outcome)
 
     def _dispatch(self, request: wire.Request) -> object:
         wire.require_version(request.version)
@@ -103,33 +108,33 @@ class Server:
         message, handler = self._handlers[request.kind]
         return handler(wire.decode(request.body, message))
 
-    def _reply(self, caller: _Caller, outcome: object) -> None:
-        if not self._port.socket.closed:
-            self._port.send(caller.identity, wire.reply_to(caller.request, outcome))
+    def _reply(self, incoming: _Incoming, outcome: object) -> None:
+        if not self._channel.socket.closed:
+            self._channel.send(incoming.identity, wire.reply_to(incoming.request, outcome))
 
-    def _park(self, caller: _Caller, not_yet: NotYet) -> None:
-        if caller.deadline <= time.monotonic():
-            self._reply(caller, not_yet.otherwise)
-        elif self._parked_bytes + caller.size > _MAX_PARKED_BYTES:
+    def _park(self, incoming: _Incoming, not_yet: NotYet) -> None:
+        if incoming.deadline <= time.monotonic():
+            self._reply(incoming, not_yet.otherwise)
+        elif self._parked_bytes + incoming.size > _MAX_PARKED_BYTES:
             full = f"{_MAX_PARKED_BYTES} bytes of requests are waiting at the peer, which is the limit"
-            self._reply(caller, CapacityError(full))
+            self._reply(incoming, CapacityError(full))
         else:
-            self._parked.setdefault(not_yet.topic, []).append((caller, not_yet.otherwise))
-            self._parked_bytes += caller.size
+            self._parked.setdefault(not_yet.topic, []).append((incoming, not_yet.otherwise))
+            self._parked_bytes += incoming.size
 
     def _retry(self, topic: Hashable) -> None:
-        for caller, _ in self._unpark(topic):
-            self._answer(caller)
+        for incoming, _ in self._unpark(topic):
+            self._answer(incoming)
 
     def _expire(self) -> None:
         now = time.monotonic()
         for topic in [t for t, parked in self._parked.items() if any(c.deadline <= now for c, _ in parked)]:
-            for caller, otherwise in self._unpark(topic):
-                self._park(caller, NotYet(topic, otherwise))
+            for incoming, otherwise in self._unpark(topic):
+                self._park(incoming, NotYet(topic, otherwise))
 
-    def _unpark(self, topic: Hashable) -> list[tuple[_Caller, object]]:
+    def _unpark(self, topic: Hashable) -> list[tuple[_Incoming, object]]:
         parked = self._parked.pop(topic, [])
-        self._parked_bytes -= sum(caller.size for caller, _ in parked)
+        self._parked_bytes -= sum(incoming.size for incoming, _ in parked)
         return parked
 
 

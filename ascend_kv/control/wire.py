@@ -31,6 +31,8 @@ class Message(Struct):
 
 
 class Request(Struct):
+    """The frame around a Message."""
+
     version: int
     call: int
     kind: str = ""
@@ -39,6 +41,8 @@ class Request(Struct):
 
 
 class Reply(Struct):
+    """The frame around an answer or an error."""
+
     version: int
     call: int
     body: Raw = _NOTHING
@@ -54,7 +58,7 @@ class Reply(Struct):
 
 
 def frame(message: Request | Reply) -> bytes:
-    """The peer would drop the connection for a longer one, and say nothing."""
+    """Encodes a frame, and refuses one that is too long. The peer would silently drop the connection."""
     data = encode(message)
     if len(data) > MAX_MESSAGE_BYTES:
         raise CapacityError(
@@ -85,6 +89,7 @@ def require_version(theirs: int) -> None:
 
 
 def configure(socket: "zmq.Socket[bytes]", secret: bytes, *, serving: bool) -> None:
+    """Sets a control socket's limits, and with a secret turns on ZeroMQ's CURVE encryption."""
     socket.maxmsgsize = MAX_MESSAGE_BYTES
     socket.sndhwm = MAX_CALLS_IN_FLIGHT
     socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 30, 5

@@ -30,6 +30,8 @@ class Part(NamedTuple):
 
 
 class Arena:
+    """A bounded buffer whose pages are handed out to mailbox entries."""
+
     def __init__(self, settings: Settings, size: int, device: npu.Device | None, size_setting: str) -> None:
         self._settings = settings
         self._device = device
@@ -47,7 +49,7 @@ class Arena:
         return Memory([self._bytes.view(-1, self._page_bytes)], self._device)
 
     def reserve(self, size: int) -> Runs:
-        """Waits for room."""
+        """Takes pages for `size` bytes, waiting until there is room."""
         if size > self._size:
             raise CapacityError(
                 f"a tensor of {size} bytes cannot fit the buffer of {self._size}; raise {self._size_setting}"
@@ -66,7 +68,7 @@ class Arena:
             return list(self._take_lowest(count))
 
     def free(self, runs: Runs) -> None:
-        """Empties `runs`, so that a second call does nothing."""
+        """Gives pages back. It empties `runs`, so that a second call does nothing."""
         with self._changed:
             self.entries -= bool(runs)
             while runs:
@@ -76,7 +78,7 @@ class Arena:
             self._changed.notify_all()
 
     def write(self, runs: Runs, parts: Sequence[Part]) -> None:
-        """Returns once the bytes have landed, so the caller may overwrite its own from any stream."""
+        """Copies `parts` into the pages, and waits until they have landed."""
         target, plan = self._bytes, list(self._copies(runs, parts))
         if self._closed:
             raise ClosedError("this side has been closed")
@@ -95,7 +97,7 @@ class Arena:
             npu.Device(index).fence()()
 
     def drain(self, patience_s: float) -> int:
-        """Takes no more entries, and waits for as long as the present ones keep leaving. Counts the rest."""
+        """Stops taking entries, and waits while readers keep taking them. Returns how many are left."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -107,7 +109,7 @@ class Arena:
         return unread
 
     def _take_lowest(self, count: int) -> Iterator[range]:
-        """So that memory is touched only as far as it is needed."""
+        """Takes the lowest free pages, so that memory is touched only as far as it is needed."""
         end = 0
         while count:
             start = self._is_free.find(1, end)
@@ -118,7 +120,7 @@ class Arena:
             yield range(start, end)
 
     def _copies(self, runs: Runs, parts: Sequence[Part]) -> Iterator[Copy]:
-        """One for each piece of a part that lies in one run. The parts are in rising order."""
+        """Plans a copy for each piece of a part that lies in one run. The parts are in rising order."""
         later_runs, run_ends_at, shift = iter(runs), 0, 0
         for index, (offset, data) in enumerate(parts):
             at, end = offset, offset + data.numel()
@@ -137,7 +139,7 @@ def pages_of(runs: Runs) -> Blocks:
 
 
 def plan_read(into: torch.Tensor, source: RemoteStore) -> tuple[Plan, Memory]:
-    """From an entry's pages to a region of whole pages and one of the rest, where there are any."""
+    """Plans the read of an entry into `into`, viewed as a region of whole pages and one of the rest."""
     (arena,), (pages,) = source.metadata.layout, source.leased.groups
     size, page_bytes = into.numel(), arena.form.size
     if size > len(pages) * page_bytes:

@@ -1,4 +1,4 @@
-"""Host memory for loose tensors to land in."""
+"""Host memory for the mailbox's received tensors."""
 
 import weakref
 from collections import deque
@@ -15,10 +15,11 @@ _SPARES = 4
 
 
 class Buffers:
-    """The kernel clears each new page, which costs as much as the copy into it. So dropped ones are reused.
+    """Allocates host buffers, and reuses large ones that the caller has dropped.
 
-    A buffer is made only when no spare is left, so spares add nothing to the peak. There is no lock,
-    because the garbage collector may bring one back at any moment.
+    The kernel clears each new page, which costs as much as the copy into it. A buffer is made only when no
+    spare is left, so spares add nothing to the peak. There is no lock, because the garbage collector may
+    bring one back at any moment.
     """
 
     def __init__(self) -> None:

@@ -30,7 +30,7 @@ _PEERS_KEPT = 4096
 
 
 class InlinePull:
-    """Both ends, for host caches in one group."""
+    """Both ends of a pull whose bytes come in the control reply. It serves host caches in one group."""
 
     def __init__(self, endpoint: Endpoint, book: LeaseServer, caches: Memory) -> None:
         self._endpoint = endpoint
@@ -40,33 +40,33 @@ class InlinePull:
         self._name = reader_name()
         self._answers: dict[str, bytes] = {}  # by holder
         self._trusted: set[str] = set()
-        self._in_flight: set[_Pull] = set()
+        self._in_flight: set[_InlineFuture] = set()
         self._callbacks = KeyedExecutor("ascend_kv-pull", _IN_FLIGHT)
         endpoint.server.handle(messages.Take, self._answer)
 
     def trust(self, boot: str) -> None:
-        """After an ordinary pull from that peer, which has proved its layout and our transport."""
+        """Allows inline pulls from a peer. Call it after an ordinary pull, which has checked its layout."""
         if len(self._trusted) >= _PEERS_KEPT:
             self._trusted.clear()
         self._trusted.add(boot)
 
-    def suits(self, ticket: Ticket, blocks: Blocks) -> bool:
+    def can_pull(self, ticket: Ticket, blocks: Blocks) -> bool:
         is_tiny = len(blocks) * self._block_bytes <= MAX_BYTES
         return is_tiny and ticket.boot in self._trusted and len(self._in_flight) < _IN_FLIGHT
 
     def pull(self, ticket: Ticket, blocks: Blocks) -> "Future[None]":
-        pull = _Pull()
+        pull = _InlineFuture()
         self._in_flight.add(pull)
         request = messages.Take(
             ticket.boot, ticket.id, secrets.token_hex(16), reader=self._name, count=len(blocks)
         )
         self._endpoint.call(ticket.address, request, bytes).add_done_callback(
-            partial(self._land, pull, blocks)
+            partial(self._on_answer, pull, blocks)
         )
         return pull
 
     def close(self) -> None:
-        """After the endpoint."""
+        """Waits for callbacks. Call it after the endpoint has closed."""
         self._callbacks.close()
 
     def _answer(self, request: messages.Take) -> bytes:
@@ -95,7 +95,7 @@ class InlinePull:
             at += shape[0] * shape[1]
         return None
 
-    def _land(self, pull: "_Pull", blocks: Blocks, answer: "Future[bytes]") -> None:
+    def _on_answer(self, pull: "_InlineFuture", blocks: Blocks, answer: "Future[bytes]") -> None:
         finish = partial(self._finish, pull, answer.exception() or self._scatter(answer.result(), blocks))
         with pull.lock:
             if not pull.has_callbacks:
@@ -104,7 +104,7 @@ class InlinePull:
         # They may block, which the control thread must not. If we are closing, the closer runs them.
         self._callbacks.submit(None, finish).add_done_callback(lambda _: pull.done() or finish())
 
-    def _finish(self, pull: "_Pull", error: BaseException | None) -> None:
+    def _finish(self, pull: "_InlineFuture", error: BaseException | None) -> None:
         self._in_flight.discard(pull)
         if error:
             pull.set_exception(error)
@@ -112,7 +112,9 @@ class InlinePull:
             pull.set_result(None)
 
 
-class _Pull(Future[None]):
+class _InlineFuture(Future[None]):
+    """A future that knows whether it has callbacks. Without any, the control thread may settle it."""
+
     def __init__(self) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
@@ -126,7 +128,7 @@ class _Pull(Future[None]):
 
 
 def _as_rows(caches: Memory) -> list[NDArray[np.uint8]]:
-    """A row of bytes for each block. They do not keep the memory alive, so that closing frees it."""
+    """Views each cache as a row of bytes for each block. The views do not keep the memory alive."""
     return [
         np.ndarray(
             (region.blocks, region.form.size),

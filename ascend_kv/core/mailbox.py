@@ -1,4 +1,4 @@
-"""Loose tensors, through a bounded arena whose pages are leased like any other blocks."""
+"""Carries single tensors, through a bounded arena whose pages are leased like any other blocks."""
 
 import logging
 import threading
@@ -38,7 +38,7 @@ _SPARES_KEPT_S = 10.0
 
 
 class Gap(Struct, tag="Gap"):
-    """Entries that were to be read in order have expired."""
+    """An answer to Peek: entries that were to be read in order have expired."""
 
     boot: str
     count: int
@@ -54,18 +54,22 @@ class Peek(Message):
 
 
 class Waiting(Struct, tag="Waiting"):
+    """An answer to Peek: an entry that is ready to be pulled."""
+
     ticket: dict[str, Any]
     meta: TensorMeta = field(name="parcel")
 
 
 class EntryLocation(Struct, array_like=True):
-    """What a claim on an entry would tell its reader."""
+    """An entry's pages and its store's metadata, with which it can be read without a claim."""
 
     pages: bytes
     metadata: bytes
 
 
 class Posted(NamedTuple):
+    """An entry, as its sender sees it."""
+
     ticket: dict[str, Any]
     location: EntryLocation
     revoke: Callable[[], None]
@@ -73,16 +77,18 @@ class Posted(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Entry:
+    """A tensor that was sent by key or in order."""
+
     key: str | None
     waiting: Waiting | None = None  # once its bytes are in the arena
     ended: bool = False
 
 
 class Mailbox:
-    """An entry stays until one reader has all of it, or until it expires.
+    """Keeps each entry until one reader has all of it, or until it expires.
 
-    `put` and `get` carry a tensor by key or in order. Beneath them, `post` and `fetch` carry any bytes,
-    and leave it to the caller to bring the ticket to the reader.
+    `put` and `get` carry a tensor by key or in order. Beneath them, `post` and `fetch` carry any bytes, and
+    leave it to the caller to bring the ticket to the reader.
     """
 
     def __init__(
@@ -94,7 +100,7 @@ class Mailbox:
         also_at: Sequence[str] = (),
         size_setting: str = "kv_buffer_size",
     ) -> None:
-        """The arena of `size` bytes is on `device`. By default that is the host, unless for datadist."""
+        """Makes an arena of `size` bytes on `device`, or by default where the transport needs it."""
         if settings.transport == "datadist" and not device:
             library.load()
             device = npu.Device()
@@ -139,7 +145,7 @@ class Mailbox:
         return Posted(lease.ticket, EntryLocation(pages.tobytes(), metadata), lease.revoke)
 
     def empty(self, size: int) -> torch.Tensor:
-        """Room to fetch an entry into, where the arena is."""
+        """Allocates room to fetch an entry into, on the arena's device."""
         return self._device.empty(size) if self._device else self._buffers.empty(size)
 
     def fetch(self, ticket: dict[str, Any], into: torch.Tensor) -> "futures.Future[None]":
@@ -147,7 +153,7 @@ class Mailbox:
         return self._agent.pull(Ticket.parse(ticket, self._settings.secret_bytes), partial(plan_read, into))
 
     def read(self, ticket: dict[str, Any], location: EntryLocation, into: torch.Tensor) -> None:
-        """Copies an entry without a word to its book. The caller must then learn that it has not ended."""
+        """Copies an entry without claiming it. The caller must then check that it is still live."""
         parsed = Ticket.parse(ticket, self._settings.secret_bytes)
         source = RemoteStore.of(
             LeasedBlocks(parsed, [messages.blocks_from(location.pages)], [location.metadata])
@@ -259,7 +265,10 @@ class Mailbox:
 
     @contextmanager
     def _noticing_a_gap(self, sender: Address, waiting: Waiting) -> Iterator[None]:
-        """A release whose answer never came may still have removed its entry from the sender's queue."""
+        """Raises if the last in-order pull from `sender` failed, and its entry is no longer the next.
+
+        A release whose answer never came may still have removed the entry from the sender's queue.
+        """
         if self._in_doubt.pop(sender, waiting) != waiting:
             raise LeaseError(f"a tensor from {sender} was lost when its pull failed; later ones follow")
         try:

@@ -73,7 +73,7 @@ class Node:
         ours = [as_blocks(blocks)]
         self._agent.store.require_own(ours)
         require_distinct(ours[0])
-        if self._inline and self._inline.suits(parsed, ours[0]):
+        if self._inline and self._inline.can_pull(parsed, ours[0]):
             return self._inline.pull(parsed, ours[0])
 
         def planner(source: RemoteStore) -> tuple[Plan, None]:

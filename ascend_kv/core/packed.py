@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.control.endpoint import Endpoint
@@ -32,11 +32,11 @@ from ascend_kv.memory.plan import Copy, Groups, Plan, chunks, require_leased
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Link, StoreMetadata, Transport
 
-_order_numbers = count()
+_request_numbers = count()
 
 
 class Gather(Struct, array_like=True):
-    """The source side of a Copy."""
+    """The source side of a Copy, which the owner gathers into a slot."""
 
     region: Natural
     blocks: bytes
@@ -47,22 +47,24 @@ class Gather(Struct, array_like=True):
 
 
 class Pack(Message):
-    """Answered with Packed."""
+    """Asks a store to gather one chunk of a lease's bytes into a slot. Answered with Packed."""
 
     kind = "Pack"
     id: Id
     reader: Id
-    strips: list[Gather]
-    number: Natural = 0  # the reader's count of its orders, by which a repeated one is known
+    gathers: list[Gather] = field(name="strips")
+    number: Natural = 0  # the reader's count of its requests, by which a repeated one is known
 
 
 class Packed(Struct):
+    """Where a gathered chunk lies in the owner's staging arena."""
+
     slot: Id  # the slot's own lease
     first_page: Natural
 
 
 class FreeSlot(Message):
-    """Fails unless the slot was still the reader's."""
+    """Gives a slot back. It fails unless the slot was still the reader's, which confirms the read."""
 
     kind = "FreeSlot"
     slot: Id
@@ -70,13 +72,18 @@ class FreeSlot(Message):
 
 
 class _Filled(NamedTuple):
-    order: Pack
+    """A slot that awaits its reader."""
+
+    request: Pack
     answer: Packed
     slot: Slot
 
 
 class Packer:
-    """The owner's end. A slot is freed by its reader, by that reader's later orders, or with its lease."""
+    """The owner's end of the packed route: gathers chunks into slots, and leases each slot.
+
+    A slot is freed by its reader, by that reader's later requests, or with the lease on its blocks.
+    """
 
     def __init__(
         self,
@@ -91,31 +98,31 @@ class Packer:
         self._staging = staging
         self._transport = transport
         self._leased = leased
-        self._lanes = KeyedExecutor("ascend_kv-pack", width=1)
+        self._executor = KeyedExecutor("ascend_kv-pack", width=1)
         self._lock = threading.Lock()
         # A slot may wait behind the reader's other one, and each has a timeout to travel in.
         self._term_s = SLOTS_PER_PEER * settings.timeout_s
         self._slots: LeaseTable[str] = LeaseTable(self._term_s, self._term_s, self._reclaim)
         self._filled: dict[str, _Filled] = {}  # by the slot's lease, oldest first
-        endpoint.server.handle(Pack, self._take_order)
+        endpoint.server.handle(Pack, self._on_pack)
         endpoint.server.handle(FreeSlot, self._free)
         endpoint.loop.every(TICK_S, self._expire)
 
     def revoke_access(self, transfer_id: str) -> None:
-        """Once `leased` no longer knows it."""
+        """Frees a lease's staging slots. Call it after the lease has ended."""
         with self._lock:
-            for slot_id in [key for key, filled in self._filled.items() if filled.order.id == transfer_id]:
+            for slot_id in [key for key, filled in self._filled.items() if filled.request.id == transfer_id]:
                 self._slots.revoke(slot_id)
 
     def close(self) -> None:
-        self._lanes.close()
+        self._executor.close()
         with self._lock:
             self._slots.revoke_all()
         del self._caches
 
-    def _take_order(self, request: Pack) -> "Future[Packed]":
+    def _on_pack(self, request: Pack) -> "Future[Packed]":
         self._blocks_of(request.id)  # so that a stranger costs no thread
-        return self._lanes.submit(request.reader, partial(self._pack, request))
+        return self._executor.submit(request.reader, partial(self._pack, request))
 
     def _blocks_of(self, transfer_id: str) -> Groups:
         if (leased := self._leased(transfer_id)) is None:
@@ -124,13 +131,13 @@ class Packer:
 
     def _pack(self, request: Pack) -> Packed:
         with self._lock:
-            held = [filled for filled in self._filled.values() if filled.order.reader == request.reader]
-            if repeated := next((filled for filled in held if filled.order == request), None):
+            held = [filled for filled in self._filled.values() if filled.request.reader == request.reader]
+            if repeated := next((filled for filled in held if filled.request == request), None):
                 return repeated.answer
-            # A reader never orders more than it may hold, so it has given the oldest up.
+            # A reader never asks for more slots than it may hold, so it has given the oldest up.
             if len(held) == SLOTS_PER_PEER:
                 self._slots.revoke(held[0].answer.slot)
-        gather = [_gathering(index, strip) for index, strip in enumerate(request.strips)]
+        gather = [_gathering(index, each) for index, each in enumerate(request.gathers)]
         size = sum(copy.size for copy in gather)
         if not (gather and all(copy.size for copy in gather) and size <= self._staging.slot_bytes):
             raise BlockError(f"a chunk must have no empty part, and at most {self._staging.slot_bytes} bytes")
@@ -142,15 +149,15 @@ class Packer:
             self._staging.outbound.give_back(slot)
             raise
 
-    def _lease(self, slot: Slot, size: int, order: Pack) -> Packed:
+    def _lease(self, slot: Slot, size: int, request: Pack) -> Packed:
         answer = Packed(secrets.token_hex(16), slot.first_page)
         key = read_key(answer.slot, self._settings.secret_bytes)
         with self._lock:
-            self._blocks_of(order.id)  # or `dismiss` has come and gone
+            self._blocks_of(request.id)  # or the lease ended while we gathered
             self._transport.grant_access(key, {self._staging.group: slot.pages(size)})
-            self._filled[answer.slot] = _Filled(order, answer, slot)
+            self._filled[answer.slot] = _Filled(request, answer, slot)
             self._slots.open(answer.slot, answer.slot, self._term_s)
-            self._slots.claim(answer.slot, order.reader)
+            self._slots.claim(answer.slot, request.reader)
         return answer
 
     def _fill(self, slot: Slot, gather: Plan, size: int, transfer_id: str) -> None:
@@ -179,7 +186,9 @@ class Packer:
         self._staging.outbound.give_back(self._filled.pop(slot_id).slot)
 
 
-class _Ordered(NamedTuple):
+class _Requested(NamedTuple):
+    """A chunk that the owner has been asked to gather."""
+
     chunk: Plan
     packed: "Future[Packed]"
 
@@ -207,30 +216,30 @@ class Unpacker:
         self._scattering: tuple[Slot, npu.Fence | None] | None = None
 
     def read(self, plan: Plan) -> None:
-        """Returns or raises only once the last scatter has landed."""
-        orders = map(self._order, chunks(plan, min(self._staging.slot_bytes, self._metadata.slot_bytes)))
-        ordered = deque(islice(orders, SLOTS_PER_PEER))
+        """Carries out the plan. It returns or raises only once the last scatter has landed."""
+        requests = map(self._request, chunks(plan, min(self._staging.slot_bytes, self._metadata.slot_bytes)))
+        requested = deque(islice(requests, SLOTS_PER_PEER))
         confirmations = []
         try:
-            while ordered:
-                chunk, answer = ordered[0]
+            while requested:
+                chunk, answer = requested[0]
                 self._fetch(chunk, answer.result())
-                confirmations.append(self._free(ordered.popleft().packed.result()))
-                ordered.extend(islice(orders, 1))
+                confirmations.append(self._free(requested.popleft().packed.result()))
+                requested.extend(islice(requests, 1))
         finally:
-            for _, answer in ordered:
+            for _, answer in requested:
                 answer.add_done_callback(lambda done: done.exception() or self._free(done.result()))
             self._finish_scatter()
         for confirmation in confirmations:
             confirmation.result()
 
-    def _order(self, chunk: Plan) -> _Ordered:
-        strips = [
+    def _request(self, chunk: Plan) -> _Requested:
+        gathers = [
             Gather(c.src_region, c.src_blocks.tobytes(), c.src_offset, c.length, c.repeat, c.src_stride)
             for c in chunk
         ]
-        request = Pack(self._transfer_id, self._endpoint.boot, strips, next(_order_numbers))
-        return _Ordered(chunk, self._endpoint.call(self._metadata.address, request, Packed))
+        request = Pack(self._transfer_id, self._endpoint.boot, gathers, next(_request_numbers))
+        return _Requested(chunk, self._endpoint.call(self._metadata.address, request, Packed))
 
     def _free(self, packed: Packed) -> "Future[None]":
         return self._endpoint.call(self._metadata.address, FreeSlot(packed.slot, self._endpoint.boot))
@@ -273,23 +282,23 @@ class Unpacker:
             self._staging.inbound.give_back(slot)
 
 
-def _gathering(index: int, strip: Gather) -> Copy:
-    """From the caches to region `index` of `Staging.packed`."""
-    blocks = blocks_from(strip.blocks)
+def _gathering(index: int, gather: Gather) -> Copy:
+    """The copy from the caches into region `index` of `Staging.packed`."""
+    blocks = blocks_from(gather.blocks)
     return Copy(
-        strip.region,
+        gather.region,
         index,
         blocks,
         np.arange(len(blocks)),
-        strip.length,
-        src_offset=strip.offset,
-        repeat=strip.repeat,
-        src_stride=strip.stride,
-        dst_stride=strip.length,
+        gather.length,
+        src_offset=gather.offset,
+        repeat=gather.repeat,
+        src_stride=gather.stride,
+        dst_stride=gather.length,
     )
 
 
 def _scattering(index: int, copy: Copy) -> Copy:
-    """From region `index` of `Staging.packed` to the copy's destination."""
+    """The copy from region `index` of `Staging.packed` to the given copy's destination."""
     packed_blocks = np.arange(len(copy.src_blocks))
     return copy._replace(src_region=index, src_blocks=packed_blocks, src_offset=0, src_stride=copy.length)

@@ -1,4 +1,4 @@
-"""The arena through which the packed route goes, in slots. One half sends and the other receives."""
+"""The staging arena of the packed route. Half of its slots send, and the other half receive."""
 
 import threading
 from collections.abc import Hashable
@@ -13,7 +13,7 @@ from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.tensors import Memory, empty
 
 PAGE_BYTES = 64 << 10
-"""The arena's block. LLMDataDist needs it to be equal on both sides, so it is part of the protocol."""
+"""The arena's block size. Some transports need it equal on both sides, so it is part of the protocol."""
 
 SLOTS_PER_PEER = 2
 """Enough to fill one while the other travels, and few enough that a stalled peer cannot hold them all."""
@@ -22,6 +22,8 @@ _SLOTS = 16
 
 
 class Slot(NamedTuple):
+    """Room for one chunk."""
+
     first_page: int
     buffer: torch.Tensor
 
@@ -34,6 +36,8 @@ def pages_from(first_page: int, size: int) -> Blocks:
 
 
 class Slots:
+    """A pool of slots, of which one peer may hold only a few."""
+
     def __init__(self, slots: list[Slot]) -> None:
         self._free = slots
         self._owners: dict[int, Hashable] = {}
@@ -68,8 +72,10 @@ class Slots:
 
 
 class Staging:
+    """Allocates the arena, and divides it into slots."""
+
     def __init__(self, size: int, caches: Memory, device: npu.Device | None) -> None:
-        """The arena is on `device`, or else on the host."""
+        """Puts the arena on `device`, or else on the host."""
         slot_pages = size // _SLOTS // PAGE_BYTES
         self.slot_bytes = slot_pages * PAGE_BYTES
         self._device = device
@@ -82,7 +88,7 @@ class Staging:
         self.outbound, self.inbound = Slots(slots[: _SLOTS // 2]), Slots(slots[_SLOTS // 2 :])
 
     def packed(self, slot: Slot, chunk: Plan) -> Memory:
-        """A slot as one region for each copy of `chunk`, holding that copy's bytes without gaps."""
+        """Views a slot as one region for each copy of `chunk`, which holds that copy's bytes without gaps."""
         sizes = [copy.size for copy in chunk]
         parts = zip(slot.buffer[: sum(sizes)].split_with_sizes(sizes), chunk, strict=True)
         return Memory([part.view(-1, copy.bytes_per_block) for part, copy in parts], self._device)

@@ -22,7 +22,7 @@ _QUEUED_FRAMES = 8
 
 
 class Heartbeat:
-    """Has a thread of its own, which no forward pass or transfer can block. ZeroMQ reconnects unaided."""
+    """Sends an engine's heartbeats, on a thread that no forward pass or transfer can block."""
 
     def __init__(self, proxy: Address, beats: Sequence[Beat], secret: bytes) -> None:
         """`beats` describe the engine, one for each of its roles."""
@@ -53,12 +53,12 @@ class Heartbeat:
         self._loop.close(self._say_goodbye)
 
     def _attach(self, socket: "zmq.Socket[bytes]", monitor: "zmq.Socket[bytes]") -> None:
-        self._port = self._loop.attach(socket, self._hear)
+        self._channel = self._loop.attach(socket, self._hear)
         self._monitor = self._loop.attach(monitor, lambda _: self._greet())
 
     def _greet(self) -> None:
-        """A proxy that has just started need not wait for the next beat."""
-        self._port.drain()  # which also makes the socket notice its new connection
+        """Beats as soon as a connection is made, so that a new proxy need not wait."""
+        self._channel.drain()  # which also makes the socket notice its new connection
         self._beat()
 
     def _beat(self, *, leaving: bool = False) -> None:
@@ -70,7 +70,7 @@ class Heartbeat:
             ours = replace(beat, version=registration.VERSION, boot=self._boot, number=self._number)
             ours = replace(ours, challenge=challenge, draining=draining, leaving=leaving)
             with suppress(zmq.ZMQError):
-                self._port.send(registration.seal(ours, self._secret))
+                self._channel.send(registration.seal(ours, self._secret))
 
     def _hear(self, frames: list[bytes]) -> None:
         try:
@@ -85,6 +85,6 @@ class Heartbeat:
 
     def _say_goodbye(self) -> None:
         self._beat(leaving=True)
-        self._port.socket.disable_monitor()
+        self._channel.socket.disable_monitor()
         self._monitor.close()
-        self._port.close(_GOODBYE_MS)
+        self._channel.close(_GOODBYE_MS)

@@ -27,7 +27,7 @@ Word = Annotated[str, Meta(pattern=r"^[!-~]{1,300}\Z")]
 
 
 class Beat(Struct, omit_defaults=True):
-    """Other proxies read the first three fields, and other connectors send no more."""
+    """An engine's heartbeat. Other proxies read the first three fields, and other connectors send no more."""
 
     kind: ClassVar[str] = "Beat"  # signed with it, so that one message cannot pass for the other
     type: Role
@@ -46,7 +46,7 @@ class Beat(Struct, omit_defaults=True):
 
 
 class BeatReply(Struct, omit_defaults=True):
-    """The proxy's, to one beat."""
+    """The proxy's reply to one heartbeat."""
 
     kind: ClassVar[str] = "Answer"
     version: int
@@ -59,7 +59,7 @@ class BeatReply(Struct, omit_defaults=True):
 
 
 class Withdraw(Message):
-    """To P's book: ends the leases that nobody holds of a request whose id contains `request`.
+    """Asks P's lease server to end the unclaimed leases of a request whose id contains `request`.
 
     A proxy needs it for a ticket that it never got, and for those of a list's later prompts.
     """
@@ -69,7 +69,7 @@ class Withdraw(Message):
 
 
 class Registration(Config):
-    """The keys of `kv_connector_extra_config` that turn it on."""
+    """The keys of `kv_connector_extra_config` that make an engine register with a proxy."""
 
     proxy_ip: str | None = None
     proxy_port: Port | None = None
@@ -89,7 +89,7 @@ class Registration(Config):
 
 
 def seal(message: Beat | BeatReply, secret: bytes) -> bytes:
-    """The signature is the frame's tail, so that it also covers fields that its reader does not know."""
+    """Encodes and signs a message. The signature is the frame's tail, so it also covers unknown fields."""
     if not secret:
         return wire.encode(message)
     head = wire.encode(replace(message, signature="0" * _SIGNATURE_LENGTH))[:-_SIGNATURE_LENGTH]

@@ -41,7 +41,7 @@ class ActiveClaim:
 
     leased: LeasedBlocks
     holder: str
-    book: Address  # resolved, so that the control thread never waits for a name server
+    server: Address  # resolved, so that the control thread never waits for a name server
     term_s: float
     lapses_at: float
 
@@ -71,14 +71,14 @@ class LeaseClient:
         held: Future[ActiveClaim] = Future()
         held.set_running_or_notify_cancel()
         try:
-            book = ticket.address.resolved()
+            server = ticket.address.resolved()
         except PeerError as error:
             held.set_exception(error)
             return held
         request = messages.Claim(ticket.boot, ticket.id, holder, digest, self._name)
         pending_s = max(self._caller.settings.timeout_s - 1, 0)
-        self._caller.call(book, request, messages.Granted, pending_s).add_done_callback(
-            lambda answer: settle(held, lambda: self._keep(ticket, holder, book, answer.result()))
+        self._caller.call(server, request, messages.Granted, pending_s).add_done_callback(
+            lambda answer: settle(held, lambda: self._keep(ticket, holder, server, answer.result()))
         )
         return held
 
@@ -104,7 +104,7 @@ class LeaseClient:
         try:
             # Pulls queued behind a frozen peer would otherwise each take their own timeout.
             if hold.lapses_at < time.monotonic():
-                raise DeadlineError(f"the lease expired: the peer at {hold.book} did not renew it in time")
+                raise DeadlineError(f"the lease expired: the peer at {hold.server} did not renew it in time")
             yield hold.leased
         except Exception as error:
             abandoned = self.abandon(hold)
@@ -116,31 +116,35 @@ class LeaseClient:
             raise
         self.release(hold).result()
 
-    def _keep(self, ticket: Ticket, holder: str, book: Address, granted: messages.Granted) -> ActiveClaim:
+    def _keep(self, ticket: Ticket, holder: str, server: Address, granted: messages.Granted) -> ActiveClaim:
         now = time.monotonic()
         leased = LeasedBlocks(
             ticket, [messages.blocks_from(group) for group in granted.groups], granted.stores
         )
-        hold = ActiveClaim(leased, holder, book, granted.term_s, now + granted.term_s)
+        hold = ActiveClaim(leased, holder, server, granted.term_s, now + granted.term_s)
         with self._lock:
             first = _Renewal(now + granted.term_s / _RENEWALS_PER_TERM)
-            self._renewals.setdefault((book, ticket.boot), first).holds[holder] = hold
+            self._renewals.setdefault((server, ticket.boot), first).holds[holder] = hold
         return hold
 
     def _forget(self, hold: ActiveClaim) -> None:
         with self._lock:
-            if renewal := self._renewals.get((hold.book, hold.leased.ticket.boot)):
+            if renewal := self._renewals.get((hold.server, hold.leased.ticket.boot)):
                 renewal.holds.pop(hold.holder, None)
 
     def _let_go(self, hold: ActiveClaim, kind: type[messages.Release | messages.Abandon]) -> "Future[None]":
         self._forget(hold)
-        return self._caller.call(hold.book, kind(hold.leased.ticket.boot, hold.leased.ticket.id, hold.holder))
+        return self._caller.call(
+            hold.server, kind(hold.leased.ticket.boot, hold.leased.ticket.id, hold.holder)
+        )
 
     def _renew(self) -> None:
         now = time.monotonic()
         with self._lock:
-            self._renewals = {book: renewal for book, renewal in self._renewals.items() if renewal.holds}
-            due = [(book, r, list(r.holds.values())) for book, r in self._renewals.items() if r.due_at <= now]
+            self._renewals = {server: renewal for server, renewal in self._renewals.items() if renewal.holds}
+            due = [
+                (server, r, list(r.holds.values())) for server, r in self._renewals.items() if r.due_at <= now
+            ]
         for (address, boot), renewal, holds in due:
             renewal.due_at = now + holds[0].term_s / _RENEWALS_PER_TERM
             request = messages.Renew(boot, [(hold.leased.ticket.id, hold.holder) for hold in holds])

@@ -1,4 +1,4 @@
-"""What readers and stores say to a book. Each request is safe to repeat."""
+"""The requests that a lease server takes, and its answers. Each request is safe to repeat."""
 
 from typing import Annotated, Literal
 
@@ -14,12 +14,14 @@ MAX_LISTED = 4096
 
 
 class LeaseMessage(Message):
+    """The base of requests about one lease."""
+
     boot: Id
     id: Id
 
 
 class Claim(LeaseMessage):
-    """Answered with Granted, once the lease is no longer pending."""
+    """Makes the sender a holder of the lease. Answered with Granted, once the lease is no longer pending."""
 
     kind = "Claim"
     holder: Id
@@ -35,13 +37,15 @@ class Take(Claim):
 
 
 class Granted(Struct):
+    """The answer to a Claim: the term, the leased block ids by group, and each store's metadata."""
+
     term_s: Annotated[float, Meta(gt=0, le=1e6)]
     groups: list[bytes]
     stores: list[bytes] = field(name="cards")  # by store rank
 
 
 class Renew(Message):
-    """Answered with the holders that no longer hold."""
+    """Extends the sender's claims. Answered with the holders whose claims have ended."""
 
     kind = "Renew"
     boot: Id
@@ -55,14 +59,14 @@ class Confirm(LeaseMessage):
 
 
 class Release(LeaseMessage):
-    """Confirms, then lets go for good."""
+    """Confirms the lease, and ends the sender's claim. The ticket is then spent."""
 
     kind = "Release"
     holder: Id
 
 
 class Abandon(LeaseMessage):
-    """Confirms, then lets go without spending the ticket."""
+    """Confirms the lease, and ends the sender's claim without spending the ticket."""
 
     kind = "Abandon"
     holder: Id
@@ -75,7 +79,7 @@ class Discard(LeaseMessage):
 
 
 class Ready(LeaseMessage):
-    """A store knows the blocks, and its writes to them have landed."""
+    """Says that a store serves the lease's blocks, and that its writes to them have landed."""
 
     kind = "Ready"
     rank: int
@@ -83,23 +87,27 @@ class Ready(LeaseMessage):
 
 
 class AwaitEnd(LeaseMessage):
-    """Answered with whether the lease has ended."""
+    """Waits for the lease to end. Answered with whether it has."""
 
     kind = "AwaitEnd"
 
 
 class ListLeases(Message):
-    """Answered with a LeaseState for each of the oldest MAX_SURVEYED leases."""
+    """Asks for a LeaseState for each of the oldest MAX_LISTED leases."""
 
     kind = "Survey"
 
 
 class HolderState(Struct):
+    """One holder of a lease, as operators see it."""
+
     name: str
     held_s: float
 
 
 class LeaseState(Struct):
+    """One lease, as operators see it."""
+
     label: str  # tells leases apart without giving their tickets away
     state: Literal["pending", "unclaimed", "claimed"]
     age_s: float
@@ -109,12 +117,14 @@ class LeaseState(Struct):
 
 
 class ListReaders(Message):
-    """Answered with a Reader for each process that has claimed a lease, the latest last."""
+    """Asks for a Reader for each process that has claimed a lease, the latest last."""
 
     kind = "ListReaders"
 
 
 class Reader(Struct):
+    """A process that has claimed leases, as operators see it."""
+
     name: str
     claims: int
     idle_s: float

@@ -1,4 +1,4 @@
-"""The book: holds leases and no tensors, and answers on the control thread."""
+"""The owner's side of leases. It holds no tensors, and answers on the control thread."""
 
 import hashlib
 import secrets
@@ -42,6 +42,8 @@ class Lease:
 
 @dataclass(slots=True)
 class _Offer:
+    """What the server keeps about one lease, beside its entry in the table."""
+
     id: str
     groups: list[bytes]
     digest: bytes
@@ -55,6 +57,11 @@ class _Offer:
 
 
 class LeaseServer:
+    """Opens leases on the blocks of one or more stores, and answers readers' claims.
+
+    Only it ends a lease, so its word that one is still live is what makes a read valid.
+    """
+
     def __init__(self, endpoint: Endpoint, stores: int = 1) -> None:
         self._endpoint = endpoint
         self._settings = settings = endpoint.settings
@@ -70,12 +77,12 @@ class LeaseServer:
             messages.Claim: self._claim,
             messages.Renew: self._renew,
             messages.Confirm: self._confirm,
-            messages.Release: lambda m: self._leases.release(self._ours(m), m.holder),
-            messages.Abandon: lambda m: self._leases.abandon(self._ours(m), m.holder),
+            messages.Release: lambda m: self._leases.release(self._id_in(m), m.holder),
+            messages.Abandon: lambda m: self._leases.abandon(self._id_in(m), m.holder),
             messages.Discard: lambda m: self._leases.discard(m.id),
-            messages.Ready: lambda m: self._ready(self._ours(m), m.rank, m.metadata),
+            messages.Ready: lambda m: self._ready(self._id_in(m), m.rank, m.metadata),
             messages.AwaitEnd: self._await_end,
-            messages.ListLeases: self._survey,
+            messages.ListLeases: self._list_leases,
             messages.ListReaders: self._list_readers,
         }
         for kind, handler in handlers.items():
@@ -96,8 +103,8 @@ class LeaseServer:
     ) -> Lease:
         """Opens a lease, which is pending until every store is ready.
 
-        Only a claim with an equal `binding` succeeds, and if `exclusive` only one at a time.
-        `on_end` gets the transfer id once, on any thread, and must not block.
+        Only a claim with an equal `digest` succeeds, and if `exclusive` only one at a time. `on_end` gets the
+        transfer id once, on any thread, and must not block.
         """
         offer = _Offer(
             secrets.token_hex(16), [blocks.tobytes() for blocks in groups], digest, exclusive, on_end
@@ -112,17 +119,18 @@ class LeaseServer:
         return Lease(ticket, partial(self._revoke, offer), offer.ended)
 
     def ready(self, transfer_id: str, rank: int, metadata: bytes) -> None:
-        """For a store in this process. Raises LeaseError if the lease has ended."""
+        """Notes that a store in this process is ready. Raises LeaseError if the lease has ended."""
         self._locked(self._ready, transfer_id, rank, metadata)
 
     def read_and_release(self, request: messages.Claim, read: Callable[[list[bytes]], T]) -> T:
-        """A claim, a read of the blocks and a release in one step, during which the lease cannot end.
+        """Claims a lease, calls `read` on its blocks and releases it, all under the lock.
 
-        Only for a book whose leases are never pending, bound or exclusive.
+        The lease cannot end meanwhile. Use it only if this server's leases are never pending or exclusive,
+        and have no digest.
         """
 
         def step() -> T:
-            offer = self._leases.confirm(self._ours(request))
+            offer = self._leases.confirm(self._id_in(request))
             result = read(offer.groups)
             self._leases.claim(offer.id, request.holder)
             self._note_claim(offer, request.holder, request.reader)
@@ -143,7 +151,7 @@ class LeaseServer:
         self._locked(self._leases.revoke_all)
 
     def _locked(self, action: Callable[..., T], *args: object) -> T:
-        """Announces endings after the lock is dropped, so that owners may call back in."""
+        """Runs `action` under the lock. Endings are reported afterwards, so owners may call back in."""
         ended = []
         try:
             with self._lock:
@@ -153,9 +161,9 @@ class LeaseServer:
                     ended, self._just_ended = self._just_ended, []
         finally:
             for offer, ending in ended:
-                self._announce(offer, ending)
+                self._notify(offer, ending)
 
-    def _announce(self, offer: _Offer, ending: Ending) -> None:
+    def _notify(self, offer: _Offer, ending: Ending) -> None:
         if offer.on_end:
             offer.on_end(offer.id, ending)
         if offer.watched:
@@ -166,13 +174,13 @@ class LeaseServer:
         self._locked(self._leases.revoke, offer.id)
         offer.ended.wait()  # another thread may have just ended it, and be announcing that
 
-    def _ours(self, request: messages.LeaseMessage) -> str:
+    def _id_in(self, request: messages.LeaseMessage) -> str:
         if request.boot != self._endpoint.boot:
             raise LeaseError("unknown boot id: the ticket's owner has restarted, or the ticket is forged")
         return request.id
 
     def _claim(self, request: messages.Claim) -> messages.Granted | NotYet:
-        offer = self._leases.confirm(self._ours(request))
+        offer = self._leases.confirm(self._id_in(request))
         if request.digest != offer.digest:
             raise TicketError("the ticket is bound to other content than the reader asked for")
         if missing := [rank for rank in range(self._stores) if rank not in offer.stores]:
@@ -191,11 +199,11 @@ class LeaseServer:
         return [holder for lease_id, holder in request.holds if not self._leases.renew(lease_id, holder)]
 
     def _confirm(self, request: messages.Confirm) -> None:
-        self._leases.confirm(self._ours(request))
+        self._leases.confirm(self._id_in(request))
 
     def _ready(self, transfer_id: str, rank: int, metadata: bytes) -> None:
         if not 0 <= rank < self._stores:
-            raise ProtocolError(f"store {rank} reported to a book of {self._stores} stores")
+            raise ProtocolError(f"store {rank} reported to a lease server of {self._stores} stores")
         offer = self._leases.confirm(transfer_id)
         offer.stores[rank] = metadata
         if offer.watched and len(offer.stores) == self._stores:
@@ -203,7 +211,7 @@ class LeaseServer:
 
     def _await_end(self, request: messages.AwaitEnd) -> bool | NotYet:
         try:
-            offer = self._leases.confirm(self._ours(request))
+            offer = self._leases.confirm(self._id_in(request))
         except LeaseError:
             return True
         offer.watched = True
@@ -219,7 +227,7 @@ class LeaseServer:
         if len(self._readers) > _READERS_KEPT:
             del self._readers[next(iter(self._readers))]
 
-    def _survey(self, _: messages.ListLeases) -> list[messages.LeaseState]:
+    def _list_leases(self, _: messages.ListLeases) -> list[messages.LeaseState]:
         now = time.monotonic()
         return [
             messages.LeaseState(

@@ -1,4 +1,4 @@
-"""When a lease ends. A state machine with no thread, lock or socket, on a clock that it is given."""
+"""The rules by which a lease ends: a state machine with no thread, lock or socket, on a given clock."""
 
 import heapq
 import time
@@ -25,7 +25,9 @@ _CAUSES: dict[Ending, str] = {
 
 @dataclass(slots=True)
 class _Lease(Generic[T]):
-    subject: T
+    """One live lease: its holders, and its deadlines."""
+
+    value: T
     unclaimed_until: float
     at_the_latest: float
     holders: dict[str, float] = field(default_factory=dict)  # each with the time at which it lapses
@@ -37,7 +39,10 @@ class _Lease(Generic[T]):
 
 
 class LeaseTable(Generic[T]):
-    """A lease ends exactly once and never comes back, so one that is live now has been live all along."""
+    """The live leases, each with a value of the caller's.
+
+    A lease ends exactly once and never comes back, so one that is live now has been live all along.
+    """
 
     def __init__(
         self,
@@ -57,27 +62,25 @@ class LeaseTable(Generic[T]):
     def __len__(self) -> int:
         return len(self._live)
 
-    def open(self, lease_id: str, subject: T, first_term_s: float) -> None:
+    def open(self, lease_id: str, value: T, first_term_s: float) -> None:
         if len(self._live) >= MAX_LEASES:
             raise CapacityError(f"{MAX_LEASES} leases are live, which is the limit")
         now = self._clock()
-        lease = self._live[lease_id] = _Lease(
-            subject, now + first_term_s, now + max(self._cap_s, first_term_s)
-        )
+        lease = self._live[lease_id] = _Lease(value, now + first_term_s, now + max(self._cap_s, first_term_s))
         self._schedule(lease_id, lease)
 
     def confirm(self, lease_id: str) -> T:
-        """The lease's subject. Raises LeaseError with the cause if it has ended."""
-        return self._require(lease_id).subject
+        """Returns a live lease's value. Raises LeaseError, with the cause, if it has ended."""
+        return self._require(lease_id).value
 
     def holders(self, lease_id: str) -> set[str]:
         return set(self._require(lease_id).holders)
 
     def oldest(self, count: int) -> list[tuple[T, float, set[str]]]:
-        """Live leases' subjects, each with the seconds that it has left and its holders."""
+        """The oldest live leases' values, each with the seconds that it has left and its holders."""
         now = self._clock()
         found = filter(None, map(self._find, list(islice(self._live, count))))
-        return [(lease.subject, lease.deadline - now, set(lease.holders)) for lease in found]
+        return [(lease.value, lease.deadline - now, set(lease.holders)) for lease in found]
 
     def claim(self, lease_id: str, holder: str) -> None:
         lease = self._require(lease_id)
@@ -88,7 +91,7 @@ class LeaseTable(Generic[T]):
             self._schedule(lease_id, lease)
 
     def renew(self, lease_id: str, holder: str) -> bool:
-        """Whether `holder` still holds."""
+        """Gives `holder` another term. Returns whether it still held the lease."""
         lease = self._find(lease_id)
         if lease is None or holder not in lease.holders:
             return False
@@ -96,7 +99,11 @@ class LeaseTable(Generic[T]):
         return True
 
     def release(self, lease_id: str, holder: str) -> None:
-        """Raises unless the lease was live when `holder` first said this."""
+        """Lets go for good; the lease ends with its last holder.
+
+        It raises unless the lease was live when `holder` first asked, so a repeated request gets the same
+        answer.
+        """
         if lease_id in self._ended and holder in self._ended[lease_id][1]:
             return
         lease = self._require(lease_id)
@@ -109,6 +116,7 @@ class LeaseTable(Generic[T]):
         self._let_go(lease_id, self._require(lease_id), holder)
 
     def discard(self, lease_id: str) -> None:
+        """Ends a lease that nobody holds."""
         lease = self._find(lease_id)
         if lease and not lease.holders:
             self._end(lease_id, "released")
@@ -142,7 +150,7 @@ class LeaseTable(Generic[T]):
             self._due = sorted((live.deadline, live_id) for live_id, live in self._live.items())
 
     def _find(self, lease_id: str) -> _Lease[T] | None:
-        """Looks at the clock itself, so that no answer depends on when `expire` last ran."""
+        """Returns the lease if it is live. It reads the clock, so that no answer waits for `expire`."""
         lease = self._live.get(lease_id)
         if lease is None:
             return None
@@ -166,4 +174,4 @@ class LeaseTable(Generic[T]):
         self._ended[lease_id] = ending, lease.releasers
         if len(self._ended) > _ENDINGS_KEPT:
             self._ended.popitem(last=False)
-        self._on_end(lease.subject, ending)
+        self._on_end(lease.value, ending)

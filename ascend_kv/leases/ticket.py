@@ -17,6 +17,8 @@ Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 
 
 class Ticket(Struct, frozen=True, omit_defaults=True):
+    """The address and boot id of a lease server, and the id of one of its leases."""
+
     version: int
     host: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._:%-]{1,253}\Z")]
     port: Annotated[int, Meta(ge=1, le=65535)]
@@ -25,8 +27,8 @@ class Ticket(Struct, frozen=True, omit_defaults=True):
     signature: Id | None = None
 
     @classmethod
-    def issue(cls, book: Address, boot: str, transfer_id: str, secret: bytes) -> "Ticket":
-        ticket = cls(VERSION, book.host, book.port, boot, transfer_id)
+    def issue(cls, server: Address, boot: str, transfer_id: str, secret: bytes) -> "Ticket":
+        ticket = cls(VERSION, server.host, server.port, boot, transfer_id)
         return replace(ticket, signature=ticket._sign(secret)) if secret else ticket
 
     @classmethod
@@ -55,7 +57,7 @@ class Ticket(Struct, frozen=True, omit_defaults=True):
 
 
 def read_key(transfer_id: str, secret: bytes) -> bytes:
-    """What a reader shows on a data connection. With a secret, the ticket alone does not give it away."""
+    """The key that opens a lease's blocks on a data connection. With a secret, no ticket reveals it."""
     return _mac(secret, f"read {transfer_id}") if secret else bytes.fromhex(transfer_id)
 
 

@@ -11,7 +11,7 @@ Natural = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
 
 class BlockFormat(Struct, frozen=True, array_like=True):
-    """The inside of one block. It has no gaps, but its axes may lie in any order."""
+    """The dtype, shape and strides of one block. It has no gaps, but its axes may lie in any order."""
 
     dtype: str
     shape: tuple[Natural, ...]
@@ -37,7 +37,7 @@ Layout = tuple[Region, ...]
 
 
 def require_same_blocks(theirs: Layout, ours: Layout) -> None:
-    """Whole blocks can move between the two. Block counts and the gaps between blocks may differ."""
+    """Raises unless whole blocks can move between the two. Block counts and gaps may differ."""
     if len(theirs) != len(ours):
         raise LayoutError(f"layouts differ: the peer has {len(theirs)} caches, we have {len(ours)}")
     for index, (their, our) in enumerate(zip(theirs, ours, strict=True)):
@@ -55,6 +55,6 @@ def require_same_blocks(theirs: Layout, ours: Layout) -> None:
 
 
 def native_regions(layout: Layout, addresses: list[int] | None = None) -> _native.Regions:
-    """Without addresses, the table serves only to check bounds."""
+    """The layout as a table for csrc/. Without addresses, it serves only to check bounds."""
     placed = zip(addresses or [0] * len(layout), layout, strict=True)
     return _native.Regions([(at, r.blocks, r.form.size, r.block_stride) for at, r in placed])

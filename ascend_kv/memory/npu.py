@@ -44,7 +44,7 @@ class Device:
         return str(self._npu.get_device_name(self.index))
 
     def select(self) -> None:
-        """The current device is per thread, and a new thread starts on device 0."""
+        """Makes this the calling thread's current device. A new thread starts on device 0."""
         self._npu.set_device(self.index)
 
     def empty(self, size: int) -> torch.Tensor:
@@ -55,7 +55,7 @@ class Device:
         return cast(torch.Tensor, cast(Any, tensor).npu())
 
     def wrap(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """A tensor over memory that it does not own."""
+        """Makes a tensor over device memory that it does not own."""
         self.select()
         torchair = importlib.import_module("torchair")  # importing torch_npu has provided it
         return cast(torch.Tensor, torchair.llm_datadist.create_npu_tensors(shape, dtype, [address])[0])
@@ -66,7 +66,7 @@ class Device:
         _torch_npu().scatter_update_(target, offsets, source, axis=-1)
 
     def fence(self) -> Fence:
-        """Marks the work that this thread has queued so far."""
+        """Returns a function that waits for the work that this thread has queued so far."""
         self.select()
         event = self._npu.Event()
         event.record(self._npu.current_stream())
@@ -95,7 +95,7 @@ def fillable(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...
 
 
 def aligned_empty(device: Device, size: int) -> torch.Tensor:
-    """Device bytes that start on a 2 MiB boundary, as memory registered for HCCS must."""
+    """Allocates device bytes that start on a 2 MiB boundary, as memory registered for HCCS must."""
     buffer = device.empty(size + HCCS_ALIGNMENT)
     lead = -buffer.data_ptr() % HCCS_ALIGNMENT
     return buffer[lead : lead + size]

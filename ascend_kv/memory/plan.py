@@ -18,8 +18,9 @@ _FEW = 256  # below this many ids, Python is done before numpy has begun
 
 
 class Copy(NamedTuple):
-    """For each pair of blocks: `repeat` pieces of `length` bytes, from an offset, a stride apart.
+    """A strided copy between two regions, done for each pair of blocks.
 
+    It moves `repeat` pieces of `length` bytes, which start at an offset and lie a stride apart.
     csrc/module.cpp reads the fields by position.
     """
 
@@ -47,7 +48,7 @@ Plan = Sequence[Copy]
 
 
 def as_blocks(ids: Any) -> Blocks:
-    """A private copy of a list, range, array or tensor of block ids."""
+    """Copies a list, range, array or tensor of block ids into an int64 array."""
     try:
         blocks = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
     except (TypeError, ValueError):
@@ -79,6 +80,7 @@ def require_equal_counts(leased: int, ours: int) -> None:
 
 
 def require_leased(plan: Plan, source: Layout, leased: Groups) -> None:
+    """Raises unless every source block of the plan is in the lease."""
     lists = {(source[copy.src_region].group, id(copy.src_blocks)): copy.src_blocks for copy in plan}
     for (group, _), blocks in lists.items():
         allowed = leased[group] if group < len(leased) else blocks[:0]
@@ -89,7 +91,7 @@ def require_leased(plan: Plan, source: Layout, leased: Groups) -> None:
 
 
 def whole_blocks(source: Layout, destination: Layout, src: Groups, dst: Groups) -> Plan:
-    """Pairs each group's blocks in order, between caches of equal form."""
+    """Plans a copy of whole blocks between caches of one format, pairing each group's ids in order."""
     require_same_blocks(source, destination)
     _require_pairs(source, src, dst)
     return [
@@ -135,7 +137,7 @@ def axis_slice(
 
 
 def chunks(plan: Plan, limit: int) -> Iterator[Plan]:
-    """The same bytes in the same order, as plans of at most `limit` bytes."""
+    """Splits a plan into plans of at most `limit` bytes, which move the same bytes in the same order."""
     chunk: list[Copy] = []
     room = limit
     for copy in (part for whole in plan for part in _with_blocks_within(whole, limit)):

@@ -1,4 +1,4 @@
-"""Loose tensors as a description and a run of bytes."""
+"""Splits a single tensor into a description and a run of bytes, and puts it together again."""
 
 import math
 
@@ -14,7 +14,7 @@ _ALIGNMENT = 64
 
 
 class TensorMeta(Struct, frozen=True):
-    """What was sent: a tensor, or with no dtype, None."""
+    """The dtype and shape of a tensor that is sent. One with no dtype stands for None."""
 
     dtype_name: str | None = None
     shape: tuple[Natural, ...] = ()
@@ -32,7 +32,7 @@ class TensorMeta(Struct, frozen=True):
         return math.prod(self.shape) * self.dtype.itemsize if self.dtype_name else 0
 
     def open(self, data: torch.Tensor) -> torch.Tensor | None:
-        """The tensor that these bytes make: on an NPU if it came from one and we have one."""
+        """Makes the tensor from its bytes: on an NPU if it came from one and this host has one."""
         if self.dtype_name is None:
             return None
         if not self.from_npu:
@@ -42,6 +42,7 @@ class TensorMeta(Struct, frozen=True):
         return self.view(data)
 
     def view(self, data: torch.Tensor) -> torch.Tensor:
+        """Makes the tensor from its bytes, wherever they are."""
         if self.size == 0:
             return torch.empty(self.shape, dtype=self.dtype, device=data.device)
         return data.view(self.dtype).view(self.shape)
@@ -57,5 +58,5 @@ def wrap(tensor: torch.Tensor | None, name: str = "the tensor") -> tuple[TensorM
 
 
 def aligned(offset: int) -> int:
-    """The next place in a run of bytes at which a tensor may start."""
+    """Rounds a byte offset up to one at which a tensor may start."""
     return offset + -offset % _ALIGNMENT

@@ -15,7 +15,10 @@ from ascend_kv.memory.plan import Blocks, Plan
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """An ordinary CPU tensor that a reader on this host can map, which saves one copy. So are its views."""
+    """Allocates a CPU tensor in shared memory, like `torch.empty`.
+
+    A reader on this host maps it, or any view of it, which saves one copy.
+    """
     sizes = [operator.index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
     if min(sizes, default=0) < 0:
         raise LayoutError(f"the shape {tuple(sizes)} has a negative size")
@@ -31,7 +34,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def require_plain(tensor: object, name: str) -> torch.Tensor:
-    """`tensor`, if its bytes are where we can copy them."""
+    """Returns `tensor`, detached. Raises unless it is a dense tensor on the CPU or an NPU."""
     if not isinstance(tensor, torch.Tensor):
         raise LayoutError(f"{name} is a {type(tensor).__name__}, not a tensor")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -73,10 +76,11 @@ class Memory:
         return [min((r.blocks for r in self.layout if r.group == group), default=0) for group in groups]
 
     def fence(self) -> npu.Fence | None:
-        """Marks the writes that this thread has queued. Writes to host memory have landed already."""
+        """Returns a fence on the device work that this thread has queued, or None for host memory."""
         return self.device.fence() if self.device else None
 
     def bytes_of(self, region: int) -> torch.Tensor:
+        """One region, from its first byte to its last, as a flat int8 tensor."""
         tensor = self.tensors[region]
         elements = self.layout[region].extent // tensor.element_size()
         return tensor.as_strided((elements,), (1,)).view(torch.int8)

@@ -21,12 +21,14 @@ _NZ_WIDTH = 16  # in elements
 
 
 class Axis(NamedTuple):
+    """One dimension of a block."""
+
     size: int = 1
     stride: int = 0  # in bytes
 
 
 class Piece(Struct, frozen=True, array_like=True):
-    """Part of a block, as a nest of loops: for each head, page and token, some runs of bytes."""
+    """Part of a block that ranks divide in one way, as nested loops over heads, pages, tokens and runs."""
 
     # The dtype, and whatever else must be equal for the bytes to mean the same. Peers compare it as text.
     format: str
@@ -42,7 +44,7 @@ class Piece(Struct, frozen=True, array_like=True):
 
 
 class Cache(Struct, frozen=True, array_like=True):
-    """One tensor."""
+    """One cache tensor of a layer."""
 
     name: str
     group: Natural
@@ -51,7 +53,7 @@ class Cache(Struct, frozen=True, array_like=True):
 
 
 class WorkerLayout(Struct, frozen=True):
-    """A worker's half of the handshake."""
+    """What one worker's caches hold. It reaches readers in the store's metadata."""
 
     identity: Identity
     tensor_parallel: Count
@@ -63,7 +65,7 @@ _Described = tuple[torch.Tensor, tuple[Piece, ...]]
 
 
 def describe(engine: EngineSpec, kv_caches: Mapping[str, Any]) -> tuple[WorkerLayout, list[torch.Tensor]]:
-    """Also gives the tensor of each cache, with the scheduler's blocks on dim 0."""
+    """Reads a worker's layout from its tensors. Also returns each cache's tensor, with blocks on dim 0."""
     caches, tensors = [], []
     for name, layer, views in _owners(engine, kv_caches):
         if engine.groups[layer.group].kind == "nothing":
@@ -82,7 +84,7 @@ def describe(engine: EngineSpec, kv_caches: Mapping[str, Any]) -> tuple[WorkerLa
 def _owners(
     engine: EngineSpec, kv_caches: Mapping[str, Any]
 ) -> Iterator[tuple[str, Attention | State, list[torch.Tensor]]]:
-    """Leaves out the layers that share another's KV. They repeat its tensors, and may be in no group."""
+    """Yields the layers that have caches of their own. One that shares another's KV repeats its tensors."""
     groups_at: dict[tuple[int, ...], set[int]] = {}
     for name, value in kv_caches.items():
         given = value if isinstance(value, list | tuple) else [value]
@@ -136,14 +138,14 @@ def _attention(engine: EngineSpec, layer: Attention, views: Sequence[torch.Tenso
 
 
 def _with_gaps(blocks: torch.Tensor) -> torch.Tensor:
-    """Each block from its first page to its last, with what lies between them: a region has no gaps."""
+    """Views each block from its first page to its last, gaps included, since a region's blocks are dense."""
     count, pages = blocks.shape[:2]
     span = (pages - 1) * blocks.stride(1) + blocks[0, 0].numel()
     return blocks.as_strided((count, span), (blocks.stride(0), 1))
 
 
 def _in_nz_order(piece: Piece, run_bytes: int) -> Piece:
-    """[token, head, channel] becomes [head, channel / width, token, width]."""
+    """Reorders a piece from [token, head, channel] to [head, channel / width, token, width]."""
     if piece.run_bytes % run_bytes:
         raise LayoutError(f"NZ needs heads that divide into runs of {run_bytes} bytes")
     tokens = piece.tokens.size
@@ -196,7 +198,7 @@ def _state_pieces(layer: State, index: int) -> tuple[Piece, ...]:
 
 
 def _conv_projections(layer: State) -> list[tuple[int, int]] | None:
-    """The conv state holds projections side by side, each sharded alone. Gives their heads and widths."""
+    """The heads and width of each projection in a conv state. They lie side by side, each sharded alone."""
     if len(layer.shapes) != 2 or len(layer.shapes[0]) != 2:
         return None
     channels = layer.shapes[0][0 if layer.channels_first else 1]

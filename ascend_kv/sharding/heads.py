@@ -7,14 +7,14 @@ from ascend_kv.errors import LayoutError
 
 
 class Split(NamedTuple):
-    """vLLM deals heads out in order. With fewer heads than ranks, neighbours repeat one."""
+    """How ranks divide the heads: in order, and with fewer heads than ranks, neighbours repeat one."""
 
     ranks: int
     heads: int  # on each rank
 
 
 class Share(NamedTuple):
-    """Consecutive heads, numbered within each side's rank."""
+    """Consecutive heads that one of D's ranks reads from one of P's, numbered within each rank."""
 
     holders: range  # P's ranks; any one of them will do
     src_head: int
@@ -23,6 +23,7 @@ class Share(NamedTuple):
 
 
 def shares(theirs: Split, ours: Split, rank: int) -> list[Share]:
+    """Finds where each of the heads of our `rank` lies among the peer's ranks."""
     total = _total_heads(theirs, ours)
     their_copies, our_copies = (_copies(split, total) for split in (theirs, ours))
     if not (their_copies and our_copies):
@@ -42,7 +43,7 @@ def shares(theirs: Split, ours: Split, rank: int) -> list[Share]:
 
 
 def _total_heads(theirs: Split, ours: Split) -> int:
-    """No tensor says how many heads the model has, but two splits of them say enough."""
+    """Infers the model's head count from two splits of it, since no tensor says it."""
     if theirs.heads == ours.heads:
         # Unless the ranks are as many, both sides repeat heads. Counting too many only narrows the holders.
         return math.gcd(theirs.ranks, ours.ranks) * ours.heads

@@ -1,4 +1,4 @@
-"""How one of D's workers fills its blocks from one P. It is worked out once, and then makes plans cheaply."""
+"""Plans how one of D's workers fills its blocks from P's, whose parallel sizes and block size may differ."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ class _Pairing(NamedTuple):
     dst_parts: int
 
 
-class _Stencil(NamedTuple):
+class _CopyTemplate(NamedTuple):
     """A Copy without its blocks, and with an offset for each part of a block."""
 
     src_region: int
@@ -39,42 +39,46 @@ class _Stencil(NamedTuple):
 
 
 class _Loop(NamedTuple):
+    """One level of a nested copy."""
+
     size: int
     src_stride: int
     dst_stride: int
 
 
 class ReshardPlanner:
+    """Compares two layouts once, and then makes each request's plans cheaply."""
+
     def __init__(self, stages: Sequence[WorkerLayout], ours: WorkerLayout, rank: int) -> None:
         """`stages` has one worker of each of P's pipeline stages. `rank` is our tensor parallel rank."""
         self._theirs, self._ours, self._rank = stages[0], ours, rank
-        self._stencils: dict[tuple[range, _Pairing], list[_Stencil]] = defaultdict(list)
+        self._templates: dict[tuple[range, _Pairing], list[_CopyTemplate]] = defaultdict(list)
         for field in structs.fields(Identity):
             values = [getattr(side.identity, field.name) for side in (self._theirs, ours)]
             if None not in values:
                 _require_equal(field.encode_name, *values)
-        homes = defaultdict(list)
-        for stage, about in enumerate(stages):
-            for region, cache in enumerate(about.caches):
-                homes[cache.name].append((stage, region, cache))
+        found = defaultdict(list)
+        for stage, layout in enumerate(stages):
+            for region, cache in enumerate(layout.caches):
+                found[cache.name].append((stage, region, cache))
         for region, cache in enumerate(ours.caches):
-            if len(homes[cache.name]) != 1:
+            if len(found[cache.name]) != 1:
                 raise LayoutError(
-                    f"the layers differ: the peer has {len(homes[cache.name])} caches named {cache.name}, "
+                    f"the layers differ: the peer has {len(found[cache.name])} caches named {cache.name}, "
                     "and we have 1; do both sides run one model, with a draft model of one depth?"
                 )
             try:
-                self._add(*homes[cache.name][0], region, cache)
+                self._add(*found[cache.name][0], region, cache)
             except LayoutError as error:
                 raise LayoutError(f"cannot load {cache.name}: {error}") from None
 
-    def plans(self, src: Groups, dst: Groups, turn: int = 0) -> dict[int, list[Copy]]:
-        """A plan for each of P's stores that we read. `turn` chooses among replicas."""
+    def plans(self, src: Groups, dst: Groups, replica: int = 0) -> dict[int, list[Copy]]:
+        """Makes a plan for each of P's stores that we read. `replica` picks among equal stores."""
         plans: dict[int, list[Copy]] = defaultdict(list)
-        paired = {pairing: self._pair(pairing, src, dst) for pairing in {key[1] for key in self._stencils}}
-        for (stores, pairing), stencils in self._stencils.items():
+        paired = {pairing: self._pair(pairing, src, dst) for pairing in {key[1] for key in self._templates}}
+        for (stores, pairing), templates in self._templates.items():
             for pairs in paired[pairing]:
-                plans[stores[(turn + self._rank) % len(stores)]] += _copies(stencils, pairs)
+                plans[stores[(replica + self._rank) % len(stores)]] += _copies(templates, pairs)
         return plans
 
     def _pair(self, pairing: _Pairing, src: Groups, dst: Groups) -> list[tables.Pairs]:
@@ -107,8 +111,8 @@ class ReshardPlanner:
                     src_offset = src.offset + share.src_head * src.heads.stride + src_shift
                     dst_offset = dst.offset + share.dst_head * dst.heads.stride + dst_shift
                     offsets = [src_offset + at for at in src_starts], [dst_offset + at for at in dst_starts]
-                    stencil = _Stencil(src_region, dst_region, length, *offsets, *repeated)
-                    self._stencils[stores, pairing].append(stencil)
+                    template = _CopyTemplate(src_region, dst_region, length, *offsets, *repeated)
+                    self._templates[stores, pairing].append(template)
 
     def _shares(self, src: Piece, dst: Piece) -> list[Share]:
         their_ranks, our_ranks = self._theirs.tensor_parallel, self._ours.tensor_parallel
@@ -128,12 +132,12 @@ def _in_common_terms(src: Piece, dst: Piece) -> tuple[Piece, Piece]:
     return src.detail or src, dst.detail or dst
 
 
-def _copies(stencils: list[_Stencil], pairs: tables.Pairs) -> list[Copy]:
+def _copies(templates: list[_CopyTemplate], pairs: tables.Pairs) -> list[Copy]:
     src, dst, src_part, dst_part = pairs
     new = tuple.__new__  # twice as fast as Copy(), and NZ takes thousands
     return [
         new(Copy, (there, here, src, dst, length, src_at[src_part], dst_at[dst_part], repeat, src_by, dst_by))
-        for there, here, length, src_at, dst_at, repeat, src_by, dst_by in stencils
+        for there, here, length, src_at, dst_at, repeat, src_by, dst_by in templates
     ]
 
 

@@ -1,4 +1,4 @@
-"""What the connector needs to know about an engine, in terms that no vLLM version changes."""
+"""An engine's caches and parallel sizes, in terms that no vLLM version changes."""
 
 from typing import Literal, NamedTuple
 
@@ -23,6 +23,8 @@ class Group(Struct, frozen=True, array_like=True):
 
 
 class Attention(NamedTuple):
+    """An attention layer's cache on one rank."""
+
     group: int
     heads: int  # on this rank
     rows: int  # token rows in a block; fewer than its tokens where the model compresses them
@@ -44,6 +46,8 @@ class State(NamedTuple):
 
 
 class EngineSpec(NamedTuple):
+    """All that resharding needs to know about an engine."""
+
     identity: Identity  # what must be equal on both sides
     groups: tuple[Group, ...]
     layers: dict[str, Attention | State]  # those of this pipeline stage

@@ -14,7 +14,7 @@ NULL_BLOCK = 0
 
 
 class Pairs(NamedTuple):
-    """Part `src_part` of each source block goes to part `dst_part` of its destination."""
+    """Blocks that pair up: part `src_part` of each source goes to part `dst_part` of its destination."""
 
     src: Blocks
     dst: Blocks
@@ -23,7 +23,7 @@ class Pairs(NamedTuple):
 
 
 def covering(tokens: int, groups: Sequence[Group], tables: Sequence[Sequence[int]]) -> list[Blocks]:
-    """Without the lookahead and scratch blocks that follow the first `tokens` tokens."""
+    """Cuts each group's table to the first `tokens` tokens, without lookahead and scratch blocks."""
     return [
         np.array(() if group.kind == "nothing" else table[: -(-tokens // group.block_size)], np.int64)
         for group, table in zip(groups, tables, strict=True)
@@ -31,7 +31,7 @@ def covering(tokens: int, groups: Sequence[Group], tables: Sequence[Sequence[int
 
 
 def pair_tokens(src: Blocks, dst: Blocks, src_parts: int, dst_parts: int) -> list[Pairs]:
-    """A block is that many parts, which are of one size on both sides."""
+    """Pairs blocks by token position. Each side's block is that many parts, all of one size."""
     positions = np.flatnonzero(dst)
     if not positions.size:
         return []
@@ -51,7 +51,7 @@ def pair_tokens(src: Blocks, dst: Blocks, src_parts: int, dst_parts: int) -> lis
 
 
 def pair_state(src: Blocks, dst: Blocks) -> list[Pairs]:
-    """The live state is in the block of the last token, whatever the block size."""
+    """Pairs the blocks with the live recurrent state: the last of each table, whatever the block size."""
     if not src.size or np.flatnonzero(dst).tolist() != [len(dst) - 1]:
         raise BlockError(
             "only the live recurrent state can be loaded; use the Mamba cache mode align or none"

@@ -1,4 +1,4 @@
-"""What a store asks of a transport, and what it tells its readers."""
+"""The interface between a store and a transport, and the metadata that a store gives its readers."""
 
 from collections.abc import Mapping
 from typing import Annotated, Protocol
@@ -12,7 +12,7 @@ from ascend_kv.memory.tensors import Memory
 
 
 class StoreMetadata(Struct, frozen=True):
-    """How to read from one store."""
+    """A store's address, layout and transports: all that a reader needs to reach it."""
 
     boot: str
     address: Address
@@ -24,31 +24,36 @@ class StoreMetadata(Struct, frozen=True):
 
 
 class Link(Protocol):
-    """One store's way to another."""
+    """A transport's connection to one remote store."""
 
     name: str
 
     def why_not_direct(self, plan: Plan, into: Memory) -> str | None:
         """Why the plan cannot go directly between the caches, if it cannot."""
 
-    def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool: ...
+    def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool:
+        """Whether the packed route would be quicker than the direct one."""
 
     def read(self, key: bytes, plan: Plan, into: Memory) -> None:
-        """Returns or raises only once no more bytes can land. Many threads may call it at once."""
+        """Carries out the plan. It returns or raises only once no more bytes can land, and is thread-safe."""
 
 
 class Transport(Protocol):
+    """Serves one store's memory, and links it to other stores."""
+
     connection_info: dict[str, bytes]
 
     def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
         """Lets whoever shows `key` read these blocks."""
 
-    def revoke_access(self, key: bytes) -> None: ...
+    def revoke_access(self, key: bytes) -> None:
+        """Undoes `grant_access`. A transport that can do so also stops reads that are under way."""
 
-    def link(self, metadata: StoreMetadata) -> Link: ...
+    def link(self, metadata: StoreMetadata) -> Link:
+        """Connects to a store, or returns the connection that exists."""
 
     def interrupt(self) -> None:
         """Makes our reads, present and future, end soon."""
 
     def close(self) -> None:
-        """Once our reads have ended. Afterwards the transport touches no memory."""
+        """Lets go of all memory. Call it once our reads have ended."""

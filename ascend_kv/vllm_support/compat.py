@@ -1,8 +1,6 @@
 """Every difference between vLLM versions, told apart by feature. Importing it refuses those too old."""
 
-import inspect
 import platform
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -40,6 +38,7 @@ _KINDS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
 
 
 def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
+    """Reads an EngineSpec from vLLM's configs, and refuses the settings that cannot work."""
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
         if getattr(parallel, size) > 1:
@@ -72,20 +71,8 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
     )
 
 
-def shorten_token_history(request: Any, vllm_config: Any, kv_cache_config: Any) -> None:
-    """Brings a request's private records in line with a prompt that was cut."""
-    del request._all_token_ids[request.num_prompt_tokens :]
-    if mask := getattr(request, "prompt_is_token_ids", None):
-        request.prompt_is_token_ids = mask[: request.num_prompt_tokens]
-    if hasattr(request, "truncate_block_hashes"):
-        request.truncate_block_hashes(kv_cache_config.hash_block_size, vllm_config.num_hash_lookahead_tokens)
-    else:
-        del request.block_hashes[-1:]
-        request.update_block_hashes()
-
-
 def skips_external_kv(request: Any) -> bool:
-    """As when it asks for prompt log-probabilities, which only computing the prompt gives."""
+    """Whether vLLM computes the request's whole prompt, as for prompt log-probabilities."""
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
@@ -102,51 +89,8 @@ def registered_access() -> Any:
 
 
 def peer_hit_source() -> Any:
-    """None where vLLM does not label hits by their source."""
+    """The label for hits that come from a peer, or None where vLLM has no such labels."""
     return base.CacheHitSource.P2P if hasattr(base, "CacheHitSource") else None
-
-
-class WeightWorker:
-    """The worker that is building a weight engine. No hook hands it over, but it is our caller."""
-
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-        self._worker = caller_with("weight_transfer_engine")
-        if self._worker is None:
-            raise ConfigError(f"the weight backend cannot find its worker in vLLM {vllm.__version__}")
-        self.vllm_config = self._worker.vllm_config
-
-    def answer_for_ranks(self, ranks: Callable[[], dict[str, int]]) -> None:
-        self._worker.ascend_kv_ranks = ranks
-
-    def abandon_update(self) -> None:
-        """vLLM has no route for this. It would refuse the next update, or mix it with half-loaded layers."""
-        from vllm.model_executor.model_loader.reload import layerwise
-
-        # Before 0.32 an engine has no target but the worker's model.
-        model, model_config = self._engine.model, getattr(self._engine, "model_config", None)
-        waiting = [info for info in map(layerwise.get_layerwise_info, model.modules()) if info.can_load()]
-        for info in waiting:
-            info.load_numel, info.loaded_weights = 0, []
-        if waiting:
-            layerwise.finalize_layerwise_reload(model, model_config or self.vllm_config.model_config)
-        if hasattr(self._engine, "reset_weight_update_target"):
-            self._engine.reset_weight_update_target()
-        self._worker._weight_update_active = False
-
-
-async def ranks(engine_client: Any) -> list[dict[str, int]]:
-    """Of every worker behind an API server. `collective_rpc` gives only the first data parallel rank's."""
-    ask_all = engine_client.engine_core.call_utility_all_async
-    return [worker for engine in await ask_all("collective_rpc", "ascend_kv_ranks") for worker in engine]
-
-
-def caller_with(attribute: str) -> Any:
-    """The nearest object up the call stack that has this attribute, or None."""
-    frame = inspect.currentframe()
-    while frame and not hasattr(frame.f_locals.get("self"), attribute):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
 
 
 def _specs(group: Any) -> dict[str, Any]:
@@ -199,6 +143,6 @@ def _lineage(kind: type) -> list[str]:
 
 
 def _cpu_packing(dtype: torch.dtype) -> str:
-    """The kernels arrange a head to suit the instructions that they use."""
+    """Names the way that vLLM's CPU kernels arrange a head, which depends on the instructions they use."""
     uses_amx = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
     return "AMX" if uses_amx else platform.machine()

@@ -13,6 +13,8 @@ OnMiss = Literal["auto", "compute", "fail"]
 
 
 class ConnectorSettings(Settings, Registration):
+    """The keys of `kv_connector_extra_config`."""
+
     first_lease_s: Seconds = 60.0
     on_miss: Annotated[OnMiss, AnyCase] = "auto"
 
@@ -25,7 +27,7 @@ def read(kv_transfer_config: Any, data_parallel_rank: int) -> ConnectorSettings:
 
 
 def read_if_ours(kv_transfer_config: Any) -> Settings:
-    """For weight sync, which has no config of its own. It shares the connector's secret and ports."""
+    """Reads our connector's settings, if it is configured. Weight sync shares its secret and ports."""
     theirs = getattr(kv_transfer_config, "kv_connector_extra_config", None) or {}
     listed = [
         (each.get("kv_connector"), each.get("kv_connector_extra_config"))

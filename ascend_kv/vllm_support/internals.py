@@ -1,15 +1,15 @@
-"""What we need from vLLM's scheduler and have no hook for. All use of its private state is here."""
+"""What we need from vLLM and have no hook for. All use of its private state is here."""
 
 import inspect
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
+import vllm
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
 from ascend_kv.errors import ConfigError
-from ascend_kv.vllm_support import compat
 
 _Outputs = dict[int, EngineCoreOutputs]
 """A step's EngineCoreOutputs, by client."""
@@ -21,8 +21,8 @@ class SchedulerAccess:
     """Fails and restarts single requests, and corrects prefix hits that lack their recurrent state."""
 
     def __init__(self, has_state: bool) -> None:
-        """Call it while the scheduler builds its connector. No hook hands it over, but it is our caller."""
-        self._scheduler = compat.caller_with("update_from_output")
+        """Finds the scheduler. Call it while that builds its connector, since no hook hands it over."""
+        self._scheduler = _caller_with("update_from_output")
         if self._scheduler is None:
             raise ConfigError("AscendKVConnector was not built by a vLLM scheduler that it knows")
         self.vllm_config = self._scheduler.vllm_config  # inside MultiConnector, ours is an edited copy
@@ -92,3 +92,59 @@ class SchedulerAccess:
             batch = outputs.setdefault(request.client_index, EngineCoreOutputs())
             batch.outputs = [*batch.outputs, ending]
         return outputs
+
+
+def shorten_token_history(request: Any, vllm_config: Any, kv_cache_config: Any) -> None:
+    """Brings a request's private records in line with a prompt that was cut."""
+    del request._all_token_ids[request.num_prompt_tokens :]
+    if mask := getattr(request, "prompt_is_token_ids", None):
+        request.prompt_is_token_ids = mask[: request.num_prompt_tokens]
+    if hasattr(request, "truncate_block_hashes"):
+        request.truncate_block_hashes(kv_cache_config.hash_block_size, vllm_config.num_hash_lookahead_tokens)
+    else:
+        del request.block_hashes[-1:]
+        request.update_block_hashes()
+
+
+class WeightWorker:
+    """The vLLM worker that is building a weight engine. No hook hands it over, but it is our caller."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._worker = _caller_with("weight_transfer_engine")
+        if self._worker is None:
+            raise ConfigError(f"the weight backend cannot find its worker in vLLM {vllm.__version__}")
+        self.vllm_config = self._worker.vllm_config
+
+    def answer_for_ranks(self, ranks: Callable[[], dict[str, int]]) -> None:
+        """Makes `ranks` callable through vLLM's `collective_rpc`."""
+        self._worker.ascend_kv_ranks = ranks
+
+    def abandon_update(self) -> None:
+        """Drops an update that was left open. vLLM would refuse the next, or mix it with this one."""
+        from vllm.model_executor.model_loader.reload import layerwise
+
+        # Before 0.32 an engine has no target but the worker's model.
+        model, model_config = self._engine.model, getattr(self._engine, "model_config", None)
+        waiting = [info for info in map(layerwise.get_layerwise_info, model.modules()) if info.can_load()]
+        for info in waiting:
+            info.load_numel, info.loaded_weights = 0, []
+        if waiting:
+            layerwise.finalize_layerwise_reload(model, model_config or self.vllm_config.model_config)
+        if hasattr(self._engine, "reset_weight_update_target"):
+            self._engine.reset_weight_update_target()
+        self._worker._weight_update_active = False
+
+
+async def ranks(engine_client: Any) -> list[dict[str, int]]:
+    """The ranks of every worker behind an API server. `collective_rpc` asks only the first engine's."""
+    ask_all = engine_client.engine_core.call_utility_all_async
+    return [worker for engine in await ask_all("collective_rpc", "ascend_kv_ranks") for worker in engine]
+
+
+def _caller_with(attribute: str) -> Any:
+    """The nearest object up the call stack that has this attribute, or None."""
+    frame = inspect.currentframe()
+    while frame and not hasattr(frame.f_locals.get("self"), attribute):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]

@@ -18,6 +18,7 @@ def is_backend(vllm_config: Any) -> bool:
 
 
 def mismatch(theirs: Version, ours: Version) -> TicketError | None:
+    """The error for KV that was made under other weights than ours, or None."""
     if theirs == ours:
         return None
     there, here = (
@@ -31,26 +32,27 @@ def _unlike_any_other() -> str:
 
 
 class WorkerVersion:
-    """This worker's. The weight engine writes it, and the connector reports it with every step."""
+    """The version of this worker's weights. Weight sync sets it, and the connector reports it each step."""
 
     version: Version = None
 
     @classmethod
     def begin(cls) -> None:
+        """Marks the weights as half updated, so that no KV matches them."""
         cls.version = _unlike_any_other()
 
 
 class SchedulerVersion:
-    """The scheduler's view, which is a step behind the workers'."""
+    """The version that the workers last reported. It is unknown between a flush and their next report."""
 
     def __init__(self) -> None:
         self.version: Version = None
-        self.is_in_doubt = False
+        self.is_unknown = False
         self._reported: Set[Version] = {None}
 
-    def hear(self, reported: Set[Version]) -> bool:
-        """Takes the workers' versions. Whether they have changed."""
-        self.is_in_doubt = False
+    def on_reports(self, reported: Set[Version]) -> bool:
+        """Takes the workers' versions. Returns whether they have changed."""
+        self.is_unknown = False
         if reported == self._reported:
             return False
         self._reported = reported

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 
 from ascend_kv.errors import ConfigError
-from ascend_kv.vllm_support import compat
+from ascend_kv.vllm_support import internals
 from ascend_kv.vllm_support.weight_version import BACKEND, is_backend
 from ascend_kv.weights import update
 from ascend_kv.weights.update import Source
@@ -67,7 +67,7 @@ class ArealRoutes:
     async def _init(self, request: InitRequest) -> dict[str, Any]:
         await self.check({"publisher": request.meta_server_addr})
         workers = [
-            {"engine_rank": request.engine_rank, **ranks} for ranks in await compat.ranks(self._client)
+            {"engine_rank": request.engine_rank, **ranks} for ranks in await internals.ranks(self._client)
         ]
         return {
             "message": f"{len(workers)} workers will pull from {request.meta_server_addr}",

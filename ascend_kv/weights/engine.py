@@ -1,6 +1,6 @@
 """The weight-transfer engine in each vLLM worker. Its backend name is `ascend_kv`."""
 
-from ascend_kv.vllm_support import compat  # isort: skip (first, because it refuses a vLLM that lacks the rest)
+from ascend_kv.vllm_support import compat  # noqa: F401  # isort: skip (first, to refuse an old vLLM by name)
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
@@ -18,6 +18,7 @@ from ascend_kv.base.config import Config
 from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError
 from ascend_kv.vllm_support import connector_config, weight_version
+from ascend_kv.vllm_support.internals import WeightWorker
 from ascend_kv.weights import folder, reader, workers
 from ascend_kv.weights.reader import Named
 
@@ -46,7 +47,7 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._worker = compat.WeightWorker(self)
+        self._worker = WeightWorker(self)
         vllm_config = self._worker.vllm_config
         self._worker.answer_for_ranks(partial(workers.ranks, vllm_config.parallel_config))
         self._settings = connector_config.read_if_ours(vllm_config.kv_transfer_config)

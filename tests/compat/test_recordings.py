@@ -53,7 +53,7 @@ ANSWERS = {
     "DescribeWeights": buckets.Manifest,
     "FillBucket": buckets.Filled,
     "FindNotes": dict[str, outbox.Note],
-    "FindPrompt": params.Handover,
+    "FindPrompt": params.TransferParams,
     "Hail": int,
     "Identify": int,
     "ListReaders": list[messages.Reader],
@@ -134,7 +134,7 @@ def test_the_connectors_handshake_says_all_that_it_did(recording):
 def test_recorded_kv_transfer_params_are_read_whole(recording):
     given = recording["kv_transfer_params"]
     request = SimpleNamespace(kv_transfer_params=None, request_id=given["remote_request_id"])
-    assert params.Handover.parse(given, b"").as_params(request, given["remote_engine_id"]) == given
+    assert params.TransferParams.parse(given, b"").as_params(request, given["remote_engine_id"]) == given
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from ascend_kv.base.net import Address
 from ascend_kv.connector import params
-from ascend_kv.connector.params import Contents, Handover
+from ascend_kv.connector.params import PromptInfo, TransferParams
 from ascend_kv.errors import ConfigError, TicketError
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.vllm_support import connector_config
@@ -19,7 +19,7 @@ from .processes import ROOT
 def issued(secret: bytes = b"", given=None):
     ticket = Ticket.issue(Address("192.0.2.1", 7000), "a" * 32, "b" * 32, secret)
     request = SimpleNamespace(request_id="request", kv_transfer_params=given)
-    return Handover(ticket, Contents(5)).as_params(request, "engine")
+    return TransferParams(ticket, PromptInfo(5)).as_params(request, "engine")
 
 
 def settings(kv_port=14579, rank=0, **extra):
@@ -28,8 +28,8 @@ def settings(kv_port=14579, rank=0, **extra):
 
 def test_a_router_may_move_an_unsigned_ticket_only():
     moved = {"remote_host": "192.0.2.9"}
-    assert Handover.parse(issued() | moved, b"").ticket.host == "192.0.2.9"
-    assert Handover.parse(issued(b"secret") | moved, b"secret").ticket.host == "192.0.2.1"
+    assert TransferParams.parse(issued() | moved, b"").ticket.host == "192.0.2.9"
+    assert TransferParams.parse(issued(b"secret") | moved, b"secret").ticket.host == "192.0.2.1"
 
 
 def test_what_a_client_sent_cannot_pass_for_part_of_the_ticket():
@@ -43,7 +43,7 @@ def test_what_a_client_sent_cannot_pass_for_part_of_the_ticket():
 )
 def test_a_malformed_ticket_names_its_fault(change):
     with pytest.raises(TicketError, match=r"malformed ticket: .*(port|remote_)"):
-        Handover.parse(issued() | change, b"")
+        TransferParams.parse(issued() | change, b"")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ascend_kv import emulator
 from ascend_kv.base.settings import Settings
-from ascend_kv.connector.metadata import Load, Serve
+from ascend_kv.connector.metadata import LoadTask, ServeTask
 from ascend_kv.connector.worker import Worker
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.leases.client import LeaseClient
@@ -42,7 +42,7 @@ class Instance:
         self._lease = LeaseServer(self._endpoint, len(self._workers)).offer(self._tables, first_term_s=60)
         ticket = Ticket.parse(self._lease.ticket, b"")
         for worker in self._workers:
-            worker.serve(Serve("request", ticket, self._tables))
+            worker.serve(ServeTask("request", ticket, self._tables))
         return ticket
 
     def claim(self, ticket: Ticket) -> None:
@@ -51,13 +51,13 @@ class Instance:
 
     def load(self) -> list[str | None]:
         for worker in self._workers:
-            worker.load(Load("request", self._hold.leased, self._tables))
+            worker.load(LoadTask("request", self._hold.leased, self._tables))
         return [report.failure for progress in self._progress() for _, report in progress.loads]
 
     def load_many(self, count: int) -> list[str | None]:
         (worker,) = self._workers
         for _ in range(count):
-            worker.load(Load("request", self._hold.leased, self._tables))
+            worker.load(LoadTask("request", self._hold.leased, self._tables))
         loads = []
         assert eventually(lambda: loads.extend(worker.progress().loads) or len(loads) == count, timeout_s=60)
         return [report.failure for _, report in loads]

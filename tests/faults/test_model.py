@@ -46,7 +46,7 @@ class Protocol(RuleBasedStateMachine):
         self.free = [list(range(BLOCKS)) for _ in self.nodes]
         self.stamps = itertools.count()
         self.offers, self.pulls, self.endings, self.wrong = {}, [], Counter(), []
-        self.patch.setattr(LeaseServer, "_announce", self._overwriting_after(LeaseServer._announce))
+        self.patch.setattr(LeaseServer, "_notify", self._overwriting_after(LeaseServer._notify))
 
     def _overwriting_after(self, announce):
         def announced(book, offer, ending):

@@ -30,11 +30,11 @@ def about(scenario: Scenario, side: Side, rank: int = 0):
     return describe(built.engine, built.kv_caches)[0]
 
 
-def plans(scenario: Scenario, rank: int = 0, turn: int = 0):
+def plans(scenario: Scenario, rank: int = 0, replica: int = 0):
     stages = [about(scenario, scenario.p, stage * scenario.p.ranks) for stage in range(scenario.p.stages)]
     route = ReshardPlanner(stages, about(scenario, scenario.d, rank), rank)
     src, dst = ([np.array(table) for table in scenario.tables(side)] for side in (scenario.p, scenario.d))
-    return route.plans(src, dst, turn)
+    return route.plans(src, dst, replica)
 
 
 def memory_of(rank: Rank) -> Memory:
@@ -83,7 +83,7 @@ def test_every_pair_of_sizes_finds_every_head():
 @pytest.mark.parametrize("layout", ["mla", "gqa"])
 def test_reads_spread_evenly_over_replicas(layout):
     scenario = Scenario(layout, P._replace(ranks=8), D, heads=1)
-    assert Counter(store for turn in range(16) for store in plans(scenario, turn=turn)) == dict.fromkeys(
+    assert Counter(store for turn in range(16) for store in plans(scenario, replica=turn)) == dict.fromkeys(
         range(8), 2
     )
 

@@ -87,7 +87,7 @@ class Engine:
         """Raises unless every waiting request now holds its lease."""
         connectors = getattr(self._scheduler.connector, "_connectors", [self._scheduler.connector])
         (ours,) = (connector for connector in connectors if isinstance(connector, AscendKVConnector))
-        assert [expected.claim.result() for expected in ours._consumer._expected.values()]
+        assert [expected.claim.result() for expected in ours._consumer._waiting.values()]
 
     def step_until(self, status: str) -> None:
         while status not in [request.status.name for request in self._scheduler.requests.values()]:

@@ -32,7 +32,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from ascend_kv.connector import AscendKVConnector, params
-from ascend_kv.connector.params import Contents
+from ascend_kv.connector.params import PromptInfo
 
 from .metrics import by_name
 
@@ -91,7 +91,7 @@ class Modelless:
         self._scheduler.add_request(Request(name, tokens, sampling, None, block_hasher=hasher))
 
     def await_claim(self, name: str) -> None:
-        self._scheduler.connector._consumer._expected[name].claim.result()
+        self._scheduler.connector._consumer._waiting[name].claim.result()
 
     def collect(self, name: str) -> dict[str, Any]:
         self._paused = False
@@ -162,7 +162,7 @@ class Modelless:
                 mm_features=[media] if shown else None,
             )
 
-        return params.prompt_digest(request(image), Contents(3, params.media_of(request(media_of))))
+        return params.prompt_digest(request(image), PromptInfo(3, params.media_of(request(media_of))))
 
     def _contents(self, name: str) -> dict[str, list[Any]]:
         """What each layer holds at each place of the request's table."""
