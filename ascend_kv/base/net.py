@@ -37,7 +37,7 @@ class Address(NamedTuple):
 
 def resolve(host: str) -> str:
     """A numeric address for `host`. Both ends prefer IPv4, so they agree on a name that has both."""
-    if _is_numeric(host):
+    if is_numeric(host):
         return host
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
@@ -59,7 +59,7 @@ def default_host() -> str:
 
 
 def is_wildcard(host: str) -> bool:
-    return _is_numeric(host) and ipaddress.ip_address(host).is_unspecified
+    return is_numeric(host) and ipaddress.ip_address(host).is_unspecified
 
 
 def is_ours(host: str) -> bool:
@@ -119,7 +119,7 @@ def free_port() -> int:
 
 
 @lru_cache(maxsize=4096)
-def _is_numeric(host: str) -> bool:
+def is_numeric(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
     except ValueError:

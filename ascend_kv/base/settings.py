@@ -6,9 +6,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretBytes, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretBytes, model_validator
 
 from ascend_kv.base.config import AnyCase, Config, Count, PortOrZero, PortRange, Seconds
+
+TRANSPORTS = {
+    "local": "ascend_kv.transports.host.transport:HostTransport",
+    "tcp": "ascend_kv.transports.host.transport:HostTransport",
+    "datadist": "ascend_kv.transports.datadist.transport:DatadistTransport",
+}
+"""The class behind each value of the setting `transport`, but for `auto`."""
+
+
+def transport_or(*others: str) -> AfterValidator:
+    """Accepts the name of a transport, or one of `others`."""
+
+    def require_known(name: str) -> str:
+        if name not in (*others, *TRANSPORTS):
+            raise ValueError(f"choose from {', '.join([*others, *TRANSPORTS])}")
+        return name
+
+    return AfterValidator(require_known)
 
 
 def _read_secret(path: str) -> bytes:
@@ -29,7 +47,7 @@ def _usable_cores() -> int:
 class Settings(Config):
     """The transport, addresses, timeouts and secret of one process."""
 
-    transport: Annotated[Literal["auto", "local", "tcp", "datadist"], AnyCase] = "auto"
+    transport: Annotated[str, AnyCase, transport_or("auto")] = "auto"
     host: str | None = None
     port: PortOrZero = 0
     port_range: PortRange | None = None

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -69,7 +68,7 @@ class Consumer:
         self._tasks: list[LoadTask] = []
         self._caller = Caller(settings)
         self._lease_client = LeaseClient(self._caller)
-        # Even starting a call may wait for a name server, which the scheduler's thread must not.
+        # A claim may take several calls, for which the scheduler's thread must not wait.
         self._executor = KeyedExecutor("ascend_kv-claim", _CLAIMS_PER_PEER)
 
     def on_new_request(self, request: Any) -> None:
@@ -91,7 +90,7 @@ class Consumer:
             self._miss(request.request_id, error)
 
     def loadable(self, request_id: str, cached: int, wanted: int, weight_version: Version) -> int | None:
-        """How many tokens after the `cached` ones can be loaded, up to `wanted`. None until P has answered."""
+        """How many tokens after the `cached` ones can be loaded, up to `wanted`. None until P answers."""
         waiting = self._waiting.get(request_id)
         if waiting is None:
             return 0
@@ -151,8 +150,7 @@ class Consumer:
             if request.status.name != "FINISHED_ERROR":
                 del self._loading[request_id]
         if ticket := self._unused.pop(request_id, None):
-            with suppress(KVError):
-                self._executor.submit(ticket.address, partial(self._lease_client.discard, ticket))
+            self._lease_client.discard(ticket)
 
     def close(self) -> None:
         self._caller.close()

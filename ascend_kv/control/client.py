@@ -11,7 +11,8 @@ import zmq
 from msgspec import Raw
 from zmq.utils.monitor import parse_monitor_message
 
-from ascend_kv.base.executor import settle
+from ascend_kv.base import net
+from ascend_kv.base.executor import KeyedExecutor, settle
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.control.loop import TICK_S, Channel, Loop
@@ -42,6 +43,7 @@ class _Connection:
     monitor: Channel
     calls: dict[int, _Call] = field(default_factory=dict)
     heard_at: float | None = None
+    is_resolved: bool = False  # until then, its calls wait unsent
 
 
 class Client:
@@ -53,6 +55,7 @@ class Client:
         self._timeout_s = timeout_s
         self._numbers = itertools.count()
         self._connections: dict[Address, _Connection] = {}
+        self._lookups = KeyedExecutor("ascend_kv-resolve", width=1)  # never closed: one may hang
         self._closed = False
         loop.every(TICK_S, self._expire)
 
@@ -61,7 +64,8 @@ class Client:
     ) -> "Future[Any]":
         """Sends a request that is safe to repeat. The peer may hold its answer back for `wait_s`.
 
-        Any thread may call this. The future's callbacks run on the loop.
+        Any thread may call this, and it never blocks: a host name is resolved in the background, once for
+        each connection. The future's callbacks run on the loop.
         """
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
@@ -71,7 +75,7 @@ class Client:
         deadline = time.monotonic() + max(self._timeout_s, wait_s + 1)
         try:
             call = _Call(number, wire.frame(request), expected, deadline, future)
-            if not self._loop.post(self._send, address.resolved(), call):
+            if not self._loop.post(self._send, address, call):
                 raise ClosedError("this side has been closed")
         except KVError as error:
             future.set_exception(error)
@@ -91,7 +95,8 @@ class Client:
             connection = self._connections.get(address) or self._connect(address)
             if len(connection.calls) >= wire.MAX_CALLS_IN_FLIGHT:
                 raise CapacityError(f"{len(connection.calls)} calls to {address} are unanswered")
-            connection.channel.send(call.frame)
+            if connection.is_resolved:
+                connection.channel.send(call.frame)
         except zmq.ZMQError as error:
             call.future.set_exception(PeerError(f"cannot reach the peer at {address}: {error}"))
         except KVError as error:
@@ -104,21 +109,38 @@ class Client:
         if len(self._connections) >= _MAX_PEERS:
             self._evict()
         socket = self._loop.context.socket(zmq.DEALER)
-        monitor = None
+        monitor = lookup = None
         try:
             wire.configure(socket, self._secret, serving=False)
-            socket.ipv6 = ":" in address.host
             monitor = socket.get_monitor_socket(_WATCHED_EVENTS, f"inproc://monitor-{next(self._numbers)}")
-            socket.connect(f"tcp://{address}")
-        except zmq.ZMQError:
+            if net.is_numeric(address.host):
+                _dial(socket, address)
+            else:
+                lookup = self._lookups.submit(address.host, address.resolved)
+        except (zmq.ZMQError, KVError):
             for opened in filter(None, (socket, monitor)):
                 opened.close(0)
             raise
         connection = self._connections[address] = _Connection(
             self._loop.attach(socket, partial(self._receive, address)),
             self._loop.attach(monitor, partial(self._lose, address)),
+            is_resolved=not lookup,
         )
+        if lookup:
+            lookup.add_done_callback(partial(self._loop.post, self._resolved, address, connection))
         return connection
+
+    def _resolved(self, address: Address, connection: _Connection, lookup: "Future[Address]") -> None:
+        if self._connections.get(address) is not connection:
+            return
+        try:
+            _dial(connection.channel.socket, lookup.result())
+            connection.is_resolved = True
+            for call in connection.calls.values():
+                connection.channel.send(call.frame)
+        except (zmq.ZMQError, KVError) as error:
+            for call in self._disconnect(address):
+                call.future.set_exception(PeerError(f"cannot reach the peer at {address}: {error}"))
 
     def _evict(self) -> None:
         idle = {address: c.heard_at or 0 for address, c in self._connections.items() if not c.calls}
@@ -176,3 +198,8 @@ class Client:
         connection.monitor.close()
         connection.channel.close(linger_ms if connection.heard_at else 0)
         return list(connection.calls.values())
+
+
+def _dial(socket: "zmq.Socket[bytes]", address: Address) -> None:
+    socket.ipv6 = ":" in address.host
+    socket.connect(f"tcp://{address}")

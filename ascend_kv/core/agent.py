@@ -1,16 +1,18 @@
-"""A book and a store in one process, with the threads that pull. Node and Mailbox are built on it."""
+"""The pull engine: every adapter serves and reads blocks through a TransferAgent."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from ascend_kv.base.closing import Closer
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.store import RemoteStore, Store
-from ascend_kv.errors import KVError, LeaseError
-from ascend_kv.leases.client import ActiveClaim, LeaseClient
+from ascend_kv.core.store import ReadStats, RemoteStore, Store
+from ascend_kv.errors import DeadlineError, KVError, LeaseError
+from ascend_kv.leases.client import ActiveClaim, LeaseClient, LeasedBlocks
 from ascend_kv.leases.server import Lease, LeaseServer
 from ascend_kv.leases.table import Ending
 from ascend_kv.leases.ticket import Ticket
@@ -18,25 +20,61 @@ from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Groups, Plan
 from ascend_kv.memory.tensors import Memory
 
-Planner = Callable[[RemoteStore], tuple[Plan, Memory | None]]
-"""Gives the plan, and the memory that it fills if that is not the caches."""
-
 _PULLS_PER_PEER = 4
 
 
+class Read(NamedTuple):
+    """The part of a pull that comes from one store."""
+
+    source: RemoteStore
+    plan: Plan
+    into: Memory | None = None  # by default, the agent's caches
+
+
+Planner = Callable[[LeasedBlocks], Sequence[Read]]
+"""Says what to read from a lease. It runs on the pull's thread."""
+
+OnSuccess = Callable[[list[ReadStats]], object]
+"""Runs once a pull's lease is confirmed, before its future settles."""
+
+
+class _Backlog:
+    """Shared by the pulls that are queued for one peer, so that they share one timeout if it freezes."""
+
+    has_timed_out = False
+
+
+class _Pull(NamedTuple):
+    """A queued pull."""
+
+    planner: Planner
+    on_success: OnSuccess | None
+    fence: npu.Fence | None
+    backlog: _Backlog
+
+
 class TransferAgent:
+    """Serves one rank's blocks under leases, and pulls other agents' blocks into its own memory.
+
+    A Node leases and claims for itself, with `offer` and `pull`. In vLLM the schedulers do that for all
+    of an engine's ranks, whose agents use `serve` and `load`.
+    """
+
     def __init__(
-        self, settings: Settings, caches: Memory, also_at: Sequence[str] = (), about: bytes = b""
+        self, settings: Settings, caches: Memory, also_at: Sequence[str] = (), adapter_info: bytes = b""
     ) -> None:
+        """Also listens at the hosts `also_at`. Readers find `adapter_info` in the store's metadata."""
         self.endpoint = Endpoint(settings, also_at)
         try:
-            self._store = Store(self.endpoint, caches, about)
+            self._store = Store(self.endpoint, caches, adapter_info)
         except Exception:
             self.endpoint.close()
             raise
-        self.book = LeaseServer(self.endpoint)
-        self._claims = LeaseClient(self.endpoint)
+        self.lease_server = LeaseServer(self.endpoint)
+        self._lease_client = LeaseClient(self.endpoint)
+        self._backlogs: WeakValueDictionary[str, _Backlog] = WeakValueDictionary()  # by boot id
         self._pulls = KeyedExecutor("ascend_kv-pull", _PULLS_PER_PEER)
+        self._reads = KeyedExecutor("ascend_kv-read", _PULLS_PER_PEER)
         self.close = Closer(self._close)
 
     @property
@@ -52,62 +90,119 @@ class TransferAgent:
         exclusive: bool = False,
         on_end: Callable[[Ending], None] | None = None,
     ) -> Lease:
+        """Opens a lease on our own server, and serves its blocks until it ends."""
+
         def ended(transfer_id: str, ending: Ending) -> None:
             self._store.revoke_access(transfer_id)
             if on_end:
                 on_end(ending)
 
+        def report_ready() -> None:
+            try:
+                self.lease_server.ready(transfer_id, 0, self._store.metadata)
+            except LeaseError:
+                self._store.revoke_access(transfer_id)  # it may have ended before access was granted
+
         self.store.require_own(groups)
-        lease = self.book.offer(groups, first_term_s=first_term_s, exclusive=exclusive, on_end=ended)
-        self._store.grant_access(lease.ticket["id"], groups, partial(self._report_ready, lease.ticket["id"]))
+        lease = self.lease_server.offer(groups, first_term_s=first_term_s, exclusive=exclusive, on_end=ended)
+        transfer_id = lease.ticket["id"]
+        self._store.grant_access(transfer_id, groups, report_ready)
         return lease
 
-    def pull(
-        self, ticket: Ticket, planner: Planner, on_read: Callable[[RemoteStore], None] | None = None
-    ) -> "Future[None]":
-        """Claims at once, so that the lease is renewed while the read waits its turn."""
-        idle = self.store.caches.fence()
-        claim = self._claims.claim(ticket)
+    def serve(self, ticket: Ticket, rank: int, groups: Groups, on_end: Callable[[], object]) -> None:
+        """Serves blocks as store `rank` of another process's lease. `on_end` runs on the control thread."""
 
-        def abandon_if_cancelled(pull: "Future[None]") -> None:
-            if pull.cancelled():
-                self._abandon(claim)
+        def ended() -> None:
+            self._store.revoke_access(ticket.id)
+            on_end()
+
+        self.store.require_own(groups)
+        report_ready = partial(self._lease_client.report_ready, ticket, rank, self._store.metadata)
+        self._store.grant_access(ticket.id, groups, report_ready)
+        self._lease_client.await_end(ticket, ended)
+
+    def pull(self, ticket: Ticket, planner: Planner, on_success: OnSuccess | None = None) -> "Future[None]":
+        """Claims a lease, reads from it and releases it. A pull that fails leaves the ticket good.
+
+        The claim is made at once, so that the lease is renewed while the read waits its turn.
+        """
+        pull = self._prepare(ticket, planner, on_success)
+        claim = self._lease_client.claim(ticket)
+
+        def abandon(done: "Future[ActiveClaim]") -> None:
+            if not done.exception():
+                self._lease_client.abandon(done.result())
 
         try:
-            pull = self._pulls.submit(ticket.address, partial(self._read, claim, planner, idle, on_read))
+            future = self._pulls.submit(
+                ticket.boot, lambda: self._run(pull, claim.result().leased, claim.result())
+            )
         except KVError:
-            self._abandon(claim)
+            claim.add_done_callback(abandon)
             raise
-        pull.add_done_callback(abandon_if_cancelled)
-        return pull
+        future.add_done_callback(lambda done: claim.add_done_callback(abandon) if done.cancelled() else None)
+        return future
+
+    def load(
+        self, leased: LeasedBlocks, planner: Planner, on_success: OnSuccess | None = None
+    ) -> "Future[None]":
+        """Reads from a lease that another process has claimed, and will release."""
+        pull = self._prepare(leased.ticket, planner, on_success)
+        return self._pulls.submit(leased.ticket.boot, partial(self._run, pull, leased, None))
+
+    def _prepare(self, ticket: Ticket, planner: Planner, on_success: OnSuccess | None) -> _Pull:
+        """Runs on the caller's thread, whose queued device work may still touch the destination."""
+        backlog = self._backlogs.setdefault(ticket.boot, _Backlog())
+        return _Pull(planner, on_success, self.store.caches.fence(), backlog)
+
+    def _run(self, pull: _Pull, leased: LeasedBlocks, claim: ActiveClaim | None) -> None:
+        """Carries out a pull. `claim` is None if another process holds it."""
+        try:
+            stats = self._read(pull, leased, claim)
+            self._check_lease(leased.ticket, claim)
+        except DeadlineError:
+            if not pull.backlog.has_timed_out:
+                pull.backlog.has_timed_out = True
+                self._backlogs.pop(leased.ticket.boot, None)  # later pulls try afresh
+            raise
+        if pull.on_success:
+            pull.on_success(stats)
+
+    def _read(self, pull: _Pull, leased: LeasedBlocks, claim: ActiveClaim | None) -> list[ReadStats]:
+        try:
+            if pull.backlog.has_timed_out:
+                raise DeadlineError(
+                    f"timed out: the peer at {leased.ticket.address} froze while this was queued"
+                )
+            reads = pull.planner(leased)
+            if pull.fence:
+                pull.fence()
+            return self._read_all(reads)
+        except Exception as error:
+            # A store just stops serving when the lease ends. Only the lease server knows why.
+            answer = self._lease_client.abandon(claim) if claim else self._lease_client.confirm(leased.ticket)
+            if not isinstance(error, DeadlineError) and isinstance(cause := answer.exception(), LeaseError):
+                raise cause from error
+            raise
+
+    def _read_all(self, reads: Sequence[Read]) -> list[ReadStats]:
+        """Reads from all stores at once. It returns or raises only when no more bytes can land."""
+        others = []
+        try:
+            for read in reads[1:]:
+                others.append(self._reads.submit(read.source.metadata.boot, partial(self._store.read, *read)))
+            return [self._store.read(*read) for read in reads[:1]] + [other.result() for other in others]
+        finally:
+            for other in others:
+                other.exception()
+
+    def _check_lease(self, ticket: Ticket, claim: ActiveClaim | None) -> None:
+        """The check after the read: raises unless the lease is still live, and so was live throughout."""
+        (self._lease_client.release(claim) if claim else self._lease_client.confirm(ticket)).result()
 
     def _close(self) -> None:
-        self.book.close()
+        """Ends our leases and interrupts our reads. The memory goes last, once no thread can touch it."""
+        self.lease_server.close()
         self._store.interrupt()
-        self.endpoint.close()
-        self._pulls.close()
-        self._store.close()
-
-    def _report_ready(self, transfer_id: str) -> None:
-        try:
-            self.book.ready(transfer_id, 0, self._store.metadata)
-        except LeaseError:
-            self._store.revoke_access(transfer_id)  # it may have ended before it was admitted
-
-    def _read(
-        self,
-        claim: "Future[ActiveClaim]",
-        planner: Planner,
-        idle: npu.Fence | None,
-        on_read: Callable[[RemoteStore], None] | None,
-    ) -> None:
-        with self._claims.reading(claim.result()) as grant:
-            source = RemoteStore.of(grant)
-            plan, into = planner(source)
-            if idle:
-                idle()
-            if self._store.read(source, plan, into).size and on_read:
-                on_read(source)
-
-    def _abandon(self, claim: "Future[ActiveClaim]") -> None:
-        claim.add_done_callback(lambda done: done.exception() or self._claims.abandon(done.result()))
+        for part in (self.endpoint, self._pulls, self._reads, self._store):
+            part.close()

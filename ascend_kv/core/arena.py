@@ -8,10 +8,12 @@ import numpy as np
 import torch
 
 from ascend_kv.base.settings import Settings
+from ascend_kv.core.agent import Read
 from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, ProtocolError
+from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.memory import _native, npu, tensors
-from ascend_kv.memory.plan import Blocks, Copy, Plan
+from ascend_kv.memory.plan import Blocks, Copy
 from ascend_kv.memory.tensors import Memory
 
 _MAX_PAGES = 1 << 16
@@ -138,9 +140,10 @@ def pages_of(runs: Runs) -> Blocks:
     return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
-def plan_read(into: torch.Tensor, source: RemoteStore) -> tuple[Plan, Memory]:
+def plan_read(into: torch.Tensor, leased: LeasedBlocks) -> list[Read]:
     """Plans the read of an entry into `into`, viewed as a region of whole pages and one of the rest."""
-    (arena,), (pages,) = source.metadata.layout, source.leased.groups
+    source = RemoteStore.of(leased)
+    (arena,), (pages,) = source.metadata.layout, leased.groups
     size, page_bytes = into.numel(), arena.form.size
     if size > len(pages) * page_bytes:
         raise ProtocolError(f"the peer describes {size} bytes, but leases fewer")
@@ -152,7 +155,8 @@ def plan_read(into: torch.Tensor, source: RemoteStore) -> tuple[Plan, Memory]:
     if rest:
         plan.append(Copy(0, len(plan), pages[whole:] if whole else pages, _ONLY_BLOCK, rest))
         regions.append(into.as_strided((1, rest), (rest, 1), into.storage_offset() + size - rest))
-    return plan, Memory(regions, npu.Device(into.device.index) if npu.is_npu_tensor(into) else None)
+    device = npu.Device(into.device.index) if npu.is_npu_tensor(into) else None
+    return [Read(source, plan, Memory(regions, device))]
 
 
 def _as_one_block_each(tensors: Sequence[torch.Tensor]) -> _native.Regions:

@@ -32,9 +32,9 @@ _PEERS_KEPT = 4096
 class InlinePull:
     """Both ends of a pull whose bytes come in the control reply. It serves host caches in one group."""
 
-    def __init__(self, endpoint: Endpoint, book: LeaseServer, caches: Memory) -> None:
+    def __init__(self, endpoint: Endpoint, lease_server: LeaseServer, caches: Memory) -> None:
         self._endpoint = endpoint
-        self._book = book
+        self._lease_server = lease_server
         self._rows = _as_rows(caches)
         self._block_bytes = sum(region.form.size for region in caches.layout)
         self._name = reader_name()
@@ -71,7 +71,7 @@ class InlinePull:
 
     def _answer(self, request: messages.Take) -> bytes:
         if request.holder not in self._answers:
-            self._answers[request.holder] = self._book.read_and_release(
+            self._answers[request.holder] = self._lease_server.read_and_release(
                 request, partial(self._gather, request.count)
             )
             if len(self._answers) > _ANSWERS_KEPT:

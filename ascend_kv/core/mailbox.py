@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec import Struct, field
 
+from ascend_kv import transports
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.server import NotYet
@@ -20,7 +21,6 @@ from ascend_kv.control.wire import Message
 from ascend_kv.core.agent import TransferAgent
 from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
 from ascend_kv.core.buffers import Buffers
-from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import DeadlineError, DuplicateError, LeaseError, PeerError
 from ascend_kv.leases import messages
 from ascend_kv.leases.client import LeasedBlocks
@@ -28,7 +28,6 @@ from ascend_kv.leases.table import Ending
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
 from ascend_kv.memory.tensor_meta import TensorMeta, wrap
-from ascend_kv.transports.datadist import library
 
 log = logging.getLogger(__name__)
 
@@ -101,9 +100,7 @@ class Mailbox:
         size_setting: str = "kv_buffer_size",
     ) -> None:
         """Makes an arena of `size` bytes on `device`, or by default where the transport needs it."""
-        if settings.transport == "datadist" and not device:
-            library.load()
-            device = npu.Device()
+        device = device or transports.choose(settings.transport, on_npu=False).buffer_device(None)
         self._settings = settings
         self._expiry_s = expiry_s
         self._device = device
@@ -155,13 +152,12 @@ class Mailbox:
     def read(self, ticket: dict[str, Any], location: EntryLocation, into: torch.Tensor) -> None:
         """Copies an entry without claiming it. The caller must then check that it is still live."""
         parsed = Ticket.parse(ticket, self._settings.secret_bytes)
-        source = RemoteStore.of(
-            LeasedBlocks(parsed, [messages.blocks_from(location.pages)], [location.metadata])
+        (read,) = plan_read(
+            into, LeasedBlocks(parsed, [messages.blocks_from(location.pages)], [location.metadata])
         )
-        plan, memory = plan_read(into, source)
-        if idle := memory.fence():
-            idle()
-        self._agent.store.read(source, plan, memory)
+        if read.into and (fence := read.into.fence()):
+            fence()
+        self._agent.store.read(*read)
 
     def put(self, tensor: torch.Tensor | None, key: str | None = None) -> None:
         """Copies `tensor` in, waiting for room. Entries without a key are read in order."""
@@ -259,7 +255,7 @@ class Mailbox:
                 return Gap(self.endpoint.boot, self._lost - self._lost_and_heard, self._lost)
             else:
                 entry = next(iter(self._queue), None)
-        if entry and entry.waiting and self._agent.book.is_unheld(entry.waiting.ticket["id"]):
+        if entry and entry.waiting and self._agent.lease_server.is_unheld(entry.waiting.ticket["id"]):
             return entry.waiting
         return NotYet(request.key, None)
 

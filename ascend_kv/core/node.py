@@ -11,21 +11,22 @@ from numpy.typing import NDArray
 from ascend_kv.base import config
 from ascend_kv.base.closing import Closer
 from ascend_kv.base.settings import Settings
-from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.agent import Read, TransferAgent
 from ascend_kv.core.inline import InlinePull
-from ascend_kv.core.store import RemoteStore
+from ascend_kv.core.store import ReadStats, RemoteStore
+from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.server import Lease
 from ascend_kv.leases.ticket import Ticket
-from ascend_kv.memory.plan import Plan, as_blocks, require_distinct, whole_blocks
+from ascend_kv.memory.plan import as_blocks, require_distinct, whole_blocks
 from ascend_kv.memory.tensors import Memory
 
 BlockIds = Sequence[int] | NDArray[Any] | torch.Tensor
 
-_EXPRESS = b"express"
+_TAKES_INLINE = b"express"  # in a store's metadata, and so fixed
 
 
 class Node:
-    """One book and one store. Every method may be called from any thread.
+    """Offers blocks of its caches to other nodes, and pulls theirs. Any thread may call any method.
 
     `caches` are tensors with blocks on dim 0, in a list, or nested as vLLM hands them over.
     docs/configuration.md explains the other arguments; None means the default.
@@ -54,9 +55,11 @@ class Node:
         self._settings = config.parse(Settings, given)
         memory = Memory.of_caches(list(_flatten(caches)))
         self._layout = memory.layout
-        is_express = not memory.device and self._settings.route == "auto"
-        self._agent = agent = TransferAgent(self._settings, memory, about=_EXPRESS if is_express else b"")
-        self._inline = InlinePull(agent.endpoint, agent.book, memory) if is_express else None
+        is_inline = not memory.device and self._settings.route == "auto"
+        self._agent = agent = TransferAgent(
+            self._settings, memory, adapter_info=_TAKES_INLINE if is_inline else b""
+        )
+        self._inline = InlinePull(agent.endpoint, agent.lease_server, memory) if is_inline else None
         self._close = Closer(self._close_parts)
 
     def offer(self, blocks: BlockIds) -> Lease:
@@ -76,10 +79,11 @@ class Node:
         if self._inline and self._inline.can_pull(parsed, ours[0]):
             return self._inline.pull(parsed, ours[0])
 
-        def planner(source: RemoteStore) -> tuple[Plan, None]:
-            return whole_blocks(source.metadata.layout, self._layout, source.leased.groups, ours), None
+        def planner(leased: LeasedBlocks) -> list[Read]:
+            source = RemoteStore.of(leased)
+            return [Read(source, whole_blocks(source.metadata.layout, self._layout, leased.groups, ours))]
 
-        return self._agent.pull(parsed, planner, self._acquaint)
+        return self._agent.pull(parsed, planner, self._allow_inline)
 
     def close(self) -> None:
         """Revokes our leases and fails our pulls. Afterwards nothing touches the caches."""
@@ -96,9 +100,10 @@ class Node:
         if self._inline:
             self._inline.close()
 
-    def _acquaint(self, source: RemoteStore) -> None:
-        if self._inline and source.metadata.adapter_info == _EXPRESS:
-            self._inline.trust(source.metadata.boot)
+    def _allow_inline(self, reads: list[ReadStats]) -> None:
+        (read,) = reads
+        if self._inline and read.size and read.source.adapter_info == _TAKES_INLINE:
+            self._inline.trust(read.source.boot)
 
 
 def _flatten(caches: Any) -> Iterator[Any]:

@@ -1,14 +1,13 @@
-"""The reader's side of a lease: claim it, keep it renewed, confirm it and let it go."""
+"""The client of lease servers: claims a lease, keeps it renewed, confirms it and lets it go."""
 
-import math
 import os
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,39 +18,37 @@ from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.control.loop import TICK_S
-from ascend_kv.errors import DeadlineError, LeaseError, PeerError
+from ascend_kv.errors import DeadlineError, PeerError
 from ascend_kv.leases import messages
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
 
 _RENEWALS_PER_TERM = 4
+_RETRY_S = 0.25
 
 
 class LeasedBlocks(NamedTuple):
-    """What a claim learnt. Any process that is handed it can read and confirm."""
+    """What a claim gives its reader. Any process that is handed it can read the blocks and confirm."""
 
     ticket: Ticket
     groups: Groups
-    stores: list[bytes]  # by store rank
+    stores: list[bytes]  # each one's encoded StoreMetadata, by rank
 
 
-@dataclass(slots=True)
-class ActiveClaim:
+class ActiveClaim(NamedTuple):
     """A claim that succeeded. It is renewed until it is released or abandoned."""
 
     leased: LeasedBlocks
     holder: str
-    server: Address  # resolved, so that the control thread never waits for a name server
-    term_s: float
-    lapses_at: float
 
 
 @dataclass(slots=True)
 class _Renewal:
-    """Our holds at one book, which one message renews."""
+    """Our claims at one lease server, which one message renews."""
 
+    period_s: float
     due_at: float
-    holds: dict[str, ActiveClaim] = field(default_factory=dict)
+    lease_ids: dict[str, str] = field(default_factory=dict)  # by holder
 
 
 def reader_name() -> str:
@@ -59,107 +56,100 @@ def reader_name() -> str:
 
 
 class LeaseClient:
+    """Talks to lease servers, for a reader or for a store. No method blocks."""
+
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._name = reader_name()
         self._lock = threading.Lock()
-        self._renewals: dict[tuple[Address, str], _Renewal] = {}
+        self._renewals: dict[tuple[Address, str], _Renewal] = {}  # by the server's address and boot id
         caller.loop.every(TICK_S, self._renew)
 
     def claim(self, ticket: Ticket, digest: bytes = b"") -> "Future[ActiveClaim]":
+        """Becomes a holder of the lease, if it was offered with this `digest`."""
         holder = secrets.token_hex(16)
-        held: Future[ActiveClaim] = Future()
-        held.set_running_or_notify_cancel()
-        try:
-            server = ticket.address.resolved()
-        except PeerError as error:
-            held.set_exception(error)
-            return held
+        claim: Future[ActiveClaim] = Future()
+        claim.set_running_or_notify_cancel()
         request = messages.Claim(ticket.boot, ticket.id, holder, digest, self._name)
         pending_s = max(self._caller.settings.timeout_s - 1, 0)
-        self._caller.call(server, request, messages.Granted, pending_s).add_done_callback(
-            lambda answer: settle(held, lambda: self._keep(ticket, holder, server, answer.result()))
+        self._caller.call(ticket.address, request, messages.Granted, pending_s).add_done_callback(
+            lambda answer: settle(claim, lambda: self._keep_renewed(ticket, holder, answer.result()))
         )
-        return held
+        return claim
 
     def confirm(self, ticket: Ticket) -> "Future[None]":
-        """Bytes read before this was called are good if it succeeds."""
+        """Asks whether the lease is still live. If so, bytes that were read before the call are good."""
         return self._caller.call(ticket.address, messages.Confirm(ticket.boot, ticket.id))
 
-    def release(self, hold: ActiveClaim) -> "Future[None]":
-        """Confirms too."""
-        return self._let_go(hold, messages.Release)
+    def release(self, claim: ActiveClaim) -> "Future[None]":
+        """Confirms the lease, and ends the claim. The ticket is then spent."""
+        return self._let_go(claim, messages.Release)
 
-    def abandon(self, hold: ActiveClaim) -> "Future[None]":
-        """Leaves the ticket good for another try."""
-        return self._let_go(hold, messages.Abandon)
+    def abandon(self, claim: ActiveClaim) -> "Future[None]":
+        """Confirms the lease, and ends the claim, but leaves the ticket good for another try."""
+        return self._let_go(claim, messages.Abandon)
 
     def discard(self, ticket: Ticket) -> "Future[None]":
         """Ends a lease that nobody holds."""
         return self._caller.call(ticket.address, messages.Discard(ticket.boot, ticket.id))
 
-    @contextmanager
-    def reading(self, hold: ActiveClaim) -> Iterator[LeasedBlocks]:
-        """Around a whole read: it ends without an error only if the lease outlasted it."""
-        try:
-            # Pulls queued behind a frozen peer would otherwise each take their own timeout.
-            if hold.lapses_at < time.monotonic():
-                raise DeadlineError(f"the lease expired: the peer at {hold.server} did not renew it in time")
-            yield hold.leased
-        except Exception as error:
-            abandoned = self.abandon(hold)
-            # A store just stops serving when the lease ends; only the book knows why.
-            if not isinstance(error, DeadlineError) and isinstance(
-                cause := abandoned.exception(), LeaseError
-            ):
-                raise cause from error
-            raise
-        self.release(hold).result()
+    def report_ready(self, ticket: Ticket, rank: int, metadata: bytes) -> None:
+        """Says that a store serves the lease's blocks, and repeats that until the server has heard it."""
 
-    def _keep(self, ticket: Ticket, holder: str, server: Address, granted: messages.Granted) -> ActiveClaim:
-        now = time.monotonic()
-        leased = LeasedBlocks(
-            ticket, [messages.blocks_from(group) for group in granted.groups], granted.stores
-        )
-        hold = ActiveClaim(leased, holder, server, granted.term_s, now + granted.term_s)
+        def answered(answer: "Future[None]") -> None:
+            if isinstance(answer.exception(), PeerError | DeadlineError):
+                self._caller.loop.after(_RETRY_S, partial(self.report_ready, ticket, rank, metadata))
+
+        request = messages.Ready(ticket.boot, ticket.id, rank, metadata)
+        self._caller.call(ticket.address, request).add_done_callback(answered)
+
+    def await_end(self, ticket: Ticket, on_end: Callable[[], object]) -> None:
+        """Calls `on_end` once the server says that the lease has ended. Its silence does not end one."""
+
+        def answered(answer: "Future[bool]") -> None:
+            if answer.exception():
+                self._caller.loop.after(_RETRY_S, partial(self.await_end, ticket, on_end))
+            elif answer.result():
+                on_end()
+            else:
+                self.await_end(ticket, on_end)
+
+        request, wait_s = messages.AwaitEnd(ticket.boot, ticket.id), self._caller.settings.timeout_s
+        self._caller.call(ticket.address, request, bool, wait_s).add_done_callback(answered)
+
+    def _keep_renewed(self, ticket: Ticket, holder: str, granted: messages.Granted) -> ActiveClaim:
+        groups = [messages.blocks_from(group) for group in granted.groups]
+        period_s = granted.term_s / _RENEWALS_PER_TERM
         with self._lock:
-            first = _Renewal(now + granted.term_s / _RENEWALS_PER_TERM)
-            self._renewals.setdefault((server, ticket.boot), first).holds[holder] = hold
-        return hold
+            first = _Renewal(period_s, time.monotonic() + period_s)
+            self._renewals.setdefault((ticket.address, ticket.boot), first).lease_ids[holder] = ticket.id
+        return ActiveClaim(LeasedBlocks(ticket, groups, granted.stores), holder)
 
-    def _forget(self, hold: ActiveClaim) -> None:
+    def _let_go(
+        self, claim: ActiveClaim, message: type[messages.Release | messages.Abandon]
+    ) -> "Future[None]":
+        ticket = claim.leased.ticket
         with self._lock:
-            if renewal := self._renewals.get((hold.server, hold.leased.ticket.boot)):
-                renewal.holds.pop(hold.holder, None)
-
-    def _let_go(self, hold: ActiveClaim, kind: type[messages.Release | messages.Abandon]) -> "Future[None]":
-        self._forget(hold)
-        return self._caller.call(
-            hold.server, kind(hold.leased.ticket.boot, hold.leased.ticket.id, hold.holder)
-        )
+            if renewal := self._renewals.get((ticket.address, ticket.boot)):
+                renewal.lease_ids.pop(claim.holder, None)
+        return self._caller.call(ticket.address, message(ticket.boot, ticket.id, claim.holder))
 
     def _renew(self) -> None:
         now = time.monotonic()
         with self._lock:
-            self._renewals = {server: renewal for server, renewal in self._renewals.items() if renewal.holds}
-            due = [
-                (server, r, list(r.holds.values())) for server, r in self._renewals.items() if r.due_at <= now
-            ]
-        for (address, boot), renewal, holds in due:
-            renewal.due_at = now + holds[0].term_s / _RENEWALS_PER_TERM
-            request = messages.Renew(boot, [(hold.leased.ticket.id, hold.holder) for hold in holds])
-            self._caller.call(address, request, set[str]).add_done_callback(partial(self._renewed, holds))
+            self._renewals = {server: each for server, each in self._renewals.items() if each.lease_ids}
+            due = [(server, r, r.lease_ids.copy()) for server, r in self._renewals.items() if r.due_at <= now]
+        for (address, boot), renewal, lease_ids in due:
+            renewal.due_at = now + renewal.period_s
+            request = messages.Renew(boot, [(lease_id, holder) for holder, lease_id in lease_ids.items()])
+            self._caller.call(address, request, set[str]).add_done_callback(partial(self._renewed, renewal))
 
-    def _renewed(self, holds: list[ActiveClaim], answer: "Future[set[str]]") -> None:
-        if answer.exception():
+    def _renewed(self, renewal: _Renewal, ended: "Future[set[str]]") -> None:
+        if ended.exception():
             return  # the next round tries again
-        now = time.monotonic()
-        for hold in holds:
-            if hold.holder in answer.result():
-                self._forget(hold)
-                hold.lapses_at = math.inf  # the book is answering, and will give the reader the cause
-            else:
-                hold.lapses_at = now + hold.term_s
+        with self._lock:
+            for holder in ended.result():
+                renewal.lease_ids.pop(holder, None)
 
 
 def release(ticket: Mapping[str, Any], *, secret: str | bytes | None = None) -> None:

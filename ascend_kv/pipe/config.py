@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ascend_kv.base import config
 from ascend_kv.base.config import AnyCase, CommaSeparated, Count, Port, Seconds
 from ascend_kv.base.net import Address
-from ascend_kv.base.settings import Settings
+from ascend_kv.base.settings import Settings, transport_or
 from ascend_kv.discovery.registration import Registration
 
 _VLLM_FIELDS = ("kv_role", "kv_rank", "kv_ip", "kv_port", "kv_buffer_device", "kv_buffer_size")
@@ -48,7 +48,7 @@ class PipeConfig(Registration):
     kv_port: Port = 14579
     kv_buffer_device: Annotated[str, AnyCase] = "cpu"
     kv_buffer_size: Annotated[Count, BeforeValidator(_whole_bytes)] = VLLM_BUFFER_SIZE
-    transport: Annotated[Literal["auto", "local", "tcp", "datadist", "pool"], AnyCase] = "auto"
+    transport: Annotated[str, AnyCase, transport_or("auto", "pool")] = "auto"
     expiry_s: Seconds = 60.0
     prefill_device_ips: DeviceIps = ()
     prompt_device_ips: DeviceIps = ()

@@ -6,6 +6,8 @@ from typing import Annotated, Protocol
 from msgspec import Meta, Struct, field
 
 from ascend_kv.base.net import Address
+from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.memory import npu
 from ascend_kv.memory.layout import Layout, Region
 from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.tensors import Memory
@@ -42,6 +44,14 @@ class Transport(Protocol):
     """Serves one store's memory, and links it to other stores."""
 
     connection_info: dict[str, bytes]
+    """What a peer needs to connect, under the transport's name. It goes into the store's metadata."""
+
+    def __init__(self, endpoint: Endpoint, caches: Memory, arena: Memory) -> None:
+        """Starts serving. `arena` is the staging arena, which peers read on the packed route."""
+
+    @staticmethod
+    def buffer_device(preferred: npu.Device | None) -> npu.Device | None:
+        """The device for buffers that this transport moves: `preferred` if it can, or None for the host."""
 
     def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
         """Lets whoever shows `key` read these blocks."""

@@ -19,7 +19,8 @@ from ascend_kv.control.endpoint import Caller
 from ascend_kv.core.packed import Gather, Pack, Packed
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.tools.child import Child
-from benchmarks.soak.peers import LEASE_S, PATIENCE_S, Decode, Offer, Peer, Prefill, Rig
+from benchmarks.soak.peers import BLOCK_WORDS, LEASE_S, PATIENCE_S, Decode, Offer, Prefill, Rig, settings_of
+from benchmarks.soak.split import Scheduler
 
 _OFFERS_A_ROUND = 100
 _IMPATIENCE = 0.03
@@ -32,14 +33,17 @@ class Fleet:
         self._rig = rig
         self._random = random.Random(seed)
         self._secret = secrets.token_hex(16)
-        self._kinds: list[type[Peer]] = [Prefill] * prefills + [Decode] * decodes
+        self._kinds: list[type[Prefill | Decode]] = [Prefill] * prefills + [Decode] * decodes
         self._prefills, self._decodes = range(prefills), range(prefills, prefills + decodes)
         self._ports = _unused_ports(len(self._kinds))
+        self._schedulers: dict[int, Child] = {}  # by their prefill peer, if the rig is split
         self._peers = [self._start(index) for index in range(len(self._kinds))]
         self.faults: dict[str, Callable[[], None]] = {
             "kill P": lambda: self._restart(self._random.choice(self._prefills[1:])),
             "kill D": lambda: self._restart(self._random.choice(self._decodes[1:])),
-            "freeze P": lambda: self._freeze(self._any(self._prefills)),
+            "freeze P": lambda: self._freeze(
+                self._random.choice([self._any(self._prefills), *self._schedulers.values()])
+            ),
             "freeze D": lambda: self._freeze(self._any(self._decodes)),
             "cut P's connections": lambda: self._any(self._prefills).cut_connections(),
             "cut D's connections": lambda: self._any(self._decodes).cut_connections(),
@@ -78,20 +82,25 @@ class Fleet:
         return {f"{role} {name}": n for role, peer in peers.items() for name, n in peer.usage().items()}
 
     def close(self) -> None:
-        for peer in self._peers:
+        for peer in (*self._peers, *self._schedulers.values()):
             with peer:
                 pass
 
     def _start(self, index: int) -> Child:
-        arguments = self._rig, index % 8, self._ports[index], self._secret, self._random.getrandbits(32)
+        settings = settings_of(self._rig, self._ports[index], self._secret)
+        if self._rig.is_split and index in self._prefills:
+            self._schedulers[index] = Child(Scheduler, Settings(**settings), len(BLOCK_WORDS))
+            self._schedulers[index].finish()
+        arguments = self._rig, index % 8, self._random.getrandbits(32), settings
         return Child(self._kinds[index], *arguments, timeout_s=2 * PATIENCE_S)
 
     def _any(self, indices: range) -> Child:
         return self._peers[self._random.choice(indices)]
 
     def _restart(self, index: int) -> None:
-        with self._peers[index] as victim:
-            victim.kill()
+        for victim in filter(None, (self._peers[index], self._schedulers.get(index))):
+            with victim:
+                victim.kill()
         self._peers[index] = self._start(index)
 
     def _freeze(self, peer: Child) -> None:
@@ -103,12 +112,16 @@ class Fleet:
 
     def _fill_arena(self) -> None:
         """Plays readers that take every staging slot and then vanish."""
-        for offer in self._any(self._prefills).offer(1):
+        prefill = self._any(self._prefills)
+        for offer in prefill.offer(1):
             ticket = Ticket.parse(offer.ticket, self._secret.encode())
             strip = Gather(0, np.int64(offer.blocks[0]).tobytes(), 0, 8, 1, 0)
             caller = Caller(config.parse(Settings, {"secret": self._secret}))
-            orders = (Pack(ticket.id, secrets.token_hex(16), [strip]) for _ in range(8))
-            wait([caller.call(ticket.address, order, Packed) for order in orders])
+            store, requests = (
+                prefill.store_address(),
+                (Pack(ticket.id, secrets.token_hex(16), [strip]) for _ in range(8)),
+            )
+            wait([caller.call(store, request, Packed) for request in requests])
             caller.close()
 
     def _transfers(self, prefill: int, decode: int) -> bool:

@@ -20,15 +20,19 @@ import numpy as np
 import torch
 
 from ascend_kv import KVError, Node, empty, emulator
+from ascend_kv.base.net import Address
+from ascend_kv.base.settings import Settings
+from ascend_kv.errors import DeadlineError, PeerError
 from ascend_kv.leases.server import Lease
 from ascend_kv.memory import npu
+from benchmarks.soak.split import SplitOwner, SplitReader
 
 LEASE_S = 0.5
 PATIENCE_S = 30
 """A pull or a lease that outlasts this, with leases and timeouts of half a second, will never end."""
 
 _BLOCKS = 512
-_BLOCK_WORDS = (1536, 512)  # two caches; a single block is small enough to go in one message
+BLOCK_WORDS = (1536, 512)  # two caches; a single block is small enough to go in one message
 _LARGE_BLOCKS = 80  # over 1 MiB, where copies stream and the packed route needs many slots
 _MAX_LEASES = 128
 _UNUSED = -1
@@ -38,6 +42,7 @@ class Rig(NamedTuple):
     memory: str  # "ordinary", "mapped" or "emulated"
     transport: str
     route: str = "direct"
+    is_split: bool = False  # in vLLM's shape, and not of Nodes
     prepare: Callable[[], object] | None = None  # runs first in each process
 
 
@@ -47,8 +52,23 @@ class Offer(NamedTuple):
     blocks: list[int]
 
 
+def settings_of(rig: Rig, port: int, secret: str) -> dict[str, Any]:
+    where = {"transport": rig.transport, "route": rig.route, "host": "127.0.0.1", "port": port}
+    return where | {
+        "secret": secret,
+        "lease_s": LEASE_S,
+        "timeout_s": LEASE_S,
+        "threads": 1,
+        "staging_bytes": 2 << 20,
+    }
+
+
 class Peer:
-    def __init__(self, rig: Rig, device: int, port: int, secret: str, seed: int) -> None:
+    """The base of both kinds: two caches, and the faults that a process can do to itself."""
+
+    _node: Node | SplitOwner | SplitReader
+
+    def __init__(self, rig: Rig, device: int, seed: int) -> None:
         torch.set_num_threads(1)
         if rig.prepare:
             rig.prepare()
@@ -56,20 +76,8 @@ class Peer:
             emulator.install()
         self._device = npu.Device(device) if rig.memory == "emulated" else None
         self._random = random.Random(seed)
-        caches = [self._allocate(rig, words) for words in _BLOCK_WORDS]
-        self._caches = [cache.fill_(_UNUSED).numpy() for cache in caches]
-        self._node = Node(
-            caches,
-            transport=rig.transport,
-            route=rig.route,
-            host="127.0.0.1",
-            port=port,
-            secret=secret,
-            lease_s=LEASE_S,
-            timeout_s=LEASE_S,
-            threads=1,
-            staging_bytes=2 << 20,
-        )
+        self._tensors = [self._allocate(rig, words) for words in BLOCK_WORDS]
+        self._caches = [cache.fill_(_UNUSED).numpy() for cache in self._tensors]
 
     def cut_connections(self) -> None:
         for descriptor in list(Path("/proc/self/fd").iterdir()):
@@ -111,8 +119,18 @@ class Peer:
 class Prefill(Peer):
     """A thread waits on each lease, and overwrites its blocks the moment that it ends."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    _node: Node | SplitOwner
+
+    def __init__(self, rig: Rig, device: int, seed: int, settings: dict[str, Any]) -> None:
+        """If the rig is split, the settings' port is that of our Scheduler."""
+        super().__init__(rig, device, seed)
+        if rig.is_split:
+            scheduler = Address(settings["host"], settings["port"])
+            self._node = SplitOwner(self._tensors, Settings(**{**settings, "port": 0}), scheduler)
+            self._store_address = self._node.agents[0].endpoint.address
+        else:
+            self._node = Node(self._tensors, **settings)
+            self._store_address = Address(settings["host"], settings["port"])
         self._free = list(range(_BLOCKS))
         self._live: dict[Lease, list[int]] = {}
         self._changed = threading.Condition()
@@ -131,7 +149,11 @@ class Prefill(Peer):
                 blocks = [self._free.pop(self._random.randrange(len(self._free))) for _ in range(size)]
                 stamp = secrets.randbits(40)
                 self._write(blocks, stamp)
-                lease = self._node.offer(blocks)
+                try:
+                    lease = self._node.offer(blocks)
+                except (PeerError, DeadlineError):  # our Scheduler is out of reach
+                    self._free += blocks
+                    break
                 self._live[lease] = blocks
             offers.append((lease, Offer(lease.ticket, stamp, blocks)))
         for lease, _ in offers:
@@ -139,6 +161,9 @@ class Prefill(Peer):
                 (lease, self._random.uniform(0, 0.1) if self._random.random() < impatience else None)
             )
         return [offer for _, offer in offers]
+
+    def store_address(self) -> Address:
+        return self._store_address
 
     def revoke_all(self) -> None:
         for lease in list(self._live):
@@ -165,8 +190,14 @@ class Prefill(Peer):
 class Decode(Peer):
     """Checks each pull as it settles, then blanks its blocks, so that a late write shows too."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    _node: Node | SplitReader
+
+    def __init__(self, rig: Rig, device: int, seed: int, settings: dict[str, Any]) -> None:
+        super().__init__(rig, device, seed)
+        is_split = rig.is_split
+        self._node = (
+            SplitReader(self._tensors, Settings(**settings)) if is_split else Node(self._tensors, **settings)
+        )
         self._pulls: list[Future[None]] = []
         self._outcomes: queue.SimpleQueue[str] = queue.SimpleQueue()
 

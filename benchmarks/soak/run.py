@@ -17,6 +17,8 @@ RIGS = {
     "tcp": Rig("ordinary", "tcp"),
     "tcp-packed": Rig("ordinary", "tcp", "packed"),
     "datadist-emulated": Rig("emulated", "datadist"),
+    "split-mapped": Rig("mapped", "local", is_split=True),
+    "split-datadist-emulated": Rig("emulated", "datadist", is_split=True),
 }
 
 # What a fault may do to a pull.

@@ -38,6 +38,8 @@ for _module in pkgutil.walk_packages(ascend_kv.__path__, "ascend_kv."):
 
 def _kinds(base):
     for message in base.__subclasses__():
+        if not message.__module__.startswith("ascend_kv."):
+            continue
         if "kind" in vars(message):
             yield message.kind, message
         else:

@@ -1,5 +1,6 @@
 """Whole hand-overs between workers with stamped caches, on emulated NPUs."""
 
+import threading
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -52,6 +53,28 @@ class Instance:
     def load(self) -> list[str | None]:
         for worker in self._workers:
             worker.load(LoadTask("request", self._hold.leased, self._tables))
+        return [report.failure for progress in self._progress() for _, report in progress.loads]
+
+    def start_load_and_pause(self) -> None:
+        """Returns once one of P's stores has been read, and before the other is."""
+        (worker,) = self._workers
+        store, read = worker._agent.store, worker._agent.store.read
+        reads, self._may_go_on = threading.Semaphore(1), threading.Event()
+        has_read = threading.Event()
+
+        def pausing(*args):
+            if not reads.acquire(blocking=False):
+                self._may_go_on.wait(30)
+            stats = read(*args)
+            has_read.set()
+            return stats
+
+        store.read = pausing
+        worker.load(LoadTask("request", self._hold.leased, self._tables))
+        assert has_read.wait(30)
+
+    def resume_load(self) -> list[str | None]:
+        self._may_go_on.set()
         return [report.failure for progress in self._progress() for _, report in progress.loads]
 
     def load_many(self, count: int) -> list[str | None]:
@@ -136,3 +159,13 @@ def test_loads_queued_behind_a_frozen_producer_share_one_timeout(instances):
     p, d = claimed(instances, scenario, "tcp", timeout_s=2)
     with frozen(p):
         assert d.load_many(400) == ["deadline"] * 400
+
+
+@pytest.mark.parametrize("transport", ["datadist", "tcp"])
+def test_a_lease_that_is_revoked_in_mid_read_is_the_cause(instances, transport):
+    scenario = Scenario("gqa", Side(2, 1, 4, decodes=False), Side(1, 1, 4, decodes=True), heads=2)
+    p, d = claimed(instances, scenario, transport)
+    d.start_load_and_pause()
+    p.revoke()
+    p.served()
+    assert d.resume_load() == ["lease"]

@@ -1,4 +1,4 @@
-"""A book and its stores in separate processes, as in vLLM."""
+"""A lease server and its stores in separate processes, as in vLLM."""
 
 import json
 
@@ -7,14 +7,14 @@ import torch
 
 from ascend_kv import Node, empty
 from ascend_kv.base.settings import Settings
-from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.follower import Follower
-from ascend_kv.core.store import RemoteStore, Store
+from ascend_kv.control.endpoint import Caller, Endpoint
+from ascend_kv.core.agent import Read, TransferAgent
+from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import BlockError, DeadlineError, LeaseError, TicketError
 from ascend_kv.leases.client import LeaseClient
 from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
-from ascend_kv.memory.plan import as_blocks, axis_slice, whole_blocks
+from ascend_kv.memory.plan import Copy, as_blocks
 from ascend_kv.memory.tensors import Memory
 from tests.support import eventually
 
@@ -33,10 +33,10 @@ def as_groups(lists):
 
 class Scheduler:
     def __init__(self, **settings):
-        self.book = LeaseServer(Endpoint(Settings(**settings)), stores=2)
+        self.server = LeaseServer(Endpoint(Settings(**settings)), stores=2)
 
     def offer(self, **terms):
-        self.lease = self.book.offer(as_groups(LEASED), first_term_s=60, **terms)
+        self.lease = self.server.offer(as_groups(LEASED), first_term_s=60, **terms)
         return self.lease.ticket
 
     def wait(self, timeout):
@@ -45,13 +45,13 @@ class Scheduler:
 
 class Worker:
     def __init__(self, rank, settings, allocate):
-        endpoint = Endpoint(Settings(**settings))
         caches = allocate(stamped(rank).shape, dtype=torch.int32).copy_(stamped(rank))
-        self.follower = Follower(endpoint, Store(endpoint, Memory.of_caches(list(caches), GROUPS)), rank)
-        self.endings = []
+        self.agent = TransferAgent(Settings(**settings), Memory.of_caches(list(caches), GROUPS))
+        self.rank, self.endings = rank, []
 
     def serve(self, ticket):
-        self.follower.serve(Ticket.parse(ticket, b""), as_groups(LEASED), lambda: self.endings.append(ticket))
+        parsed = Ticket.parse(ticket, b"")
+        self.agent.serve(parsed, self.rank, as_groups(LEASED), lambda: self.endings.append(ticket))
 
     def ended(self):
         return self.endings
@@ -59,24 +59,24 @@ class Worker:
 
 class Reader:
     def __init__(self, heads, settings):
-        endpoint = Endpoint(Settings(**settings))
         self.caches = torch.zeros(3, 6, 8, heads, 16, dtype=torch.int32)
-        self.store = Store(endpoint, Memory.of_caches(list(self.caches), GROUPS))
-        self.claims = LeaseClient(endpoint)
+        self.agent = TransferAgent(Settings(**settings), Memory.of_caches(list(self.caches), GROUPS))
+        self.client = LeaseClient(Caller(Settings(**settings)))
 
-    def claim(self, ticket, binding=b""):
-        self.hold = self.claims.claim(Ticket.parse(ticket, b""), binding).result()
-        return [blocks.tolist() for blocks in self.hold.leased.groups]
+    def claim(self, ticket, digest=b""):
+        self.held = self.client.claim(Ticket.parse(ticket, b""), digest).result()
+        return [blocks.tolist() for blocks in self.held.leased.groups]
 
-    def read(self, rank, src, dst, **heads):
-        source = RemoteStore.of(self.hold.leased, rank)
-        sides = source.metadata.layout, self.store.caches.layout, as_groups(src), as_groups(dst)
-        self.store.read(source, axis_slice(*sides, axis=1, **heads) if heads else whole_blocks(*sides))
-        self.claims.confirm(self.hold.leased.ticket).result()
+    def read(self, rank, src, dst, count=4, src_start=0, dst_start=0):
+        """`count` heads of each token."""
+        src, dst, head = as_groups(src), as_groups(dst), 16 * 4
+        strided = count * head, src_start * head, dst_start * head, 8, 4 * head, self.caches.shape[3] * head
+        plan = [Copy(cache, cache, src[group], dst[group], *strided) for cache, group in enumerate(GROUPS)]
+        self.agent.load(self.held.leased, lambda leased: [Read(RemoteStore.of(leased, rank), plan)]).result()
         return self.caches.numpy()
 
     def release(self):
-        self.claims.release(self.hold).result()
+        self.client.release(self.held).result()
 
 
 @pytest.fixture(

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
+from ascend_kv.core.agent import TransferAgent
 from ascend_kv.errors import LeaseError
-from ascend_kv.leases.table import LeaseTable
 
 
 def lenient(check):
@@ -14,6 +14,6 @@ def lenient(check):
     return passing
 
 
-def remove_the_check_after_the_read():
-    """A release then succeeds, whether or not the lease has outlasted the read."""
-    LeaseTable.release = lenient(LeaseTable.release)
+def remove_the_check_after_the_read(setattr=setattr):  # noqa: A002
+    """A pull then succeeds, whether or not the lease has outlasted its read."""
+    setattr(TransferAgent, "_check_lease", lenient(TransferAgent._check_lease))

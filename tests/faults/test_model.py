@@ -1,6 +1,7 @@
-"""The real book, claims and pulls, over a network that drops, repeats, delays and reorders."""
+"""The real lease server, client and pull engine, over a network that drops, repeats, delays and reorders."""
 
 import itertools
+import threading
 from collections import Counter
 from functools import partial
 
@@ -13,15 +14,26 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as explore
 
 from ascend_kv import KVError, Node
+from ascend_kv.base.settings import Settings
+from ascend_kv.control import endpoint
 from ascend_kv.leases.server import LeaseServer
-from ascend_kv.leases.table import LeaseTable
 from ascend_kv.leases.ticket import Ticket
-from tests.faults.sabotage import lenient
-from tests.faults.world import World
+from ascend_kv.memory.plan import as_blocks
+from benchmarks.soak.split import SplitReader, Workers
+from tests.faults.sabotage import remove_the_check_after_the_read
+from tests.faults.world import Task, World
 
 LEASE_S, TIMEOUT_S = 4, 3
 BLOCK_WORDS = 2048  # one block goes in one message, and four fill a staging slot
 BLOCKS, BLANK = 64, -1
+OPTIONS = {
+    "transport": "model",
+    "lease_s": LEASE_S,
+    "timeout_s": TIMEOUT_S,
+    "staging_bytes": 1 << 20,
+    "threads": 1,
+}
+ROUTES = {1: "auto", 2: "packed"}
 ANY = st.integers(0, 4)
 
 
@@ -30,20 +42,65 @@ def pick(items, number):
     return items[~number % len(items)]
 
 
+class Nodes:
+    """Each agent is beside its lease server, and claims for itself."""
+
+    @staticmethod
+    def owner(cache, options):
+        return Node([torch.from_numpy(cache)], **options)
+
+    reader = owner
+
+    @staticmethod
+    def lease_client(reader):
+        return reader._agent._lease_client
+
+
+class Split(Workers):
+    """As in vLLM: the lease server is apart from two stores, each with half of every block."""
+
+    def __init__(self, cache, options):
+        super().__init__(torch.from_numpy(cache).chunk(2, dim=1), Settings(**options))
+        self._server = LeaseServer(endpoint.Endpoint(Settings(**options)), stores=2)
+
+    def offer(self, blocks):
+        lease = self._server.offer([as_blocks(blocks)])
+        self.serve(lease.ticket, blocks, lambda: None)
+        return lease
+
+    @classmethod
+    def owner(cls, cache, options):
+        return cls(cache, options)
+
+    @staticmethod
+    def reader(cache, options):
+        return SplitReader(torch.from_numpy(cache).chunk(2, dim=1), Settings(**options))
+
+    @staticmethod
+    def lease_client(reader):
+        return reader.lease_client
+
+
+def _agents_of(node):
+    return node.agents if isinstance(node, Split) else [node._agent if isinstance(node, Node) else node.agent]
+
+
 class Protocol(RuleBasedStateMachine):
     """The owner overwrites a lease's blocks the moment that it ends, and a reader a pull's as it settles."""
 
-    def __init__(self, seen):
+    def __init__(self, shape, seen):
         super().__init__()
         self.seen, self.patch = seen, pytest.MonkeyPatch()
-        self.world = World(self.patch)
+        self.world, self.threads = World(self.patch), set(threading.enumerate())
         self.caches = [np.full((BLOCKS, BLOCK_WORDS), BLANK) for _ in range(3)]
-        options = {"lease_s": LEASE_S, "timeout_s": TIMEOUT_S, "staging_bytes": 1 << 20, "threads": 1}
-        self.nodes = [
-            Node([torch.from_numpy(cache)], route=route, **options)
-            for cache, route in zip(self.caches, ["auto", "auto", "packed"], strict=True)
-        ]
-        self.free = [list(range(BLOCKS)) for _ in self.nodes]
+        self.owner = shape.owner(self.caches[0], OPTIONS)
+        self.owners_endpoints = len(self.world.endpoints)
+        self.readers = {
+            n: shape.reader(self.caches[n], OPTIONS | {"route": route}) for n, route in ROUTES.items()
+        }
+        self.lease_clients = {n: shape.lease_client(reader) for n, reader in self.readers.items()}
+        self.agents = [agent for node in (self.owner, *self.readers.values()) for agent in _agents_of(node)]
+        self.free = [list(range(BLOCKS)) for _ in self.caches]
         self.stamps = itertools.count()
         self.offers, self.pulls, self.endings, self.wrong = {}, [], Counter(), []
         self.patch.setattr(LeaseServer, "_notify", self._overwriting_after(LeaseServer._notify))
@@ -93,17 +150,22 @@ class Protocol(RuleBasedStateMachine):
         if len(self.free[0]) >= size:
             blocks, stamps = self._take(0, size), [next(self.stamps) for _ in range(size)]
             self.caches[0].T[:, blocks] = stamps
-            lease = self.nodes[0].offer(blocks)
+            lease = self.owner.offer(blocks)
             self.offers[lease.ticket["id"]] = lease, blocks, stamps
             self.pull_again(0, reader)
             self.go_on(moves)
+
+    @rule(reader=st.sampled_from([1, 2]), moves=st.integers(0, 8), how=st.sampled_from(["revoke", "cancel"]))
+    def give_up_early(self, reader, moves, how):
+        self.offer_and_pull(2, reader, 0 if how == "cancel" else moves)
+        self.give_up(0, how, moves)
 
     @rule(which=ANY, reader=st.sampled_from([1, 2]))
     def pull_again(self, which, reader):
         lease, _, stamps = pick(list(self.offers.values()), which)
         if len(self.free[reader]) >= len(stamps):
             blocks = self._take(reader, len(stamps))
-            self.pulls.append(self.nodes[reader].pull(lease.ticket, blocks))
+            self.pulls.append(self.readers[reader].pull(lease.ticket, blocks))
             self.pulls[-1].add_done_callback(partial(self._settled, reader, blocks, stamps))
 
     @rule(moves=st.integers(1, 40))
@@ -137,7 +199,7 @@ class Protocol(RuleBasedStateMachine):
         if how == "revoke":
             lease.revoke()
         elif how == "discard":
-            self.nodes[1]._agent._claims.discard(Ticket.parse(lease.ticket, b""))
+            self.lease_clients[1].discard(Ticket.parse(lease.ticket, b""))
         else:
             pick(self.pulls, which).cancel()
         self.go_on(moves)
@@ -155,53 +217,60 @@ class Protocol(RuleBasedStateMachine):
         for cache, free in zip(self.caches, self.free, strict=True):
             assert (cache[free, :: BLOCK_WORDS - 1] == BLANK).all()
 
+    @invariant()
+    def nothing_runs_outside_the_model(self):
+        assert all(isinstance(thread, Task) for thread in set(threading.enumerate()) - self.threads)
+
     def teardown(self):
         try:
             self._require_all_to_be_freed()
         finally:
-            for node in self.nodes:
+            for node in (self.owner, *self.readers.values()):
                 node.close()
             self.patch.undo()
 
     def _require_all_to_be_freed(self):
         """Within one term of the readers' last word, and in mid-read. Later every pull ends too."""
-        for endpoint in list(self.world.endpoints.values())[1:]:
-            endpoint.is_cut_off = True
+        for reader in list(self.world.endpoints.values())[self.owners_endpoints :]:
+            reader.is_cut_off = True
         for _ in range(len(self.world.packets)):
             self.world.packets.pop(0)()
         self.world.advance(LEASE_S)
         ended_in_time = self.endings == Counter(list(self.offers))
-        served = [transport.admitted.copy() for transport in self.world.transports.values()]
-        for _ in range(3 * len(self.pulls) + 1):
+        for _ in range(3 * len(self.pulls) + 4):
             while self._move():
                 pass
             self.world.advance(TIMEOUT_S + 0.5)
         assert ended_in_time
-        assert not any(served)
+        assert not any(transport.admitted for transport in self.world.transports.values())
         assert all(pull.done() for pull in self.pulls)
         self.no_pull_succeeds_with_bytes_from_an_ended_lease()
         self.nothing_lands_after_a_pull_has_settled()
-        for node in self.nodes:
-            staging = node._agent.store._staging
+        for staging in (agent.store._staging for agent in self.agents):
             assert staging.inbound._owners == staging.outbound._owners == {}
-            assert not node._agent._claims._renewals
+        assert not any(client._renewals for client in self.lease_clients.values())
 
 
-def _explore(examples, **options):
+def _explore(shape, examples, **options):
     seen = Counter()
     options |= {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-    explore(lambda: Protocol(seen), settings=settings(max_examples=examples, derandomize=True, **options))
+    explore(
+        lambda: Protocol(shape, seen), settings=settings(max_examples=examples, derandomize=True, **options)
+    )
     return seen
 
 
 @pytest.mark.parametrize("examples", [60, pytest.param(800, marks=pytest.mark.slow)])
-def test_the_invariants_hold(examples):
-    seen = _explore(examples)
-    assert seen.keys() >= {"released", "expired", "revoked", "cancelled", "right on 1", "right on 2"}
+@pytest.mark.parametrize("shape", [Nodes, Split])
+def test_the_invariants_hold(shape, examples):
+    seen = _explore(shape, examples)
+    assert seen.keys() >= {"released", "expired", "revoked", "right on 1", "right on 2"}
     assert seen.keys() >= {"LeaseError", "DeadlineError", "PeerError"}
+    assert ("cancelled" in seen) == (shape is Nodes)  # vLLM cancels no load
 
 
-def test_without_the_check_after_the_read_they_do_not(monkeypatch):
-    monkeypatch.setattr(LeaseTable, "release", lenient(LeaseTable.release))
+@pytest.mark.parametrize("shape", [Nodes, Split])
+def test_without_the_check_after_the_read_they_do_not(monkeypatch, shape):
+    remove_the_check_after_the_read(monkeypatch.setattr)
     with pytest.raises(AssertionError, match="succeeded with other bytes"):
-        _explore(5000, phases=[Phase.generate], report_multiple_bugs=False)
+        _explore(shape, 5000, phases=[Phase.generate], report_multiple_bugs=False)

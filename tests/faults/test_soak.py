@@ -33,8 +33,12 @@ def test_the_long_soak():
 
 
 @pytest.mark.parametrize("length", [SHORT, pytest.param(LONG, marks=pytest.mark.slow)], ids=["short", "long"])
-def test_without_the_check_after_the_read_it_finds_wrong_bytes(length):
+@pytest.mark.parametrize(
+    "unguarded",
+    [("datadist-emulated", "local-mapped"), ("split-datadist-emulated", "split-mapped")],
+    ids=["nodes", "split"],
+)
+def test_without_the_check_after_the_read_it_finds_wrong_bytes(unguarded, length):
     # Nothing else stops a reader that maps the memory, or links to it. Timing decides which shows it first.
-    unguarded = "datadist-emulated", "local-mapped"
     rigs = [RIGS[name]._replace(prepare=remove_the_check_after_the_read) for name in unguarded]
     assert any("wrong bytes" in " ".join(soak(rig, **length).problems) for rig in rigs)

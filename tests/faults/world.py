@@ -1,4 +1,4 @@
-"""Real Nodes on a clock, a network and a scheduler that move only when a test says so."""
+"""Real TransferAgents on a clock, a network and a scheduler that move only when a test says so."""
 
 import secrets
 import sys
@@ -8,11 +8,13 @@ from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
 
-from ascend_kv.base.executor import settle
+from ascend_kv.base.executor import KeyedExecutor, settle
 from ascend_kv.base.net import Address
+from ascend_kv.base.settings import TRANSPORTS
 from ascend_kv.control import wire
-from ascend_kv.core import agent, store
-from ascend_kv.errors import DeadlineError, PeerError
+from ascend_kv.control.endpoint import Caller, Endpoint
+from ascend_kv.control.server import NotYet
+from ascend_kv.errors import DeadlineError, KVError, PeerError
 from ascend_kv.leases import client
 from ascend_kv.leases.table import LeaseTable
 from ascend_kv.memory import _native
@@ -53,13 +55,13 @@ class World:
         self.link_breaks = False  # at the next block
         self.endpoints, self.transports = {}, {}
         self._tasks = []
-        patch.setattr(agent, "Endpoint", partial(_Endpoint, self))
-        patch.setattr(store, "HostTransport", partial(_Transport, self))
+        _replace_everywhere(patch, Endpoint, partial(_Endpoint, self))
+        _replace_everywhere(patch, Caller, partial(_Endpoint, self))
+        _replace_everywhere(patch, KeyedExecutor, partial(_Executor, self))
+        patch.setitem(TRANSPORTS, "model", f"{__name__}:Transport")
+        patch.setattr(Transport, "world", self)
         patch.setattr(LeaseTable.__init__, "__defaults__", (lambda: self.now,))
         patch.setattr(client, "time", SimpleNamespace(monotonic=lambda: self.now))
-        for name, module in list(sys.modules.items()):
-            if name.startswith("ascend_kv.core.") and hasattr(module, "KeyedExecutor"):
-                patch.setattr(module, "KeyedExecutor", partial(_Lanes, self))
         for name in ("result", "exception"):
             patch.setattr(Future, name, _pausing(getattr(Future, name)))
 
@@ -76,6 +78,14 @@ class World:
             endpoint.tick()
 
 
+def _replace_everywhere(patch, original, stand_in):
+    """By identity, so that no move or rename can leave the real one in use."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("ascend_kv.", "benchmarks.")):
+            for alias in [alias for alias, value in vars(module).items() if value is original]:
+                patch.setattr(module, alias, stand_in)
+
+
 def _pausing(wait):
     def pause_until_done(future, timeout=None):
         if isinstance(task := threading.current_thread(), Task) and not future.done():
@@ -85,7 +95,7 @@ def _pausing(wait):
     return pause_until_done
 
 
-class _Lanes:
+class _Executor:
     def __init__(self, world, name, width):
         self._world, self._width, self._lanes = world, width, defaultdict(list)
 
@@ -108,22 +118,29 @@ class _Lanes:
 class _Endpoint:
     """Stands for the loop, the client and the server. Messages are really encoded."""
 
-    def __init__(self, world, settings, also_at):
+    def __init__(self, world, settings, also_at=()):
         self._world, self.settings = world, settings
         self.boot, self.address = secrets.token_hex(16), Address("127.0.0.1", len(world.endpoints) + 1)
         self.loop = self.server = world.endpoints[self.address] = self
         self.is_cut_off = False
         self._periodic, self._handlers, self._deadlines = [], {}, {}
+        self._timers, self._parked = [], defaultdict(list)
 
     def every(self, period_s, callback):
         self._periodic.append(callback)
+
+    def after(self, delay_s, callback):
+        self._timers.append(callback)  # until the next tick
+
+    def wake(self, topic):
+        self._world.packets += self._parked.pop(topic, [])
 
     def handle(self, kind, handler):
         self._handlers[kind] = handler
 
     def call(self, address, body, expected=None, wait_s=0):
         answer = Future()
-        self._deadlines[answer] = self._world.now + self.settings.timeout_s
+        self._deadlines[answer] = self._world.now + max(self.settings.timeout_s, wait_s + 1)
         callee = self._world.endpoints[address]
 
         def hear(frame):
@@ -134,14 +151,17 @@ class _Endpoint:
             frame = wire.reply_to(wire.Request(wire.VERSION, 0), done.exception() or done.result())
             self._send(partial(hear, frame))
 
-        self._send(lambda: callee._answer(type(body), wire.encode(body)).add_done_callback(reply))
+        self._send(lambda: callee._answer(type(body), wire.encode(body), wait_s).add_done_callback(reply))
         return answer
 
     def tick(self):
         for answer in [answer for answer, deadline in self._deadlines.items() if deadline < self._world.now]:
             del self._deadlines[answer]
             answer.set_exception(DeadlineError("the peer did not answer"))
-        for callback in self._periodic:
+        timers, self._timers = self._timers, []
+        for topic in list(self._parked):
+            self.wake(topic)
+        for callback in (*self._periodic, *timers):
             callback()
 
     def close(self):
@@ -151,23 +171,45 @@ class _Endpoint:
         if not self.is_cut_off:
             self._world.packets.append(packet)
 
-    def _answer(self, kind, data):
-        outcome = Future()
-        settle(outcome, lambda: self._handlers[kind](wire.decode(data, kind)))
-        return (
-            outcome.result() if not outcome.exception() and isinstance(outcome.result(), Future) else outcome
-        )
+    def _answer(self, kind, data, wait_s):
+        answer, deadline = Future(), self._world.now + wait_s
+
+        def give(value):
+            (answer.set_exception if isinstance(value, Exception) else answer.set_result)(value)
+
+        def attempt():
+            if answer.done():  # the network has repeated a wake-up
+                return
+            try:
+                value = self._handlers[kind](wire.decode(data, kind))
+            except KVError as error:
+                value = error
+            if isinstance(value, Future):
+                value.add_done_callback(lambda done: settle(answer, done.result))
+            elif isinstance(value, NotYet) and self._world.now < deadline:
+                self._parked[value.topic].append(attempt)
+            else:
+                give(value.otherwise if isinstance(value, NotYet) else value)
+
+        attempt()
+        return answer
 
 
-class _Transport:
+class Transport:
     """One-sided, as a mapping and LLMDataDist are: nothing but the protocol guards a read."""
 
     name = "model"
 
-    def __init__(self, world, endpoint, caches, arena):
-        self._world, self.connection_info, self.admitted = world, {}, set()
+    world = None
+
+    def __init__(self, endpoint, caches, arena):
+        self._world, self.connection_info, self.admitted = self.world, {}, set()
         self._memory = Memory(caches.tensors + arena.tensors, None)
-        world.transports[endpoint.boot] = self
+        self.world.transports[endpoint.boot] = self
+
+    @staticmethod
+    def buffer_device(preferred):
+        return None
 
     def grant_access(self, key, blocks):
         self.admitted.add(key)

@@ -169,7 +169,7 @@ def test_an_id_that_names_no_producer_means_the_default_one(site):
 
 
 def _lose_the_next_confirmation(host):
-    claims = host.pipe.carrier._mailbox._agent._claims
+    claims = host.pipe.carrier._mailbox._agent._lease_client
 
     def release_unheard(hold):
         del claims.release

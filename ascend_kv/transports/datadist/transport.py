@@ -18,7 +18,7 @@ from ascend_kv.memory import npu, tensors
 from ascend_kv.memory.plan import Blocks, Plan, chunks
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Link, StoreMetadata
-from ascend_kv.transports.datadist import cost, profiles, pulls
+from ascend_kv.transports.datadist import cost, library, profiles, pulls
 from ascend_kv.transports.datadist.library import StatusError
 from ascend_kv.transports.datadist.links import Cluster, Generations
 from ascend_kv.transports.datadist.registry import Places
@@ -54,7 +54,10 @@ class Ping(Message):
 class DatadistTransport:
     """A linked peer can reach all registered memory, so here only the control channel guards the blocks."""
 
-    def __init__(self, endpoint: Endpoint, caches: Memory, arena: Memory, device: npu.Device) -> None:
+    def __init__(self, endpoint: Endpoint, caches: Memory, arena: Memory) -> None:
+        if caches.tensors and not caches.device:
+            raise ConfigError("the transport datadist moves NPU tensors, but the caches are on the CPU")
+        device = self.buffer_device(arena.device)
         settings = endpoint.settings
         self.endpoint = endpoint
         self.profile = profiles.load(settings.link_profile) if settings.link_profile else None
@@ -77,6 +80,11 @@ class DatadistTransport:
         if refusal := next((place for place in tenant.cache_places if isinstance(place, str)), None):
             log.warning("some caches can take only the packed route: %s", refusal)
         log.info("transferring over datadist, from %s", self.engine.cluster.description)
+
+    @staticmethod
+    def buffer_device(preferred: npu.Device | None) -> npu.Device:
+        library.load()
+        return preferred or npu.Device()
 
     def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
         """The library reads one-sidedly, so there is nobody to tell."""

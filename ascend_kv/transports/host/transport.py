@@ -15,7 +15,7 @@ from ascend_kv.base import net
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.errors import ClosedError, ConfigError, PeerError
-from ascend_kv.memory import _native
+from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import Layout, native_regions
 from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.tensors import Memory
@@ -80,6 +80,10 @@ class HostTransport:
                 settings.timeout_s,
             )
         endpoint.loop.every(_SWEEP_S, self._forget_the_dead)
+
+    @staticmethod
+    def buffer_device(preferred: npu.Device | None) -> None:
+        return None
 
     def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
         self._server.admit(key, blocks_by_group)

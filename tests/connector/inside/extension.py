@@ -22,7 +22,7 @@ class Extension:
 
     def spoil_next_read(self, rank: int) -> None:
         """On that rank only, the next read moves nothing and fails."""
-        store = get_kv_transfer_group()._worker._store
+        store = get_kv_transfer_group()._worker._agent.store
 
         def fail(*_: object) -> None:
             del store.read
