@@ -26,7 +26,7 @@ decode:
     max-num-batched-tokens: 512
     max-num-seqs: 128
     compilation-config: {cudagraph_mode: FULL_DECODE_ONLY}
-    additional-config: {enable_flashcomm1: true, enable_fused_mc2: 2}
+    additional-config: {enable_flashcomm1: true, enable_fused_mc2: 2, recompute_scheduler_enable: true}
   env:
     HCCL_BUFFSIZE: 1024
 

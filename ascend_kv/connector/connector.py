@@ -138,10 +138,12 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         is_for_decoding = not self._producer or params.params_of(request).get("do_remote_prefill")
         if self._prefills or missing <= 0 or not is_for_decoding:
             return False
+        if request.num_preemptions:
+            cause = "it was preempted for want of KV memory (see recompute_scheduler_enable)"
+        else:
+            cause = f"it lacks the KV of {missing} tokens"
         log.warning(
-            "request %r fails: it lacks the KV of %d tokens, and this decoder does not prefill (see on_miss)",
-            request.request_id,
-            missing,
+            "request %r fails: %s, and this decoder does not prefill (see on_miss)", request.request_id, cause
         )
         self._stats.note("refused", 1)
         self._scheduler.fail(request)

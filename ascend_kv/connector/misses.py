@@ -20,19 +20,23 @@ def can_prefill(on_miss: OnMiss, vllm_config: Any, engine: EngineSpec) -> bool:
         log.warning("on_miss is compute, although %s", doubt)
         return True
     if on_miss != "auto":
-        reason = "on_miss says so"
+        reason = f"on_miss is {on_miss}"
     elif engine.on_ascend:
         reason = doubt or "a decoder's prefill has been checked in this set-up of vllm-ascend"
     else:
         reason = "plain vLLM can always prefill"
     if on_miss != "fail" and not doubt:
-        log.info("a request without usable KV is computed here, because %s", reason)
+        log.info("a request without usable KV is computed here (see on_miss), because %s", reason)
         return True
-    log.info("a request without usable KV fails here, because %s", reason)
+    log.info("a request without usable KV fails here (see on_miss), because %s", reason)
     if conflict := _conflict(vllm_config):
         raise ConfigError(
             f"this decoder must not compute prompts, because {reason}; but {conflict}. "
             "If you know that it can prefill, set on_miss to compute"
+        )
+    if engine.on_ascend and not ascend.hands_requests_back(vllm_config):
+        log.warning(
+            "a preempted request will fail here; set recompute_scheduler_enable to hand it back instead"
         )
     return False
 

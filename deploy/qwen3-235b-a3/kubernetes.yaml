@@ -346,7 +346,7 @@ data:
         --max-num-batched-tokens 512 \
         --max-num-seqs 128 \
         --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
-        --additional-config '{"enable_flashcomm1": true, "enable_fused_mc2": 2}' \
+        --additional-config '{"enable_flashcomm1": true, "enable_fused_mc2": 2, "recompute_scheduler_enable": true}' \
         --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "qwen3-235b.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
@@ -377,7 +377,7 @@ spec:
           app.kubernetes.io/instance: qwen3-235b
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: f8876608a3d7337c51aa9f39ac0b6ff7d129a19fd71a48a9b790bc357258bde3
+          ascend-kv/script-sha256: "3394e376666636006312b7d560eaf9acbb7e003d49d4821d56ccfcef5fddc559"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet

@@ -59,7 +59,7 @@ def test_a_w8a8_decoder_that_is_made_to_prefill_dies(nursery):
 def test_on_miss_fail_refuses_all_but_a_last_token(nursery, family):
     pair = Pair(nursery, Setup(family, d=consumer("Fail")))
     salt, (prompt, _), (other, _) = new_salt(), pair.case(300), pair.case(200)
-    assert "fails here, because on_miss says so" in nursery.log.read_text()
+    assert "fails here (see on_miss), because on_miss is fail" in nursery.log.read_text()
     foreign = pair.trio.prefill(other, salt)
     for params in (None, foreign, foreign | {"id": "junk"}):
         decoded = pair.decode(prompt, params, salt)
@@ -84,6 +84,7 @@ def test_a_preempted_request_is_not_computed_again(nursery):
     pair.d.step_until("RUNNING")
     pair.d.preempt_all()
     assert pair.d.collect(name)["reason"] == "error"
+    assert "fails: it was preempted" in nursery.log.read_text()
     pair.hand_over(300, salt)
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection, Listener
+from pathlib import Path
 from typing import Any
 
 
@@ -14,7 +15,8 @@ def main(address: str, *preloaded: str) -> None:
     for module in preloaded:
         importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with Listener(address) as listener:
+    with Listener(f"{address}.new") as listener:
+        Path(listener.address).rename(address)  # so that it appears only once it listens
         while True:
             with listener.accept() as connection:
                 if not os.fork():
