@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from ascend_kv import KVError
 from benchmarks import goals
-from benchmarks.servers import Server, lend_nixl
+from benchmarks.servers import Server, link_nixl
 
 # A wide KV cache on a narrow model, so that the transfer is not lost in the arithmetic.
 _MODEL = {
@@ -68,7 +68,7 @@ class _Pair:
             began = time.perf_counter()
             decoded = self._decode.complete(prompt, 1, prefilled["kv_transfer_params"])
             first_token_s = time.perf_counter() - began
-            held_s = self._prefill.next_note()["held_s"]
+            held_s = self._prefill.next_timing()["held_s"]
             if self._decode.loaded_tokens() - loaded < tokens - 1:
                 raise KVError("D computed the prompt itself")
         if decoded["choices"][0]["token_ids"] != prefilled["choices"][0]["token_ids"]:
@@ -79,7 +79,7 @@ class _Pair:
         """The hooks' time in a decode step with nothing to transfer."""
         with self._running("own cores"):
             self._decode.complete(_prompt(8), _IDLE_STEPS)
-            return float(median(self._decode.next_note()["steps_s"][-_IDLE_STEPS:])) * 1e6
+            return float(median(self._decode.next_timing()["steps_s"][-_IDLE_STEPS:])) * 1e6
 
     @contextmanager
     def _running(self, affinity: str) -> Iterator[None]:
@@ -108,13 +108,15 @@ def _figures(ours: _Pair, nixl: _Pair, rounds: int) -> Iterator[goals.Figure]:
     trials = {(pair, case): partial(pair.hand_over, *case) for pair in (ours, nixl) for case in cases}
     results = goals.interleaved(trials, 1 + rounds)
     for affinity, tokens in cases:
-        we, they = (
+        our_times, nixl_times = (
             _Times(*map(median, zip(*results[pair, (affinity, tokens)][1:], strict=True)))
             for pair in (ours, nixl)
         )
         case = f"{tokens} tokens ({tokens * _TOKEN_KIB >> 10} MiB), {affinity}"
-        yield goals.ratio(f"{case}: D's first token", we.first_token_ms, they.first_token_ms, "ms", at_most=1)
-        yield goals.ratio(f"{case}: P's hold", we.held_ms, they.held_ms, "ms")
+        yield goals.ratio(
+            f"{case}: D's first token", our_times.first_token_ms, nixl_times.first_token_ms, "ms", at_most=1
+        )
+        yield goals.ratio(f"{case}: P's hold", our_times.held_ms, nixl_times.held_ms, "ms")
     basis = f"NixlConnector's take {nixl.idle_step_us():.3g} us"
     yield goals.Figure("our hooks in an idle step", ours.idle_step_us(), " us", basis, at_most=50)
 
@@ -129,7 +131,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers end too
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lend_nixl(folder)
+        link_nixl(folder)
         _save_model(folder / "model")
         start = partial(_Pair, stack, args.python, folder)
         ours = start({"kv_connector": "AscendKVConnector"})

@@ -14,7 +14,7 @@ import torch
 
 from ascend_kv import Node
 from ascend_kv.memory.plan import Blocks
-from ascend_kv.tools.bench import pools, workloads
+from ascend_kv.tools.bench import tensors, workloads
 from ascend_kv.tools.bench.harness import cpu_time
 from ascend_kv.tools.bench.workloads import MIB, Workload
 from ascend_kv.tools.child import Child
@@ -31,15 +31,15 @@ _ROUTES = {
 }
 
 
-class _Holder:
+class _Worker:
     def __init__(self, workload: Workload, settings: dict[str, Any], producing: bool) -> None:
         torch.set_num_threads(1)
-        self._pools = pools.Pools(workload, partial(pools.allocate, None, False))
+        self._caches = tensors.StampedCaches(workload, partial(tensors.allocate, None, False))
         if producing:
-            self._pools.stamp()
+            self._caches.stamp()
         Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
         self._before_mib = _status_mib("VmRSS") - _status_mib("RssFile")
-        self._node = Node(self._pools.tensors, host="127.0.0.1", staging_bytes=_ARENA_MIB * MIB, **settings)
+        self._node = Node(self._caches.tensors, host="127.0.0.1", staging_bytes=_ARENA_MIB * MIB, **settings)
         self.close = self._node.close
 
     def offer(self, blocks: Blocks) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class _Holder:
         self._node.pull(ticket, blocks).result()
 
     def verify(self, blocks: Blocks) -> None:
-        self._pools.verify_and_clear(blocks, blocks)
+        self._caches.verify_and_clear(blocks, blocks)
 
     def peak_mib(self) -> float:
         """Without the libraries' code, which is read in on first use and shared."""
@@ -61,8 +61,10 @@ def _status_mib(field: str) -> float:
     return int(lines[field].split()[0]) / 1024
 
 
-def _worked_pair(stack: ExitStack, workload: Workload, settings: dict[str, Any], pulls: int) -> list[Child]:
-    pair = [stack.enter_context(Child(_Holder, workload, settings, producing)) for producing in (True, False)]
+def _pair_after_pulls(
+    stack: ExitStack, workload: Workload, settings: dict[str, Any], pulls: int
+) -> list[Child]:
+    pair = [stack.enter_context(Child(_Worker, workload, settings, producing)) for producing in (True, False)]
     for _ in range(pulls):
         blocks = np.random.permutation(workload.blocks)
         pair[1].pull(pair[0].offer(blocks), blocks)
@@ -71,7 +73,7 @@ def _worked_pair(stack: ExitStack, workload: Workload, settings: dict[str, Any],
 
 def _peak_mib(workload: Workload, settings: dict[str, Any], pulls: int) -> float:
     with ExitStack() as stack:
-        producer, consumer = _worked_pair(stack, workload, settings, pulls)
+        producer, consumer = _pair_after_pulls(stack, workload, settings, pulls)
         peak: float = max(producer.peak_mib(), consumer.peak_mib())
         consumer.verify(np.arange(workload.blocks))
     return peak
@@ -92,7 +94,7 @@ def _memory() -> Iterator[goals.Figure]:
 def _idle() -> Iterator[goals.Figure]:
     """Each has pulled or served once, so it has its links and their threads."""
     with ExitStack() as stack:
-        pairs = {name: _worked_pair(stack, _SMALL, _ROUTES[name], pulls=1) for name in ("local", "tcp")}
+        pairs = {name: _pair_after_pulls(stack, _SMALL, _ROUTES[name], pulls=1) for name in ("local", "tcp")}
         before = {child.pid: cpu_time(child.pid) for pair in pairs.values() for child in pair}
         time.sleep(_IDLE_S)
         for name, pair in pairs.items():

@@ -24,7 +24,7 @@ def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
     return action(), time.perf_counter() - began
 
 
-class _Side:
+class _Worker:
     def __init__(self, transport: str) -> None:
         self._cache = torch.zeros(_BATCH, _WORDS, dtype=torch.int32)
         self._stamps = torch.arange(self._cache.numel(), dtype=torch.int32).view_as(self._cache)
@@ -32,7 +32,7 @@ class _Side:
         self.close = self._node.close
 
 
-class _Producer(_Side):
+class _Producer(_Worker):
     def listen(self) -> int:
         self._cache.copy_(self._stamps)
         socket = zmq.Context().socket(zmq.REP)
@@ -49,7 +49,7 @@ class _Producer(_Side):
             socket.send(socket.recv())
 
 
-class _Consumer(_Side):
+class _Consumer(_Worker):
     def connect(self, port: int) -> None:
         self._socket = zmq.Context().socket(zmq.REQ)
         self._socket.connect(f"tcp://127.0.0.1:{port}")

@@ -21,40 +21,40 @@ _WORDS = 32 << 20
 _WARM_UPS = 2
 
 
-class _End:
+class _Worker:
     def __init__(self, rank: int, port: int, folder: str) -> None:
         torch.set_num_threads(1)
         self._sent = torch.arange(_WORDS, dtype=torch.int32)
         role = "kv_consumer" if rank else "kv_producer"
         self._pipe = AscendPipe(0, 0, SimpleNamespace(kv_role=role, kv_port=port))
         self.close = self._pipe.close
-        meeting = f"file://{folder}/gloo"
-        dist.init_process_group("gloo", meeting, timedelta(seconds=60), world_size=2, rank=rank)
-        kept = torch.zeros_like(self._sent)
+        rendezvous = f"file://{folder}/gloo"
+        dist.init_process_group("gloo", rendezvous, timedelta(seconds=60), world_size=2, rank=rank)
+        reused = torch.zeros_like(self._sent)
         self._receivers: dict[str, Callable[[], torch.Tensor | None]] = {
             "pipe": self._pipe.recv_tensor,
-            "gloo": lambda: _filled_by_gloo(kept),
-            "gloo, new": lambda: _filled_by_gloo(torch.empty_like(kept)),
+            "gloo": lambda: _filled_by_gloo(reused),
+            "gloo, new": lambda: _filled_by_gloo(torch.empty_like(reused)),
         }
 
     def advance(self) -> None:
         """So that the last round's bytes do not pass for this one's."""
         self._sent += 1
 
-    def send(self, way: str) -> float:
+    def send(self, method: str) -> float:
         time.sleep(0.01)  # so that the receiver is waiting
         began = time.monotonic()
-        if way == "pipe":
+        if method == "pipe":
             self._pipe.send_tensor(self._sent)
         else:
             dist.send(self._sent, 1)
         return began
 
-    def receive(self, way: str) -> float:
-        tensor = self._receivers[way]()
+    def receive(self, method: str) -> float:
+        tensor = self._receivers[method]()
         arrived = time.monotonic()
         if tensor is None or not torch.equal(tensor, self._sent):
-            raise KVError(f"wrong bytes arrived by {way}")
+            raise KVError(f"wrong bytes arrived by {method}")
         return arrived
 
 
@@ -63,11 +63,11 @@ def _filled_by_gloo(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _gb_per_s(sender: Child, receiver: Child, way: str) -> float:
+def _gb_per_s(sender: Child, receiver: Child, method: str) -> float:
     sender.advance()
     receiver.advance()
-    receiver.begin("receive", way)
-    began: float = sender.send(way)
+    receiver.begin("receive", method)
+    began: float = sender.send(method)
     arrived: float = receiver.finish()
     return _WORDS * 4 / (arrived - began) / 1e9
 
@@ -78,8 +78,10 @@ def main() -> None:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         env = {"GLOO_SOCKET_IFNAME": "lo"}
-        sender, receiver = (stack.enter_context(Child(_End, n, port, folder, env=env)) for n in range(2))
-        trials = {way: partial(_gb_per_s, sender, receiver, way) for way in ("pipe", "gloo", "gloo, new")}
+        sender, receiver = (stack.enter_context(Child(_Worker, n, port, folder, env=env)) for n in range(2))
+        trials = {
+            method: partial(_gb_per_s, sender, receiver, method) for method in ("pipe", "gloo", "gloo, new")
+        }
         results = goals.interleaved(trials, _WARM_UPS + rounds)
     pipe, gloo, gloo_new = (median(speeds[_WARM_UPS:]) for speeds in results.values())
     goals.show(

@@ -27,7 +27,7 @@ _OPEN_STREAMS = 1000
 _START_S = 60
 
 
-class _Route:
+class _Client:
     """A client's way to a stream: through a router, or with none to each engine in turn."""
 
     def __init__(self, *urls: str) -> None:
@@ -102,29 +102,31 @@ def _figures(stack: ExitStack, router: Path, rounds: int) -> Iterator[goals.Figu
     p, d, our_url, their_url, _ = (f"http://127.0.0.1:{port}" for port in ports)
     for port in ports[:2]:
         _start(stack, f"{sys.executable} -m benchmarks.mock_engine {port}")
-    _run((direct := _Route(p, d)).await_ready)
+    _run((direct := _Client(p, d)).await_ready)
     engines = f"--host 127.0.0.1 --prefill {p} --decode {d}"
     quiet = f"--log-level error --prometheus-host 127.0.0.1 --prometheus-port {ports[4]}"
     pids = [
         _start(stack, f"{sys.executable} -m ascend_kv proxy --port {ports[2]} {engines}"),
         _start(stack, f"{router} --vllm-pd-disaggregation --port {ports[3]} {engines} {quiet}"),
     ]
-    routers = _Route(our_url), _Route(their_url)
-    for route in routers:
-        _run(route.await_ready)
+    routers = _Client(our_url), _Client(their_url)
+    for client in routers:
+        _run(client.await_ready)
 
     def medians(figure: str) -> list[float]:
-        trials = {route: partial(_run, getattr(route, figure)) for route in (*routers, direct)}
+        trials = {client: partial(_run, getattr(client, figure)) for client in (*routers, direct)}
         return [median(values) for values in goals.interleaved(trials, rounds).values()]
 
-    ours, theirs, none = medians("first_token_ms")
-    basis = f"vllm-router adds {theirs - none:.3g} ms to {none:.3g} ms"
-    yield goals.Figure("added time to first token, p50", ours - none, " ms", basis, at_most=2)
-    ours, theirs, none = medians("chunks_per_ms")
+    ours, theirs, no_router = medians("first_token_ms")
+    basis = f"vllm-router adds {theirs - no_router:.3g} ms to {no_router:.3g} ms"
+    yield goals.Figure("added time to first token, p50", ours - no_router, " ms", basis, at_most=2)
+    ours, theirs, no_router = medians("chunks_per_ms")
     yield goals.ratio(
-        "streamed chunks, over vllm-router", ours, theirs, f"thousand a second (direct: {none:.3g})"
+        "streamed chunks, over vllm-router", ours, theirs, f"thousand a second (direct: {no_router:.3g})"
     )
-    ours, theirs = (_run(partial(route.resident_mib, pid)) for route, pid in zip(routers, pids, strict=True))
+    ours, theirs = (
+        _run(partial(client.resident_mib, pid)) for client, pid in zip(routers, pids, strict=True)
+    )
     yield goals.ratio(f"memory at {_OPEN_STREAMS} open streams, over vllm-router", ours, theirs, "MiB")
 
 

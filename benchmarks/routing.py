@@ -31,7 +31,7 @@ _HOT_BLOCKS = 32
 
 class Cache:
     def __init__(self, tokens: int) -> None:
-        self._room = tokens // TOKENS_PER_HASH
+        self._capacity = tokens // TOKENS_PER_HASH
         self._blocks: OrderedDict[int | str, None] = OrderedDict()
 
     def prefill(self, request: Prompt) -> int:
@@ -40,7 +40,7 @@ class Cache:
         for block in reversed(request.hash_ids):
             self._blocks[block] = None
             self._blocks.move_to_end(block)
-        while len(self._blocks) > self._room:
+        while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
         return max(request.input_length - hit * TOKENS_PER_HASH, 1)
 
@@ -71,12 +71,12 @@ def simulate(requests: Sequence[Prompt], choose: Chooser, cache_tokens: int, joi
     for number, request in enumerate(requests):
         now_s = request.timestamp / 1e3
         while running and running[0][0] <= now_s:
-            *_, engine, booked = heapq.heappop(running)
-            engine.queued -= booked
-        engine, booked = choose(_as_seen(request), engines[: None if number >= joins_at else -1])
+            *_, engine, queued_cost = heapq.heappop(running)
+            engine.queued -= queued_cost
+        engine, queued_cost = choose(_proxy_prompt(request), engines[: None if number >= joins_at else -1])
         tokens = engine.cache.prefill(request)
         engine.busy_until_s = max(engine.busy_until_s, now_s) + tokens / tokens_per_s
-        heapq.heappush(running, (engine.busy_until_s, number, engine, booked))
+        heapq.heappush(running, (engine.busy_until_s, number, engine, queued_cost))
         if number >= joins_at:
             engine.computed.append(tokens)
         computed, ideal = computed + tokens, ideal + shared.prefill(request)
@@ -106,7 +106,7 @@ def _text_of(block: int | str) -> str:
     return random.Random(block).randbytes(TOKENS_PER_HASH * _BYTES_PER_TOKEN // 2).hex()
 
 
-def _as_seen(request: Prompt) -> routing.Prompt:
+def _proxy_prompt(request: Prompt) -> routing.Prompt:
     text = "".join(map(_text_of, request.hash_ids))[: request.input_length * _BYTES_PER_TOKEN]
     body = json.dumps({"model": "m", "messages": [{"role": "user", "content": text}]})
     return routing.Prompt.of(Body.parse(body.encode(), is_chat=True))
@@ -119,14 +119,16 @@ def _figures(requests: Sequence[Prompt], cache_tokens: int) -> Iterator[goals.Fi
         "a P joins midway": (requests, len(requests) // 2),
     }
     for name, (replayed, joins_at) in cases.items():
-        ours, turns = (
+        ours, baseline = (
             simulate(replayed, choose, cache_tokens, joins_at)
             for choose in (routing.choose_prefiller, round_robin())
         )
         limits = 1.05 if name == "as traced" else None, 1.25, 1.25
-        for figure, we, they, limit in zip(Outcome._fields, ours, turns, limits, strict=True):
+        for figure, our_value, baseline_value, limit in zip(
+            Outcome._fields, ours, baseline, limits, strict=True
+        ):
             what = f"caches of {cache_tokens:,} tokens, {name}: {figure.replace('_', ' ')}"
-            yield goals.Figure(what, we, "x", f"round robin: {they:.3g}x", at_most=limit)
+            yield goals.Figure(what, our_value, "x", f"round robin: {baseline_value:.3g}x", at_most=limit)
 
 
 def main() -> None:

@@ -37,12 +37,12 @@ def _planning_ms() -> float:
     # Every layer has the shapes of DeepSeek-V3's. Their pages are never touched.
     latent, rope = (torch.empty(2 * count, tokens_per_block, 1, n, dtype=torch.bfloat16) for n in (512, 64))
     caches = {f"layer {n}": (torch.empty_like(latent), torch.empty_like(rope)) for n in layers}
-    about, tensors = describe(engine, caches)
-    memory, route = Memory.of_caches(tensors), ReshardPlanner([about], about, rank=0)
+    layout, tensors = describe(engine, caches)
+    memory, planner = Memory.of_caches(tensors), ReshardPlanner([layout], layout, rank=0)
     theirs, ours = (np.random.permutation(2 * count - 1)[:count] + tables.NULL_BLOCK + 1 for _ in range(2))
 
     def plan() -> None:
-        (copies,) = route.plans([theirs], [ours]).values()
+        (copies,) = planner.plans([theirs], [ours]).values()
         if _native.measure(copies, memory.regions, memory.regions) != count * tokens_per_block * 61 * 576 * 2:
             raise KVError("the plan does not cover the request")
         require_leased(copies, memory.layout, [theirs])

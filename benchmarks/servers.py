@@ -23,17 +23,17 @@ T = TypeVar("T")
 _FLAGS = (
     "--host 127.0.0.1 --dtype float32 --enforce-eager --block-size 32 --max-num-seqs 4 --skip-tokenizer-init "
     "--kv-cache-memory-bytes 134217728 --generation-config vllm --disable-uvicorn-access-log "
-    "--worker-extension-cls benchmarks.stopwatch.Extension"
+    "--worker-extension-cls benchmarks.hook_timer.Extension"
 )
-_VARIABLES = (
+_ENV = (
     "VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind "
     "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 GLOO_SOCKET_IFNAME=lo "
     "PYTHONDONTWRITEBYTECODE= UCX_TLS=tcp,sm,self UCX_NET_DEVICES=lo VLLM_NIXL_SIDE_CHANNEL_HOST=127.0.0.1"
 )
-_PATIENCE_S = 400
+_TIMEOUT_S = 400
 
 
-def lend_nixl(folder: Path) -> None:
+def link_nixl(folder: Path) -> None:
     """Makes `folder` a path entry with this environment's NIXL, so that vLLM's needs none."""
     packages = Path(sysconfig.get_path("platlib"))
     if not (packages / "nixl").exists():
@@ -46,14 +46,14 @@ class Server:
     def __init__(self, python: Path, folder: Path, transfer: dict[str, Any]) -> None:
         """`folder` has the model, and NIXL."""
         self._port, side_port = net.free_port(), net.free_port()
-        self._log, notes = folder / f"{self._port}.log", folder / f"{self._port}.notes"
-        notes.touch()
-        self._notes = notes.open()
-        variables = dict(pair.split("=") for pair in _VARIABLES.split()) | {
+        self._log, timings = folder / f"{self._port}.log", folder / f"{self._port}.timings"
+        timings.touch()
+        self._timings = timings.open()
+        variables = dict(pair.split("=") for pair in _ENV.split()) | {
             "PYTHONPATH": f"{Path(__file__).parents[1]}{os.pathsep}{folder}",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_port),
             "STOPWATCH_CONNECTOR": transfer["kv_connector"],
-            "STOPWATCH_NOTES": str(notes),
+            "STOPWATCH_NOTES": str(timings),
         }
         flags = [*_FLAGS.split(), "--port", str(self._port), "--kv-transfer-config", json.dumps(transfer)]
         command = [str(python), "-m", "vllm.entrypoints.cli.main", "serve", str(folder / "model"), *flags]
@@ -65,7 +65,7 @@ class Server:
     def await_ready(self) -> None:
         def answers() -> bool:
             with suppress(OSError):
-                return self._ask("/health") is not None
+                return self._request("/health") is not None
             return False
 
         self._await(answers, pause_s=0.25)
@@ -73,14 +73,14 @@ class Server:
     def complete(self, prompt: list[int], max_tokens: int, params: object = None) -> dict[str, Any]:
         sampling = {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True}
         body = json.dumps({"prompt": prompt, "kv_transfer_params": params, **sampling})
-        return dict(json.loads(self._ask("/v1/completions", body)))
+        return dict(json.loads(self._request("/v1/completions", body)))
 
-    def next_note(self) -> dict[str, Any]:
-        return dict(json.loads(self._await(self._notes.readline, pause_s=0.005)))
+    def next_timing(self) -> dict[str, Any]:
+        return dict(json.loads(self._await(self._timings.readline, pause_s=0.005)))
 
     def loaded_tokens(self) -> float:
         pattern = r'prompt_tokens_by_source_total\{.*"external_kv_transfer".*\} (\S+)'
-        return sum(map(float, re.findall(pattern, self._ask("/metrics"))))
+        return sum(map(float, re.findall(pattern, self._request("/metrics"))))
 
     def pin(self, cores: Collection[int]) -> None:
         """Every thread, because NixlConnector has moved its own to the last core."""
@@ -97,9 +97,9 @@ class Server:
         with suppress(ProcessLookupError):
             self.signal(signal.SIGKILL)
         self._process.wait()
-        self._notes.close()
+        self._timings.close()
 
-    def _ask(self, path: str, body: str | None = None) -> str:
+    def _request(self, path: str, body: str | None = None) -> str:
         with closing(HTTPConnection("127.0.0.1", self._port, timeout=120)) as connection:
             connection.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
@@ -108,7 +108,7 @@ class Server:
             return response.read().decode()
 
     def _await(self, attempt: Callable[[], T], pause_s: float) -> T:
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         while not (result := attempt()):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 raise self._failure("ended or fell silent")

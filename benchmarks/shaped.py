@@ -9,7 +9,7 @@ from statistics import median
 import numpy as np
 
 from ascend_kv.tools.bench import harness, workloads
-from ascend_kv.tools.bench.ours import NodeContender
+from ascend_kv.tools.bench.backends import NodeBackend
 from ascend_kv.tools.bench.workloads import MIB, Workload
 from ascend_kv.tools.child import Child
 from benchmarks import goals
@@ -19,13 +19,13 @@ _HOSTS = "10.77.0.1", "10.77.0.2"
 _SHAPER = "tbf rate 1gbit burst 256kb latency 20ms"
 
 
-class _Host(harness.Side):
+class _Host(harness.Worker):
     def __init__(self, workload: Workload, producing: bool) -> None:
         if ctypes.CDLL(None).unshare(_CLONE_NEWNET):
             raise PermissionError("cannot make a network namespace; run this as root")
         self._address = _HOSTS[producing]
         # Both ends have their own address, so the reader opens as many connections as between machines.
-        super().__init__(NodeContender("tcp", transport="tcp", host=self._address), workload, producing)
+        super().__init__(NodeBackend("tcp", transport="tcp", host=self._address), workload, producing)
 
     def shape(self) -> None:
         _run(f"ip address add {self._address}/24 dev wire")
@@ -46,7 +46,7 @@ def _gbit_per_s(workload: Workload, rounds: int) -> Iterator[float]:
             host.shape()
         consumer.connect(producer.serve())
         for _ in range(rounds):
-            source, target = (harness.pick(workload, np.random.default_rng()) for _ in range(2))
+            source, target = (harness.random_blocks(workload, np.random.default_rng()) for _ in range(2))
             (seconds,), _ = consumer.pull(producer.offer([source]), [source], [target], producer.pid)
             yield workload.size * 8 / seconds / 1e9
 

@@ -11,11 +11,15 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from ascend_kv.tools.bench import launch, workloads
-from ascend_kv.tools.bench.job import Job, Way
+from ascend_kv.tools.bench.job import Job, TransportChoice
 from ascend_kv.tools.bench.topology import Topology
 from benchmarks import goals
 
-_WAYS = {"local": Way("local"), "empty": Way("local", mapped=True), "tcp": Way("tcp")}
+_CHOICES = {
+    "local": TransportChoice("local"),
+    "empty": TransportChoice("local", mapped=True),
+    "tcp": TransportChoice("tcp"),
+}
 # W2's blocks, in half as many caches. That is still four times the last-level cache, and starts sooner.
 _WORKLOAD = replace(
     workloads.PATTERNS["W2"], block_bytes=workloads.PATTERNS["W2"].block_bytes[:32], blocks=20
@@ -44,25 +48,27 @@ def _busy_cores() -> Iterator[None]:
         yield
 
 
-def _run(way: Way, case: _Case) -> dict[str, Any]:
+def _run(choice: TransportChoice, case: _Case) -> dict[str, Any]:
     waves = case.topology.waves(_WORKLOAD, [_WORKLOAD.pulled] * _WAVES * case.topology.decodes, concurrency=1)
     with _busy_cores() if case.busy else nullcontext():
-        return launch.run(Job(way, case.topology, _WORKLOAD, waves))
+        return launch.run(Job(choice, case.topology, _WORKLOAD, waves))
 
 
-def _figures(way: Way, rounds: int) -> Iterator[goals.Figure]:
+def _figures(choice: TransportChoice, rounds: int) -> Iterator[goals.Figure]:
     cases = _ONE, _TWO_TWO, _ONE_FOUR, _BUSY, _EQUAL_TP, _NARROWING, _WIDENING
-    results = goals.interleaved({case: partial(_run, way, case) for case in cases}, rounds)
+    results = goals.interleaved({case: partial(_run, choice, case) for case in cases}, rounds)
     speed = {case: median(result["gb_per_s"] for result in results[case]) for case in cases}
 
     def over(name: str, case: _Case, base: _Case, goal: float) -> goals.Figure:
-        return goals.ratio(f"{way.name}: {name}", speed[case], speed[base], "GB/s", at_least=goal)
+        return goals.ratio(f"{choice.name}: {name}", speed[case], speed[base], "GB/s", at_least=goal)
 
     for case in _TWO_TWO, _ONE_FOUR:
         name = str(case.topology).upper()
         yield over(f"{name} over 1P1D", case, _ONE, 0.8)
         fairness = median(result["fairness"] for result in results[case])
-        yield goals.Figure(f"{way.name}: {name}'s slowest reader over the mean", fairness, "x", at_least=0.5)
+        yield goals.Figure(
+            f"{choice.name}: {name}'s slowest reader over the mean", fairness, "x", at_least=0.5
+        )
     yield over("with a busy loop on each core", _BUSY, _ONE, 1 / 3)
     faster_equal = max(_ONE, _EQUAL_TP, key=speed.__getitem__)
     yield over("TP 2 to 1 over equal TP", _NARROWING, faster_equal, 0.6)
@@ -71,9 +77,11 @@ def _figures(way: Way, rounds: int) -> Iterator[goals.Figure]:
 
 def main() -> None:
     parser = goals.parser(__doc__, rounds=3)
-    parser.add_argument("--way", choices=_WAYS, action="append", help="can be repeated (default: all)")
+    parser.add_argument("--way", choices=_CHOICES, action="append", help="can be repeated (default: all)")
     args = parser.parse_args()
-    goals.show(figure for way in args.way or _WAYS for figure in _figures(_WAYS[way], args.rounds))
+    goals.show(
+        figure for choice in args.way or _CHOICES for figure in _figures(_CHOICES[choice], args.rounds)
+    )
 
 
 if __name__ == "__main__":

@@ -21,14 +21,14 @@ _WEIGHTS, _PIPED = 128, 8  # tensors: of 8 MiB as in a model, and of 128 MiB as 
 _WORDS_PER_PAGE = 1024
 
 
-class _End:
+class _PipeUser:
     def __init__(self, role: str, port: int) -> None:
         torch.set_num_threads(1)
         self._pipe = AscendPipe(0, 0, SimpleNamespace(kv_role=role, kv_port=port))
         self.close = self._pipe.close
 
 
-class _Trainer(_End):
+class _Trainer(_PipeUser):
     def __init__(self, port: int) -> None:
         super().__init__("kv_producer", port)
         self._words = torch.arange(_WORDS, dtype=torch.int32)
@@ -43,7 +43,7 @@ class _Trainer(_End):
             self._pipe.send_tensor(part)
 
 
-class _Worker(_End):
+class _Worker(_PipeUser):
     """Drops each tensor once it has checked every `step`th word."""
 
     def pull(self, publisher: str, step: int) -> None:
@@ -63,9 +63,9 @@ def _check(tensors: Iterable[torch.Tensor | None], step: int) -> None:
         raise KVError("too few bytes arrived")
 
 
-def _gb_per_s(trainer: Child, worker: Child, way: str, step: int = _WORDS_PER_PAGE) -> float:
+def _gb_per_s(trainer: Child, worker: Child, method: str, step: int = _WORDS_PER_PAGE) -> float:
     began = time.perf_counter()
-    if way == "weights":
+    if method == "weights":
         worker.pull(trainer.publish(), step)
     else:
         worker.begin("receive", step)
@@ -78,11 +78,11 @@ def main() -> None:
     rounds = goals.parser(__doc__, rounds=9).parse_args().rounds
     port = net.free_port()
     with ExitStack() as stack:
-        ends = (
+        children = (
             stack.enter_context(Child(_Trainer, port)),
             stack.enter_context(Child(_Worker, "kv_consumer", port)),
         )
-        trials = {way: partial(_gb_per_s, *ends, way) for way in ("weights", "pipe")}
+        trials = {method: partial(_gb_per_s, *children, method) for method in ("weights", "pipe")}
         for trial in trials.values():
             trial(step=1)  # the warm-up checks every byte, and timed rounds a word of each page
         weights, pipe = map(median, goals.interleaved(trials, rounds).values())

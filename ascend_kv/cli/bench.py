@@ -16,10 +16,10 @@ from ascend_kv.tools import ranks
 from ascend_kv.tools.bench import machine, tables, workloads
 
 if TYPE_CHECKING:
-    from ascend_kv.tools.bench.heats import Heat
+    from ascend_kv.tools.bench.cases import Case
 
 FORMAT_VERSION = 1
-_PICTURES = ".svg", ".png", ".pdf"
+_PLOT_SUFFIXES = ".svg", ".png", ".pdf"
 
 show = tables.show
 
@@ -89,12 +89,12 @@ def _add_topology_arguments(group: "argparse._ArgumentGroup") -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from ascend_kv.tools.bench import heats  # numpy and more, which --help should not pay for
+    from ascend_kv.tools.bench import cases  # numpy and more, which --help should not pay for
 
     ranks.leave_stdout_to_rank_0()
     place = ranks.place()
-    leads = not (place and place.rank)
-    if leads:
+    is_rank_0 = not (place and place.rank)
+    if is_rank_0:
         _require_writable_outputs(args)
     report = {
         "format_version": FORMAT_VERSION,
@@ -107,11 +107,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             for name, value in vars(args).items()
             if name not in ("command", "json")
         },
-        "results": (results := _measure(heats.plan(args), Console(stderr=True, quiet=not leads))),
+        "results": (results := _measure(cases.plan(args), Console(stderr=True, quiet=not is_rank_0))),
     }
     if args.write_profile:
         _save_profile(args.write_profile, results)
-    if args.plot and leads:
+    if args.plot and is_rank_0:
         from ascend_kv.tools.bench import plots
 
         plots.draw(report, args.plot)
@@ -125,25 +125,27 @@ def _require_writable_outputs(args: argparse.Namespace) -> None:
             raise ConfigError(f"{flag} needs a real link; the emulator has no speed to measure")
         if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
             raise ConfigError(f"{flag} cannot write to {path}")
-    if args.plot and args.plot.suffix.lower() not in _PICTURES:
-        raise ConfigError(f"--plot takes a file that ends in one of {', '.join(_PICTURES)}")
+    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ConfigError(f"--plot takes a file that ends in one of {', '.join(_PLOT_SUFFIXES)}")
     if args.plot and not find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib: pip install 'ascend-kv[bench]'")
 
 
-def _measure(heats: list["Heat"], console: Console) -> list[dict[str, Any]]:
+def _measure(cases: list["Case"], console: Console) -> list[dict[str, Any]]:
     results = []
     # A display that refreshed by itself would take a core from the pulls.
     with Progress(console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("", total=len(heats))
-        for known, measure in heats:
-            label = "{workload} by {api} over {transport}".format_map(known)
-            label += f", {known['topology']}" if "topology" in known else ""
+        task = progress.add_task("", total=len(cases))
+        for labels, measure in cases:
+            label = "{workload} by {api} over {transport}".format_map(labels)
+            label += f", {labels['topology']}" if "topology" in labels else ""
             progress.update(task, description=escape(label), refresh=True)
             if not console.is_terminal:
                 console.print(label, markup=False)
             measured = measure(lambda share: progress.update(task, advance=share, refresh=True))
-            results.append({**known, "verified": True, **measured})  # a wrong byte ends the run with an error
+            results.append(
+                {**labels, "verified": True, **measured}
+            )  # a wrong byte ends the run with an error
     return results
 
 

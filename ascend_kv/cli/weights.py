@@ -14,7 +14,7 @@ from ascend_kv.errors import ConfigError
 from ascend_kv.weights.update import PAUSE_MODES
 
 FORMAT_VERSION = 1
-_SERVING = "transport", "host", "port_range", "secret_file"
+_PUBLISHER_SETTINGS = "transport", "host", "port_range", "secret_file"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
     )
     serving = push.add_argument_group("with --folder, as for a Node")
-    for setting in _SERVING:
+    for setting in _PUBLISHER_SETTINGS:
         serving.add_argument(f"--{setting.replace('_', '-')}")
 
 
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if not (version := args.version.strip()):
         raise ConfigError("--version is blank")
     with ExitStack() as stack:
-        source = {"version": version, **_whereabouts(args, version, stack)}
+        source = {"version": version, **_source_location(args, version, stack)}
         outcomes = asyncio.run(push(args.engines, source, args.pause, args.timeout))
     return {
         "format_version": FORMAT_VERSION,
@@ -66,13 +66,15 @@ def show(report: dict[str, Any], console: Console) -> None:
             console.print(f"{engine['url']} has version {report['version']}, after {engine['seconds']:.1f} s")
 
 
-def _whereabouts(args: argparse.Namespace, version: str, stack: ExitStack) -> dict[str, str]:
+def _source_location(args: argparse.Namespace, version: str, stack: ExitStack) -> dict[str, str]:
     if args.shared_folder:
         return {"folder": str(args.shared_folder.absolute())}
     if not args.folder:
         return {"publisher": str(Address.parse(args.publisher))}
     from ascend_kv.weights.publisher import WeightPublisher  # torch takes seconds to import
 
-    publisher = stack.enter_context(WeightPublisher(**{name: getattr(args, name) for name in _SERVING}))
+    publisher = stack.enter_context(
+        WeightPublisher(**{name: getattr(args, name) for name in _PUBLISHER_SETTINGS})
+    )
     publisher.publish(version, args.folder)
     return {"publisher": publisher.address}

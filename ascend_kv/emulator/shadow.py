@@ -59,7 +59,7 @@ class Shadow:
         self._pages_end = max((address + size) // PAGE * PAGE, self._first_page)
         self._tracker = tracker
         tracker.watch(self._first_page, self._pages_end)
-        self._catch_up(address, address + size)
+        self._copy_changes(address, address + size)
 
     def read(self, offset: int, size: int) -> memoryview:
         if not sees_synchronisations:
@@ -90,14 +90,14 @@ class Shadow:
             self._check_mapped()
             edges = [(self.address, self._first_page), (self._pages_end, self.address + self.size)]
             for start, stop in edges + self._tracker.take_written(self._first_page, self._pages_end):
-                self._catch_up(start, stop)
+                self._copy_changes(start, stop)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._tracker.unwatch(self._first_page, self._pages_end)
 
-    def _catch_up(self, start: int, stop: int) -> None:
+    def _copy_changes(self, start: int, stop: int) -> None:
         # Comparing first leaves the copy of untouched memory unallocated.
         for address in range(start, stop, _CHUNK):
             offset, size = address - self.address, min(_CHUNK, stop - address)

@@ -30,16 +30,16 @@ class Child:
         # Children fork from one server that has imported torch, which saves seconds on each.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["ascend_kv.core.node"])
-        their_calls, self._calls = context.Pipe(duplex=False)
-        self._outcomes, their_outcomes = context.Pipe(duplex=False)
+        child_calls, self._calls = context.Pipe(duplex=False)
+        self._replies, child_replies = context.Pipe(duplex=False)
         self._timeout_s = timeout_s
-        self._unanswered = 1
+        self._pending = 1
         self._process = context.Process(
             target=_serve,
-            args=(partial(factory, *args), {**os.environ, **(env or {})}, their_calls, their_outcomes),
+            args=(partial(factory, *args), {**os.environ, **(env or {})}, child_calls, child_replies),
             daemon=True,
         )
-        with their_calls, their_outcomes:
+        with child_calls, child_replies:
             self._process.start()
         self.pid = self._process.pid or 0
 
@@ -54,20 +54,20 @@ class Child:
         """Starts a call without waiting for it."""
         with suppress(BrokenPipeError):  # `finish` says why
             self._calls.send((method, args, kwargs))
-        self._unanswered += 1
+        self._pending += 1
 
     def finish(self) -> Any:
         """Waits for the constructor and every call begun. Gives the last result, or the first error."""
         result = None
-        while self._unanswered:
-            if not self._outcomes.poll(self._timeout_s):
-                raise self._silence()
+        while self._pending:
+            if not self._replies.poll(self._timeout_s):
+                raise self._timeout_error()
             try:
-                result, error, trace = self._outcomes.recv()
+                result, error, trace = self._replies.recv()
             except EOFError:
                 self._process.join(_CLOSE_S)
                 raise PeerError(f"process {self.pid} ended with status {self._process.exitcode}") from None
-            self._unanswered -= 1
+            self._pending -= 1
             if error:
                 raise error from ChildProcessError(trace)
         return result
@@ -76,10 +76,10 @@ class Child:
     def finish_all(children: Sequence["Child"]) -> list[Any]:
         """Like `finish` on each, for children that wait for each other: the earliest error is raised."""
         results: dict[int, Any] = {}
-        while busy := {child._outcomes: child for child in children if child.pid not in results}:
+        while busy := {child._replies: child for child in children if child.pid not in results}:
             late = next(iter(busy.values()))
             if not (answered := wait(list(busy), late._timeout_s)):
-                raise late._silence()
+                raise late._timeout_error()
             results |= {child.pid: child.finish() for pipe, child in busy.items() if pipe in answered}
         return [results[child.pid] for child in children]
 
@@ -93,15 +93,15 @@ class Child:
     def __exit__(self, *_: object) -> None:
         """An idle child closes its object and leaves. A busy one is killed."""
         self._calls.close()
-        self._process.join(0 if self._unanswered else _CLOSE_S)
+        self._process.join(0 if self._pending else _CLOSE_S)
         self.kill()
-        self._outcomes.close()
+        self._replies.close()
 
-    def _silence(self) -> DeadlineError:
+    def _timeout_error(self) -> DeadlineError:
         return DeadlineError(f"process {self.pid} did not answer in {self._timeout_s:g} s")
 
 
-def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, outcomes: Connection) -> None:
+def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, replies: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     os.dup2(2, 1)  # CANN and others log to stdout, which is the parent's to use
     os.environ.clear()
@@ -111,18 +111,18 @@ def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, 
 
     def answer(function: Callable[[], object]) -> None:
         try:
-            outcomes.send((function(), None, ""))
+            replies.send((function(), None, ""))
         except Exception as error:  # noqa: BLE001
-            outcomes.send((None, error, traceback.format_exc()))
+            replies.send((None, error, traceback.format_exc()))
 
     answer(lambda: built.append(build()))
-    for subject in built:
+    for instance in built:
         with suppress(EOFError, BrokenPipeError):
             while True:
                 method, args, kwargs = calls.recv()
-                answer(partial(getattr(subject, method), *args, **kwargs))
-        if hasattr(subject, "close"):
-            subject.close()
+                answer(partial(getattr(instance, method), *args, **kwargs))
+        if hasattr(instance, "close"):
+            instance.close()
 
 
 def _end_if_orphaned() -> None:

@@ -15,8 +15,8 @@ from ascend_kv.base import config, net
 from ascend_kv.base.config import Config, Count, Port
 from ascend_kv.errors import ConfigError, DeadlineError, PeerError
 
-_ALL_CAME = "all came"
-_PARTING_S = 5
+_ALL_ARRIVED = "all came"
+_EXIT_WAIT_S = 5
 
 _Index = Annotated[int, Field(ge=0)]
 
@@ -38,7 +38,7 @@ class Place(Config):
         return self.local_size != self.size
 
     @model_validator(mode="after")
-    def _require_room(self) -> "Place":
+    def _check_rank(self) -> "Place":
         if self.rank >= self.size:
             raise ValueError(f"RANK is {self.rank}, but WORLD_SIZE only {self.size}")
         return self
@@ -68,21 +68,21 @@ class Ranks:
         self._hosts_store = ours.rank == 0 and not ours.launcher_has_store
         self._timeout_s = timeout_s
         self._round = 0
-        with self._naming_the_store():
+        with self._store_errors():
             self._store = self._open(f"ascend_kv/{ours.attempt}/{name}")
 
     def exchange(self, value: object, kind: Any = Any) -> list[Any]:
         """Everyone's value, by rank. A value is whatever msgspec encodes, and is decoded as a `kind`."""
         keys = [f"{self._round}/{rank}" for rank in range(self.size)]
-        with self._naming_the_store():
+        with self._store_errors():
             self._store.set(keys[self.rank], msgspec.msgpack.encode(value))
             if self._store.add(f"{self._round}/count", 1) == self.size:
-                self._end_round(_ALL_CAME)
+                self._end_round(_ALL_ARRIVED)
             if not self._await(f"{self._round}/end", self._timeout_s):
                 late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
                 raise DeadlineError(f"timed out: ranks {late} did not come in {self._timeout_s:g} s")
-            if (ending := self._store.get(f"{self._round}/end").decode()) != _ALL_CAME:
-                raise PeerError(ending)
+            if (outcome := self._store.get(f"{self._round}/end").decode()) != _ALL_ARRIVED:
+                raise PeerError(outcome)
             self._round += 1
             return [msgspec.msgpack.decode(data, type=kind) for data in self._store.multi_get(keys)]
 
@@ -93,13 +93,13 @@ class Ranks:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with suppress(PeerError), self._naming_the_store():
+        with suppress(PeerError), self._store_errors():
             if error:
                 self._end_round(f"rank {self.rank} failed: {str(error) or type(error).__name__}")
             if self._store.add("left", 1) == self.size:
                 self._store.set("empty", "")
             if self._hosts_store:  # the others may still be reading
-                self._await("empty", _PARTING_S)
+                self._await("empty", _EXIT_WAIT_S)
 
     def _open(self, prefix: str) -> Any:
         distributed = import_module("torch.distributed")  # only now, because torch takes seconds
@@ -115,9 +115,9 @@ class Ranks:
         )
         return distributed.PrefixStore(prefix, store)
 
-    def _end_round(self, ending: str) -> None:
+    def _end_round(self, outcome: str) -> None:
         """The first ending stands, so every rank hears of the first failure."""
-        self._store.compare_set(f"{self._round}/end", "", ending)
+        self._store.compare_set(f"{self._round}/end", "", outcome)
 
     def _await(self, key: str, timeout_s: float) -> bool:
         with suppress(RuntimeError):
@@ -126,7 +126,7 @@ class Ranks:
         return bool(self._store.check([key]))  # which raises if the store is gone, and not just silent
 
     @contextmanager
-    def _naming_the_store(self) -> Iterator[None]:
+    def _store_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

@@ -3,11 +3,11 @@ import subprocess
 import sys
 
 import pytest
+from ascend_kv.tools.bench.ours import NodeContender
 
 from ascend_kv import KVError
 from ascend_kv.tools.bench import workloads
 from ascend_kv.tools.bench.harness import measure
-from ascend_kv.tools.bench.ours import NodeContender
 from ascend_kv.transports.datadist import profiles
 from tests.rigs import CANN_MODES
 

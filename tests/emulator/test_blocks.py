@@ -78,7 +78,7 @@ def test_bad_pulls_fail_and_move_nothing(linked):
 
 
 @pytest.mark.parametrize("source", [{"block_bytes": 2 * BLOCK_BYTES}, {"dtype": "DT_UINT8"}])
-def test_unlike_blocks_are_fatal(linked, source):
+def test_mismatched_block_layouts_are_fatal(linked, source):
     _, reader = linked(source=source)
     with fatal("wrong bytes"):
         reader.pull(1, [0], [0])

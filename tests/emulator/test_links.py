@@ -47,7 +47,7 @@ def test_a_hixl_link_serves_only_the_end_that_made_it(start):
 
 
 @pytest.mark.parametrize(("mode", "filed_under", "unknown"), [("listen", 1, 7), ("hixl", 7, 1)])
-def test_which_id_a_link_is_filed_under(start, mode, filed_under, unknown):
+def test_which_cluster_id_a_link_is_stored_under(start, mode, filed_under, unknown):
     _, reader = start(1, mode), start(2, mode)
     assert reader.link(7, host=1) == OK
     reader.pull(filed_under, [5], [0])

@@ -62,7 +62,7 @@ class Links:
         self._state = threading.Lock()
         self._by_cluster: dict[int, Link] = {}
         self._by_token: dict[str, Link] = {}  # also has those being made, and a hixl listener's unnamed ones
-        self._dialling: list[int] = []
+        self._connecting: list[int] = []
         self._unlinking = threading.Lock()  # stalls new transfers on every link
         self._pool_call = threading.Lock()
         self._servers = (
@@ -165,26 +165,28 @@ class Links:
                 ]
                 require(not already_linked and [address] not in dialled, "linked before", "ALREADY_LINK")
             if not already_linked:
-                self._admit(link)  # now, because the peer may use the link before its answer reaches us
-            self._dialling.append(cluster.id)
+                self._add_by_token(
+                    link
+                )  # now, because the peer may use the link before its answer reaches us
+            self._connecting.append(cluster.id)
         try:
             request = Connect(self._identity, cluster.ips[0], link.token, already_linked)
-            link.peer = self._dial(address, request, timeout_s)
-            self._file(link.peer.cluster_id if self._mode == "listen" else cluster.id, link)
+            link.peer = self._connect(address, request, timeout_s)
+            self._add_by_cluster(link.peer.cluster_id if self._mode == "listen" else cluster.id, link)
         except (StatusError, ViolationError):
             with self._state:
                 self._by_token.pop(link.token, None)
             raise
         finally:
-            self._dialling.remove(cluster.id)
+            self._connecting.remove(cluster.id)
 
-    def _dial(self, address: str, request: Connect, timeout_s: float) -> Identity:
+    def _connect(self, address: str, request: Connect, timeout_s: float) -> Identity:
         try:
             return msgspec.convert(fabric.ask(_listener_at(address), request, timeout_s), Identity)
         except OSError:
             raise StatusError("LINK_FAILED", f"nobody answers at {address}") from None
 
-    def _file(self, cluster_id: int, link: Link) -> None:
+    def _add_by_cluster(self, cluster_id: int, link: Link) -> None:
         with self._state:
             require(cluster_id not in self._by_cluster, "linked before", "ALREADY_LINK")
             self._by_cluster[cluster_id] = link
@@ -192,12 +194,12 @@ class Links:
 
     def _unlink(self, cluster: Cluster, timeout_s: float, force: bool) -> None:
         link = self._by_cluster.get(cluster.id)
-        farewell = Disconnect(self._identity.cluster_id, link.token if link else None)
+        disconnect = Disconnect(self._identity.cluster_id, link.token if link else None)
         if self._mode == "hixl":
             self._drop_when_idle(cluster.id)
             if link:
                 with suppress(OSError):
-                    fabric.ask(link.peer.endpoint, farewell, timeout_s)
+                    fabric.ask(link.peer.endpoint, disconnect, timeout_s)
             return
         if self._mode == "pool" and link and link.dialled:
             require(cluster.ips == link.dialled.ips, "an unlink must give the IPs of the link")
@@ -211,7 +213,7 @@ class Links:
         require(not (link and link.failure), "only force ends a dead link", "UNLINK_FAILED")
         self._drop_when_idle(cluster.id)
         try:
-            fabric.ask(listener, farewell, timeout_s)
+            fabric.ask(listener, disconnect, timeout_s)
         except OSError:
             status = "NOTIFY_PROMPT_UNLINK_FAILED" if self._mode == "pool" else "UNLINK_FAILED"
             raise StatusError(status, "the peer was not told") from None
@@ -256,21 +258,21 @@ class Links:
         with self._state:
             if self._mode == "listen":
                 # Each end makes one communicator at a time, so two that dial each other wait in a cycle.
-                require(client.cluster_id not in self._dialling, "both ends dialled at once", "LINK_FAILED")
+                require(client.cluster_id not in self._connecting, "both ends dialled at once", "LINK_FAILED")
                 require(self._options.resource_version != "1.3", "a version 1.3 resource needs hixl")
             elif self._mode == "pool":
-                self._make_way_for_decoder(link)
+                self._drop_replaced_decoder(link)
             if self._mode == "hixl":
-                self._admit(link)
+                self._add_by_token(link)
             else:
                 self._drop(client.cluster_id)
-                self._admit(link)
+                self._add_by_token(link)
                 self._by_cluster[client.cluster_id] = link
         controls.count(links_made=1)
 
     # The rest runs under `_state`.
 
-    def _make_way_for_decoder(self, new: Link) -> None:
+    def _drop_replaced_decoder(self, new: Link) -> None:
         # A prompt knows decoders by device IP, so one that restarts takes over from its old self.
         for cluster_id, old in list(self._by_cluster.items()):
             if old.client_ip == new.client_ip:
@@ -280,7 +282,7 @@ class Links:
                     fabric.is_listening(old.peer.endpoint), f"two decoders have the cluster id {cluster_id}"
                 )
 
-    def _admit(self, link: Link) -> None:
+    def _add_by_token(self, link: Link) -> None:
         if not self._options.is_unlimited and len(self) >= controls.settings.max_links:
             self._drop_dead_hixl_clients()
             require(len(self) < controls.settings.max_links, "the device has no link to spare", "LINK_FAILED")

@@ -46,7 +46,7 @@ class _Cache:
 
 
 @dataclass
-class _Binding:
+class _KeyedRow:
     row: RowId
     taken: set[int] = field(default_factory=set)  # the tensors pulled so far
 
@@ -57,7 +57,7 @@ class PoolEngine:
         self._lock = threading.Lock()
         self._pulling = threading.Lock()  # v1 queues all pulls, whichever link they use
         self._caches: dict[int, _Cache] = {}
-        self._bindings: dict[Key, _Binding] = {}
+        self._keyed_rows: dict[Key, _KeyedRow] = {}
         # A finaliser can run while its own thread holds `_lock`, so it only leaves the id here.
         self.garbage: deque[int] = deque()
         self._mapping, start = reserve(options.pool_bytes)
@@ -69,14 +69,14 @@ class PoolEngine:
     def gauges(self) -> dict[str, int]:
         with self._locked():
             used = sum(cache.memory.size for cache in self._caches.values())
-            return {"live_links": len(self.links), "pool_bytes": used, "pool_keys": len(self._bindings)}
+            return {"live_links": len(self.links), "pool_bytes": used, "pool_keys": len(self._keyed_rows)}
 
     def close(self) -> None:
         self.links.close()
         self._device.close()
         with self._lock:
             self._caches.clear()
-            self._bindings.clear()
+            self._keyed_rows.clear()
         self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def allocate(self, layout: Layout, keys: Sequence[Key | None]) -> tuple[int, list[int]]:
@@ -86,13 +86,13 @@ class PoolEngine:
         named = {row: key for row, key in enumerate(keys) if key is not None}
         size = layout.tensors * _padded(layout.tensor_bytes)
         with self._locked():
-            unbound = set(named.values()) - self._bindings.keys()
+            unbound = set(named.values()) - self._keyed_rows.keys()
             require(len(unbound) == len(named), "a key is still bound to a cache", "FAILED")
             address = self._first_fit(size)
             ctypes.memset(address, JUNK, size)
             cache_id = next(_cache_ids)
             cache = self._caches[cache_id] = _Cache(layout, self._device.add(address, size), keys=named)
-            self._bindings.update({key: _Binding(RowId(cache_id, row)) for row, key in named.items()})
+            self._keyed_rows.update({key: _KeyedRow(RowId(cache_id, row)) for row, key in named.items()})
         return cache_id, [address + cache.offset(tensor) for tensor in range(layout.tensors)]
 
     def deallocate(self, cache_id: int) -> None:
@@ -104,7 +104,7 @@ class PoolEngine:
     def remove_key(self, key: Key | None) -> None:
         controls.apply_faults("remove_cache_key")
         with self._locked():
-            if key is not None and key in self._bindings:
+            if key is not None and key in self._keyed_rows:
                 self._unbind(key)
 
     def has_tensor(self, address: int, size: int) -> bool:
@@ -154,8 +154,8 @@ class PoolEngine:
     def _serve(self, request: Request, link: Link) -> Answer:
         assert isinstance(request, ReadRow), "only pool engines can link to a pool engine"
         with self._locked():
-            binding = self._bindings.get(request.key) if request.key else None
-            row = binding.row if binding else request.row
+            keyed_row = self._keyed_rows.get(request.key) if request.key else None
+            row = keyed_row.row if keyed_row else request.row
             if row is None or row.cache_id not in self._caches:
                 raise StatusError("KV_CACHE_NOT_EXIST", f"the prompt has no {request.key or request.row}")
             cache = self._caches[row.cache_id]
@@ -168,8 +168,8 @@ class PoolEngine:
             ]
             key = cache.keys.get(row.index)
             if request.consume and key is not None and not key.is_prefix:
-                self._bindings[key].taken.update(tensors)
-                if len(self._bindings[key].taken) == cache.layout.tensors:
+                self._keyed_rows[key].taken.update(tensors)
+                if len(self._keyed_rows[key].taken) == cache.layout.tensors:
                     self._unbind(key)
         return Answer(payload=payload)
 
@@ -205,7 +205,7 @@ class PoolEngine:
         return address
 
     def _unbind(self, key: Key) -> None:
-        row = self._bindings.pop(key).row
+        row = self._keyed_rows.pop(key).row
         del self._caches[row.cache_id].keys[row.index]
         self._free_if_unused(row.cache_id)
 

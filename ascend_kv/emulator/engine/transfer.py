@@ -11,7 +11,7 @@ from . import fabric
 from .links import Link
 from .messages import Request
 
-_PIECE = 1 << 20
+_CHUNK = 1 << 20
 
 
 class Span(NamedTuple):
@@ -54,7 +54,7 @@ def pull(link: Link, request: Request, spans: Sequence[Span], timeout_s: float) 
     )
     try:
         with fabric.exchange(link.peer.endpoint, request, timeout_s) as (_, stream):
-            _land(stream, spans)
+            _receive_into(stream, spans)
     except OSError:
         for span in spans:  # undefined on hardware, so nobody may find the old bytes there
             span.memory.spoil(span.offset, span.size)
@@ -62,12 +62,12 @@ def pull(link: Link, request: Request, spans: Sequence[Span], timeout_s: float) 
     controls.count(pulls=1, descriptors=len(spans), bytes=sum(span.size for span in spans))
 
 
-def _land(stream: BufferedReader, spans: Sequence[Span]) -> None:
+def _receive_into(stream: BufferedReader, spans: Sequence[Span]) -> None:
     # Going through a buffer keeps a slow peer from holding the lock that synchronisations need.
-    buffer = bytearray(min(_PIECE, max(span.size for span in spans)))
+    buffer = bytearray(min(_CHUNK, max(span.size for span in spans)))
     address = address_of(buffer)
     for span in spans:
-        for done in range(0, span.size, _PIECE):
-            size = min(_PIECE, span.size - done)
+        for done in range(0, span.size, _CHUNK):
+            size = min(_CHUNK, span.size - done)
             fabric.read_into(stream, memoryview(buffer)[:size])
             span.memory.land(span.offset + done, address, size)

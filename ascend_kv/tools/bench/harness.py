@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from ascend_kv.memory.plan import Blocks
-from ascend_kv.tools.bench.pools import Pools
+from ascend_kv.tools.bench.tensors import StampedCaches
 from ascend_kv.tools.bench.workloads import MIB, Workload
 from ascend_kv.tools.child import Child
 
 _WARM_UP_PULLS = 3
 
 
-class Contender(ABC):
+class Backend(ABC):
     """A way to move blocks. A copy goes to each process, which plays one of the two roles."""
 
     name: str
@@ -38,13 +38,13 @@ class Contender(ABC):
         return blocks
 
     @abstractmethod
-    def connect(self, caches: list[torch.Tensor], contact: Any) -> None: ...
+    def connect(self, caches: list[torch.Tensor], connection_info: Any) -> None: ...
 
     @abstractmethod
     def pull(self, offered: Any, blocks: Blocks) -> None:
         """In the consumer, timed. Returns when the bytes have landed."""
 
-    def settle(self) -> None:  # noqa: B027
+    def synchronize(self) -> None:  # noqa: B027
         """Waits for the harness's own work on the caches, which must not count as the pull's."""
 
     def close(self) -> None:  # noqa: B027
@@ -73,7 +73,7 @@ class Samples:
 
 
 def measure(
-    contender: Contender,
+    backend: Backend,
     workload: Workload,
     pulls: int,
     on_progress: Callable[[float], None] = lambda _: None,
@@ -85,13 +85,13 @@ def measure(
     random = np.random.default_rng()
     samples = Samples(workload.size, [], 0)
     with (
-        Child(Side, contender, workload, True, env=contender.env) as producer,
-        Child(Side, contender, workload, False, env=contender.env) as consumer,
+        Child(Worker, backend, workload, True, env=backend.env) as producer,
+        Child(Worker, backend, workload, False, env=backend.env) as consumer,
     ):
         consumer.connect(producer.serve())
 
         def run(count: int) -> Samples:
-            sources, targets = ([pick(workload, random) for _ in range(count)] for _ in range(2))
+            sources, targets = ([random_blocks(workload, random) for _ in range(count)] for _ in range(2))
             offers = producer.offer(sources)
             return Samples(workload.size, *consumer.pull(offers, sources, targets, producer.pid))
 
@@ -108,41 +108,41 @@ def cpu_time(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) returns on Linux
 
 
-def pick(workload: Workload, random: np.random.Generator) -> Blocks:
-    spacing = 2 if workload.apart else 1
+def random_blocks(workload: Workload, random: np.random.Generator) -> Blocks:
+    spacing = 2 if workload.non_adjacent else 1
     return random.permutation(workload.blocks // spacing)[: workload.pulled] * spacing
 
 
-class Side:
+class Worker:
     """One of the two processes of a measurement."""
 
-    def __init__(self, contender: Contender, workload: Workload, producing: bool) -> None:
+    def __init__(self, backend: Backend, workload: Workload, producing: bool) -> None:
         torch.set_num_threads(1)  # idle OpenMP threads spin, and would be timed with the next pull
-        contender.prepare(producing=producing)
-        self._contender = contender
-        self._pools = Pools(workload, contender.allocate)
-        self.close = contender.close
+        backend.prepare(producing=producing)
+        self._backend = backend
+        self._caches = StampedCaches(workload, backend.allocate)
+        self.close = backend.close
 
     def serve(self) -> Any:
-        self._pools.stamp()
-        return self._contender.serve(self._pools.tensors)
+        self._caches.stamp()
+        return self._backend.serve(self._caches.tensors)
 
     def offer(self, sources: Sequence[Blocks]) -> list[Any]:
-        return [self._contender.offer(blocks) for blocks in sources]
+        return [self._backend.offer(blocks) for blocks in sources]
 
-    def connect(self, contact: Any) -> None:
-        self._contender.connect(self._pools.tensors, contact)
+    def connect(self, connection_info: Any) -> None:
+        self._backend.connect(self._caches.tensors, connection_info)
 
     def pull(
         self, offers: Sequence[Any], sources: Sequence[Blocks], targets: Sequence[Blocks], producer_pid: int
     ) -> tuple[list[float], float]:
         seconds, cpu_s = [], 0.0
         for offered, source, target in zip(offers, sources, targets, strict=True):
-            self._contender.settle()
+            self._backend.synchronize()
             cpu_s -= time.process_time() + cpu_time(producer_pid)
             began = time.perf_counter()
-            self._contender.pull(offered, target)
+            self._backend.pull(offered, target)
             seconds.append(time.perf_counter() - began)
             cpu_s += time.process_time() + cpu_time(producer_pid)
-            self._pools.verify_and_clear(source, target)
+            self._caches.verify_and_clear(source, target)
         return seconds, cpu_s

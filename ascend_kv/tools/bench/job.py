@@ -12,7 +12,7 @@ from ascend_kv.tools.bench.workloads import Workload
 
 
 @dataclass(frozen=True)
-class Way:
+class TransportChoice:
     """How the bytes travel."""
 
     transport: str
@@ -34,7 +34,7 @@ class Way:
 
 @dataclass(frozen=True)
 class Job:
-    way: Way
+    choice: TransportChoice
     topology: Topology
     workload: Workload  # of a whole instance
     waves: Sequence[Wave]
@@ -42,11 +42,11 @@ class Job:
     @property
     def warm_up(self) -> list[Wave]:
         """Untimed waves that come first: enough to make every link."""
-        count = 0 if self.way.emulate else max(self.topology.prefills, 3)
+        count = 0 if self.choice.emulate else max(self.topology.prefills, 3)
         return [self.waves[number % len(self.waves)] for number in range(count)]
 
 
-class Member(Struct):
+class RankInfo(Struct):
     """A rank, as it introduces itself."""
 
     host: str
@@ -57,7 +57,7 @@ class Member(Struct):
     host_bytes: int  # that it is about to allocate
 
 
-class Lap(NamedTuple):
+class WaveTiming(NamedTuple):
     """One rank's times in one wave, on its host's monotonic clock."""
 
     began: float | None  # None if it only served

@@ -11,12 +11,12 @@ from ascend_kv.tools import ranks
 from ascend_kv.tools.bench.job import Job
 from ascend_kv.tools.child import Child
 
-_numbers = count()
+_job_numbers = count()
 
 
 def run(job: Job, on_progress: Callable[[float], None] = lambda _: None) -> dict[str, Any]:
     """The job's figures. `on_progress` gets the share of it that has been done since its last call."""
-    name = f"bench {next(_numbers)}"
+    name = f"bench {next(_job_numbers)}"
     steps = len(job.warm_up) + len(job.waves)
     with ExitStack() as stack:
         children = [stack.enter_context(Child(_rank, job, place, name)) for place in _places(job)]
@@ -24,20 +24,20 @@ def run(job: Job, on_progress: Callable[[float], None] = lambda _: None) -> dict
         while True:
             for child in children:
                 child.begin("step")
-            figures: dict[str, Any] | None = Child.finish_all(children)[0]
-            if figures:
-                return figures
+            summary: dict[str, Any] | None = Child.finish_all(children)[0]
+            if summary:
+                return summary
             on_progress(1 / steps)
 
 
 def _places(job: Job) -> list[ranks.Place]:
     size = job.topology.size
-    if ours := ranks.place():
-        if ours.size != size:
+    if place := ranks.place():
+        if place.size != size:
             raise ConfigError(
-                f"{job.topology} at these TP sizes has {size} ranks, but {ours.size} were started"
+                f"{job.topology} at these TP sizes has {size} ranks, but {place.size} were started"
             )
-        return [ours]
+        return [place]
     shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": net.free_port()}
     return [ranks.Place.model_validate({**shared, "RANK": n, "LOCAL_RANK": n}) for n in range(size)]
 

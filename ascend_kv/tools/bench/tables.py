@@ -8,7 +8,7 @@ from rich.table import Table
 
 from ascend_kv.tools.bench.workloads import MIB
 
-_FIGURES = {"GB/s": "gb_per_s", "p50 ms": "p50_ms", "p99 ms": "p99_ms", "CPU s/GB": "cpu_s_per_gb"}
+_COLUMNS = {"GB/s": "gb_per_s", "p50 ms": "p50_ms", "p99 ms": "p99_ms", "CPU s/GB": "cpu_s_per_gb"}
 
 
 def show(report: dict[str, Any], console: Console) -> None:
@@ -17,9 +17,9 @@ def show(report: dict[str, Any], console: Console) -> None:
         for result in results:
             _show_topology(result, console)
     else:
-        table = _table(["workload", "transport"], ["MiB", *_FIGURES])
+        table = _table(["workload", "transport"], ["MiB", *_COLUMNS])
         for result in results:
-            cells = (_number(result[key]) for key in _FIGURES.values())
+            cells = (_number(result[key]) for key in _COLUMNS.values())
             table.add_row(result["workload"], result["transport"], f"{result['bytes'] / MIB:.4g}", *cells)
         console.print(table)
     console.print("Every byte of every pull was verified.")
@@ -35,12 +35,12 @@ def _show_topology(result: dict[str, Any], console: Console) -> None:
         summary += f" on average, out of {trace['requests']}; prefix hits saved {trace['hit_rate']:.0%}"
     console.print(summary)
     if result["gb_per_s"] is not None:
-        named = {**_FIGURES, "fairness": "fairness"}.items()
+        named = {**_COLUMNS, "fairness": "fairness"}.items()
         console.print(" | ".join(f"{heading} {_number(result[key])}" for heading, key in named))
-    ends = [(pair["decode"], pair["prefill"]) for pair in result["pairs"]]
-    spans_hosts = len({end["host"] for pair in ends for end in pair}) > 1
+    rank_pairs = [(pair["decode"], pair["prefill"]) for pair in result["pairs"]]
+    spans_hosts = len({rank["host"] for pair in rank_pairs for rank in pair}) > 1
     table = _table(["decode", "read from prefill"], ["MiB", "GB/s"])
-    for pair, both in zip(result["pairs"], ends, strict=True):
+    for pair, both in zip(result["pairs"], rank_pairs, strict=True):
         names = ("{name}: rank {rank}, {device}" + " on {host}" * spans_hosts).format_map
         table.add_row(*map(names, both), _number(pair["total_bytes"] / MIB), _number(pair["gb_per_s"]))
     console.print(table)

@@ -10,16 +10,16 @@ from ascend_kv.sharding.heads import Split, shares
 from ascend_kv.tools.bench.workloads import Workload
 
 
-class Seat(NamedTuple):
+class RankRole(NamedTuple):
     """One rank's part."""
 
-    prefills: bool
+    is_prefill: bool
     instance: int
     tp_rank: int
     tp: int
 
     def __str__(self) -> str:
-        return f"{'P' if self.prefills else 'D'}{self.instance}{f'.{self.tp_rank}' if self.tp > 1 else ''}"
+        return f"{'P' if self.is_prefill else 'D'}{self.instance}{f'.{self.tp_rank}' if self.tp > 1 else ''}"
 
 
 class Request(NamedTuple):
@@ -68,10 +68,10 @@ class Topology(NamedTuple):
     def size(self) -> int:
         return self.prefills * self.prefill_tp + self.decodes * self.decode_tp
 
-    def seat(self, rank: int) -> Seat:
+    def role(self, rank: int) -> RankRole:
         if (among_decodes := rank - self.prefills * self.prefill_tp) < 0:
-            return Seat(True, *divmod(rank, self.prefill_tp), self.prefill_tp)
-        return Seat(False, *divmod(among_decodes, self.decode_tp), self.decode_tp)
+            return RankRole(True, *divmod(rank, self.prefill_tp), self.prefill_tp)
+        return RankRole(False, *divmod(among_decodes, self.decode_tp), self.decode_tp)
 
     def waves(self, workload: Workload, block_counts: Sequence[int], concurrency: int) -> list[Wave]:
         """Decode instances take the requests in turn, and each goes round the prefill instances."""
@@ -88,7 +88,9 @@ class Topology(NamedTuple):
 
     def _flows(self, workload: Workload, requests: list[Request]) -> list[Flow]:
         """Heads are matched as the vLLM connector matches them."""
-        theirs, ours = (Split(tp, len(workload.heads_of(0, tp))) for tp in (self.prefill_tp, self.decode_tp))
+        prefill_split, decode_split = (
+            Split(tp, len(workload.heads_of(0, tp))) for tp in (self.prefill_tp, self.decode_tp)
+        )
         head_bytes = sum(workload.block_bytes) // workload.heads
         return [
             Flow(
@@ -102,5 +104,5 @@ class Topology(NamedTuple):
             )
             for index, request in enumerate(requests)
             for rank in range(self.decode_tp)
-            for holders, src_head, dst_head, heads in shares(theirs, ours, rank)
+            for holders, src_head, dst_head, heads in shares(prefill_split, decode_split, rank)
         ]

@@ -22,7 +22,7 @@ class Workload:
     block_bytes: tuple[int, ...]  # for each cache tensor
     blocks: int
     pulled: int
-    apart: bool = False  # whether no two pulled blocks may be neighbours
+    non_adjacent: bool = False  # whether no two pulled blocks may be neighbours
     tokens_per_block: int = 1
     heads: int = 1  # of each token; tensor-parallel ranks divide them
 
@@ -37,7 +37,7 @@ class Workload:
         first = rank * self.heads // tp
         return range(first, first + max(self.heads // tp, 1))
 
-    def narrowed(self, heads: int) -> "Workload":
+    def with_heads(self, heads: int) -> "Workload":
         sizes = tuple(size // self.heads * heads for size in self.block_bytes)
         return replace(self, block_bytes=sizes, heads=heads)
 
@@ -60,7 +60,9 @@ PATTERNS = {
 def segments(size: int) -> Workload:
     """128 MiB in runs of exactly `size` bytes, as the vendor measures its links."""
     pulled = 128 * MIB // size
-    return Workload(f"{size // KIB} KiB segments", (size,), blocks=2 * pulled, pulled=pulled, apart=True)
+    return Workload(
+        f"{size // KIB} KiB segments", (size,), blocks=2 * pulled, pulled=pulled, non_adjacent=True
+    )
 
 
 class Geometry(Config):
@@ -90,7 +92,7 @@ class Geometry(Config):
         whole = Workload(
             name, layer * self.layers, 2 * pulled, pulled, tokens_per_block=TOKENS_PER_BLOCK, heads=heads
         )
-        return whole.narrowed(len(whole.heads_of(0, tp)))
+        return whole.with_heads(len(whole.heads_of(0, tp)))
 
 
 def _model(layers: int, heads: int, hidden_size: int, **others: int) -> dict[str, int]:

@@ -9,15 +9,15 @@ import pytest
 from ascend_kv import KVError
 from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError
-from ascend_kv.tools.bench import figures, pools, trace, workloads
-from ascend_kv.tools.bench.job import Job, Lap, Member, Way
+from ascend_kv.tools.bench import stats, tensors, trace, workloads
+from ascend_kv.tools.bench.job import Job, RankInfo, TransportChoice, WaveTiming
 from ascend_kv.tools.bench.topology import Topology
 from ascend_kv.tools.bench.workloads import Workload
 
 GB = Workload("GB", (10**9,), blocks=1, pulled=1)
 
 
-def test_every_decode_goes_round_the_prefills_and_the_load_is_even():
+def test_each_decode_reads_from_the_prefills_round_robin():
     waves = Topology.parse("2P4D").waves(GB, [1] * 8, concurrency=1)
     assert [[(flow.src, flow.dst) for flow in wave.flows] for wave in waves] == [
         [(0, 2), (1, 3), (0, 4), (1, 5)],
@@ -56,34 +56,36 @@ def test_only_a_decodes_own_earlier_prefixes_are_hits():
         ("\n", "no request"),
     ],
 )
-def test_a_bad_trace_is_refused_by_line(tmp_path, text, cause):
+def test_a_bad_trace_is_refused_with_its_line_number(tmp_path, text, cause):
     (tmp_path / "trace").write_text(text)
     with pytest.raises(ConfigError, match=cause):
         trace.read(tmp_path / "trace")
 
 
-def _figures(clocks, *decode_laps):
+def _summary(clocks, *decode_timings):
     topology = Topology(1, 2)
-    job = Job(Way("tcp"), topology, GB, topology.waves(GB, [1, 1], concurrency=1))
-    members = [Member(clock, clock, "cpu", Address(clock, 1), None, 0) for clock in clocks]
-    return figures.of_job(job, members, [[Lap(None, {}, 1)], *([lap] for lap in decode_laps)])
+    job = Job(TransportChoice("tcp"), topology, GB, topology.waves(GB, [1, 1], concurrency=1))
+    rank_infos = [RankInfo(clock, clock, "cpu", Address(clock, 1), None, 0) for clock in clocks]
+    return stats.summarize(
+        job, rank_infos, [[WaveTiming(None, {}, 1)], *([timing] for timing in decode_timings)]
+    )
 
 
 def test_readers_that_take_turns_do_not_count_as_simultaneous():
-    result = _figures("aaa", Lap(10, {0: 11}, 1), Lap(11, {1: 12}, 1))
+    result = _summary("aaa", WaveTiming(10, {0: 11}, 1), WaveTiming(11, {1: 12}, 1))
     assert [pair["gb_per_s"] for pair in result["pairs"]] == [1, 0.5]
     assert (result["gb_per_s"], result["p50_ms"], result["cpu_s_per_gb"]) == (1, 1500, 1.5)
     assert result["fairness"] == pytest.approx(0.5 / 0.75)
 
 
 def test_two_hosts_clocks_are_never_compared():
-    result = _figures("abc", Lap(10, {0: 11}, 1), Lap(5000, {1: 5001}, 1))
+    result = _summary("abc", WaveTiming(10, {0: 11}, 1), WaveTiming(5000, {1: 5001}, 1))
     assert (result["gb_per_s"], result["fairness"]) == (2, 1)
 
 
 @pytest.mark.parametrize(("heads", "owner"), [(range(4, 8), 0), (range(4), 1)])
 def test_another_ranks_heads_or_another_instances_blocks_are_noticed(heads, owner):
-    make = partial(pools.Pools, workloads.PATTERNS["W5"], partial(pools.allocate, None, False))
+    make = partial(tensors.StampedCaches, workloads.PATTERNS["W5"], partial(tensors.allocate, None, False))
     ours, theirs, block = make(range(4)), make(heads), np.array([0])
     ours.stamp(0)
     ours.verify_and_clear(block, block, 0)

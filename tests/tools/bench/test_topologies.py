@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 
 from ascend_kv import KVError
-from ascend_kv.tools.bench import ends, launch, workloads
-from ascend_kv.tools.bench.job import Job, Way
+from ascend_kv.tools.bench import drivers, launch, workloads
+from ascend_kv.tools.bench.job import Job, TransportChoice
 from ascend_kv.tools.bench.topology import Topology
 from tests.cli.test_cli import cli
 from tests.support import OWN_NETWORK, TORCHRUN, free_port
@@ -113,7 +113,7 @@ def test_two_launchers_make_one_topology_over_tcp(model):
         ("--concurrency 1 --transport tcp --tokens 99999999 llama-3-8b", "GiB of memory"),
     ],
 )
-def test_a_mistake_is_named(flags, cause):
+def test_a_bad_argument_is_explained(flags, cause):
     assert cause in cli("bench", *flags.split(), "--json", status=2)["error"]
 
 
@@ -128,21 +128,21 @@ def test_a_launch_of_the_wrong_size_is_refused(monkeypatch):
     assert "has 6 ranks, but 4" in cli("bench", "--topology", "2p4d", "--json", status=2)["error"]
 
 
-def _careless_rank(job, place, name):
-    receive = ends.PipeEnd.receive
+def _corrupting_rank(job, place, name):
+    receive = drivers.PipeDriver.receive
 
-    def flip_a_bit(end, flow, offered):
-        receive(end, flow, offered)
-        end._tensors[flow][0, -1] ^= 1
+    def flip_a_bit(driver, flow, offered):
+        receive(driver, flow, offered)
+        driver._tensors[flow][0, -1] ^= 1
 
-    ends.PipeEnd.receive = flip_a_bit
-    ends.NodeEnd.receive = lambda *_: None
+    drivers.PipeDriver.receive = flip_a_bit
+    drivers.NodeDriver.receive = lambda *_: None
     return launch._rank(job, place, name)
 
 
 @pytest.mark.parametrize("api", ["node", "pipe"])
 def test_wrong_or_missing_bytes_end_the_run(monkeypatch, api):
-    monkeypatch.setattr(launch, "_rank", _careless_rank)
+    monkeypatch.setattr(launch, "_rank", _corrupting_rank)
     topology, workload = Topology(1, 1), workloads.PATTERNS["W5"]
     with pytest.raises(KVError, match="wrong bytes"):
-        launch.run(Job(Way("tcp", api), topology, workload, topology.waves(workload, [1], 1)))
+        launch.run(Job(TransportChoice("tcp", api), topology, workload, topology.waves(workload, [1], 1)))

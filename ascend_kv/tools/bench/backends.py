@@ -7,11 +7,11 @@ import torch
 from ascend_kv.core.node import Node
 from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Blocks
-from ascend_kv.tools.bench import pools
-from ascend_kv.tools.bench.harness import Contender
+from ascend_kv.tools.bench import tensors
+from ascend_kv.tools.bench.harness import Backend
 
 
-class NodeContender(Contender):
+class NodeBackend(Backend):
     def __init__(self, name: str, *, mapped: bool = False, **settings: Any) -> None:
         self.name = name
         self._mapped = mapped
@@ -20,7 +20,7 @@ class NodeContender(Contender):
         self._node: Node
 
     def allocate(self, blocks: int, words: int) -> torch.Tensor:
-        return pools.allocate(self._device, self._mapped, blocks, words)
+        return tensors.allocate(self._device, self._mapped, blocks, words)
 
     def serve(self, caches: list[torch.Tensor]) -> None:
         self._node = Node(caches, **self._settings)
@@ -28,13 +28,13 @@ class NodeContender(Contender):
     def offer(self, blocks: Blocks) -> dict[str, Any]:
         return self._node.offer(blocks).ticket
 
-    def connect(self, caches: list[torch.Tensor], contact: None) -> None:
+    def connect(self, caches: list[torch.Tensor], connection_info: None) -> None:
         self.serve(caches)
 
     def pull(self, offered: dict[str, Any], blocks: Blocks) -> None:
         self._node.pull(offered, blocks).result()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         if self._device:
             self._device.fence()()
 
@@ -43,15 +43,15 @@ class NodeContender(Contender):
             self._node.close()
 
 
-def on_host(transport: str, **settings: Any) -> list[Contender]:
+def host_backends(transport: str, **settings: Any) -> list[Backend]:
     """`local` has two paths, one for ordinary tensors and one for those from `empty()`."""
-    contenders: list[Contender] = [NodeContender(transport, transport=transport, **settings)]
+    backends: list[Backend] = [NodeBackend(transport, transport=transport, **settings)]
     if transport == "local":
-        contenders.append(NodeContender("local, empty()", mapped=True, transport=transport, **settings))
-    return contenders
+        backends.append(NodeBackend("local, empty()", mapped=True, transport=transport, **settings))
+    return backends
 
 
-class DatadistContender(NodeContender):
+class DatadistBackend(NodeBackend):
     def __init__(self, devices: tuple[int, int], emulate: str | None, **settings: Any) -> None:
         """`devices` are the producer's and the consumer's. `emulate` is a CANN release."""
         super().__init__("datadist (emulated)" if emulate else "datadist", transport="datadist", **settings)
@@ -59,4 +59,4 @@ class DatadistContender(NodeContender):
         self._emulate = emulate
 
     def prepare(self, *, producing: bool) -> None:
-        self._device = pools.take_device(self._devices[0 if producing else 1], self._emulate)
+        self._device = tensors.select_device(self._devices[0 if producing else 1], self._emulate)

@@ -12,12 +12,12 @@ import zmq
 
 from ascend_kv.errors import KVError
 from ascend_kv.memory.plan import Blocks
-from ascend_kv.tools.bench.harness import Contender
+from ascend_kv.tools.bench.harness import Backend
 
 _TIMEOUT_S = 60
 
 
-class _Peer(Contender):
+class _EngineBackend(Backend):
     """Reads from the producer, or with `push`, asks the producer to write."""
 
     def __init__(self, name: str, env: dict[str, str], push: bool) -> None:
@@ -30,31 +30,31 @@ class _Peer(Contender):
         """Returns what the other side needs for `meet`."""
 
     @abstractmethod
-    def meet(self, card: bytes, addresses: Blocks) -> None: ...
+    def add_remote(self, metadata: bytes, addresses: Blocks) -> None: ...
 
     @abstractmethod
-    def transfer(self, ours: Blocks, theirs: Blocks) -> None: ...
+    def transfer(self, local_blocks: Blocks, remote_blocks: Blocks) -> None: ...
 
     def serve(self, caches: list[torch.Tensor]) -> tuple[bytes, Blocks, int]:
-        card = self._open(caches, initiates=self._push)
+        metadata = self._open(caches, initiates=self._push)
         socket = zmq.Context().socket(zmq.REP)
         port = socket.bind_to_random_port("tcp://127.0.0.1")
         if self._push:
             threading.Thread(target=self._push_on_request, args=(socket,), daemon=True).start()
-        return card, self.addresses, port
+        return metadata, self.addresses, port
 
-    def connect(self, caches: list[torch.Tensor], contact: tuple[bytes, Blocks, int]) -> None:
-        card = self._open(caches, initiates=not self._push)
+    def connect(self, caches: list[torch.Tensor], connection_info: tuple[bytes, Blocks, int]) -> None:
+        metadata = self._open(caches, initiates=not self._push)
         if not self._push:
-            return self.meet(*contact[:2])
+            return self.add_remote(*connection_info[:2])
         self._producer = zmq.Context().socket(zmq.REQ)
         self._producer.rcvtimeo = _TIMEOUT_S * 1000
-        self._producer.connect(f"tcp://127.0.0.1:{contact[2]}")
-        return self._ask(card, self.addresses.tobytes())
+        self._producer.connect(f"tcp://127.0.0.1:{connection_info[2]}")
+        return self._request(metadata, self.addresses.tobytes())
 
     def pull(self, offered: Blocks, blocks: Blocks) -> None:
         if self._push:
-            self._ask(offered.tobytes(), blocks.tobytes())
+            self._request(offered.tobytes(), blocks.tobytes())
         else:
             self.transfer(blocks, offered)
 
@@ -64,19 +64,19 @@ class _Peer(Contender):
         self.addresses = starts[:, None] + self.sizes[:, None] * np.arange(len(caches[0]))  # [cache, block]
         return self.register(caches, initiates=initiates)
 
-    def _ask(self, *frames: bytes) -> None:
+    def _request(self, *frames: bytes) -> None:
         self._producer.send_multipart(frames)
         self._producer.recv()
 
     def _push_on_request(self, socket: "zmq.Socket[bytes]") -> None:
-        card, addresses = socket.recv_multipart()
-        self.meet(card, np.frombuffer(addresses, np.int64).reshape(self.addresses.shape))
+        metadata, addresses = socket.recv_multipart()
+        self.add_remote(metadata, np.frombuffer(addresses, np.int64).reshape(self.addresses.shape))
         while True:
             socket.send(b"")
             self.transfer(*(np.frombuffer(frame, np.int64) for frame in socket.recv_multipart()))
 
 
-class Nixl(_Peer):
+class Nixl(_EngineBackend):
     """Descriptor lists are prepared once, and each pull picks from them by index."""
 
     def __init__(
@@ -103,17 +103,19 @@ class Nixl(_Peer):
         self._agent.create_backend("UCX", self._backend_options)
         self._agent.register_memory(caches)
         if not (initiates or spins):
-            threading.Thread(target=self._poll_now_and_then, daemon=True).start()
+            threading.Thread(target=self._poll_periodically, daemon=True).start()
         return bytes(self._agent.get_agent_metadata())
 
-    def meet(self, card: bytes, addresses: Blocks) -> None:
-        remote = self._agent.add_remote_agent(card)
+    def add_remote(self, metadata: bytes, addresses: Blocks) -> None:
+        remote = self._agent.add_remote_agent(metadata)
         self._lists = self._prepare("NIXL_INIT_AGENT", self.addresses), self._prepare(remote, addresses)
         caches, blocks = addresses.shape
         self._first_index = (np.arange(caches) * blocks)[:, None]
 
-    def transfer(self, ours: Blocks, theirs: Blocks) -> None:
-        local, remote = ((self._first_index + blocks).ravel().astype(np.int32) for blocks in (ours, theirs))
+    def transfer(self, local_blocks: Blocks, remote_blocks: Blocks) -> None:
+        local, remote = (
+            (self._first_index + blocks).ravel().astype(np.int32) for blocks in (local_blocks, remote_blocks)
+        )
         operation = "WRITE" if self._push else "READ"
         handle = self._agent.make_prepped_xfer(operation, self._lists[0], local, self._lists[1], remote)
         deadline = time.monotonic() + _TIMEOUT_S
@@ -129,13 +131,13 @@ class Nixl(_Peer):
         rows = np.stack([addresses, sizes, np.zeros_like(addresses)], axis=-1).reshape(-1, 3)
         return self._agent.prep_xfer_dlist(agent, rows.astype(np.uint64), "DRAM")
 
-    def _poll_now_and_then(self) -> None:
+    def _poll_periodically(self) -> None:
         while True:
             self._agent.get_new_notifs()
             time.sleep(0.005)
 
 
-class Mooncake(_Peer):
+class Mooncake(_EngineBackend):
     def __init__(self, name: str, *, push: bool = False) -> None:
         env = {
             "MC_FORCE_TCP": "1",
@@ -155,14 +157,17 @@ class Mooncake(_Peer):
             _require_zero(self._engine.register_memory(cache.data_ptr(), cache.nbytes))
         return f"127.0.0.1:{self._engine.get_rpc_port()}".encode()
 
-    def meet(self, card: bytes, addresses: Blocks) -> None:
-        self._peer, self._peer_addresses = card.decode(), addresses
+    def add_remote(self, metadata: bytes, addresses: Blocks) -> None:
+        self._peer, self._peer_addresses = metadata.decode(), addresses
 
-    def transfer(self, ours: Blocks, theirs: Blocks) -> None:
+    def transfer(self, local_blocks: Blocks, remote_blocks: Blocks) -> None:
         call = self._engine.batch_transfer_sync_write if self._push else self._engine.batch_transfer_sync_read
-        local, remote = self.addresses[:, ours].ravel(), self._peer_addresses[:, theirs].ravel()
+        local, remote = (
+            self.addresses[:, local_blocks].ravel(),
+            self._peer_addresses[:, remote_blocks].ravel(),
+        )
         _require_zero(
-            call(self._peer, local.tolist(), remote.tolist(), self.sizes.repeat(len(ours)).tolist())
+            call(self._peer, local.tolist(), remote.tolist(), self.sizes.repeat(len(local_blocks)).tolist())
         )
 
 
@@ -177,14 +182,14 @@ _TCP = {"UCX_TLS": "tcp"}
 _WIDE_TCP = {**_TCP, "UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 
 # UCX has its posix transport only if it need not handle a peer's failure.
-ON_ONE_HOST: list[Contender] = [
+ON_ONE_HOST: list[Backend] = [
     Nixl("nixl cma", {}, passive_progress=False),
     Nixl("nixl cma, 2 threads", {}, passive_progress=False, num_threads="2", split_batch_size="256"),
     Nixl("nixl posix", _POSIX, ucx_error_handling_mode="none"),
     Nixl("nixl posix, wide", _WIDE_POSIX, ucx_error_handling_mode="none"),
     Nixl("nixl posix, wide, write", _WIDE_POSIX, push=True, ucx_error_handling_mode="none"),
 ]
-OVER_TCP: list[Contender] = [
+OVER_TCP: list[Backend] = [
     Nixl("nixl tcp", _TCP),
     Nixl("nixl tcp, write", _TCP, push=True),
     Nixl("nixl tcp, wide", _WIDE_TCP),

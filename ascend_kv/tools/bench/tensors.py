@@ -15,11 +15,11 @@ from ascend_kv.transports.datadist import library
 Allocate = Callable[[int, int], torch.Tensor]
 """Makes an int32 tensor of so many blocks and words."""
 
-_WORDS_AT_ONCE = 1 << 18
-_OWNERS_APART = 0x9E3779B1  # odd, so that no two owners' numbers are alike
+_CHUNK_WORDS = 1 << 18
+_OWNER_STRIDE = 0x9E3779B1  # odd, so that no two owners' numbers are alike
 
 
-def take_device(index: int, emulate: str | None) -> npu.Device:
+def select_device(index: int, emulate: str | None) -> npu.Device:
     """`emulate` is a CANN release."""
     if emulate:
         from ascend_kv import emulator
@@ -42,10 +42,10 @@ def allocate(device: npu.Device | None, mapped: bool, blocks: int, words: int) -
 
 def first_word(owner: int) -> int:
     """Not 0, because that is what a missing word reads."""
-    return _wrapped(1 + owner * _OWNERS_APART)
+    return _wrap_int32(1 + owner * _OWNER_STRIDE)
 
 
-class Pools:
+class StampedCaches:
     """A word's number says where it lies among all heads, so ranks that divide them differently agree."""
 
     def __init__(self, workload: Workload, allocate: Allocate, heads: range | None = None) -> None:
@@ -56,7 +56,7 @@ class Pools:
         self.tensors = [
             allocate(workload.blocks, words // workload.heads * len(heads)).zero_() for words in self._words
         ]
-        self._places = {
+        self._word_offsets = {
             words: torch.arange(words, dtype=torch.int32, device=self.tensors[0].device)
             .view(workload.tokens_per_block, workload.heads, -1)[:, heads.start : heads.stop]
             .flatten()
@@ -65,26 +65,29 @@ class Pools:
 
     def stamp(self, owner: int = 0) -> None:
         for index, tensor in enumerate(self.tensors):
-            starts = self._starts(index, torch.arange(len(tensor), device=tensor.device), owner)
-            torch.add(starts, self._places[self._words[index]], out=tensor)
+            first_words = self._first_words(index, torch.arange(len(tensor), device=tensor.device), owner)
+            torch.add(first_words, self._word_offsets[self._words[index]], out=tensor)
 
     def verify_and_clear(self, src: Blocks, dst: Blocks, owner: int = 0) -> None:
         """Blocks `dst` must hold the blocks `src` that `owner` stamped. They are zeroed for the next pull."""
         device = self.tensors[0].device
         sources, targets = torch.from_numpy(src).to(device), torch.from_numpy(dst).to(device)
         for index, tensor in enumerate(self.tensors):
-            starts, places = self._starts(index, sources, owner), self._places[self._words[index]]
-            for at in range(0, len(places), _WORDS_AT_ONCE):
-                found = tensor[:, at : at + _WORDS_AT_ONCE].index_select(0, targets)
-                found -= starts
-                found -= places[at : at + _WORDS_AT_ONCE]
+            first_words, word_offsets = (
+                self._first_words(index, sources, owner),
+                self._word_offsets[self._words[index]],
+            )
+            for at in range(0, len(word_offsets), _CHUNK_WORDS):
+                found = tensor[:, at : at + _CHUNK_WORDS].index_select(0, targets)
+                found -= first_words
+                found -= word_offsets[at : at + _CHUNK_WORDS]
                 if found.count_nonzero():
                     raise KVError(f"wrong bytes arrived in cache {index}")
             tensor.index_fill_(0, targets, 0)
 
-    def _starts(self, cache: int, blocks: torch.Tensor, owner: int) -> torch.Tensor:
+    def _first_words(self, cache: int, blocks: torch.Tensor, owner: int) -> torch.Tensor:
         return (blocks * self._words[cache] + (self._offsets[cache] + first_word(owner))).int()[:, None]
 
 
-def _wrapped(word: int) -> int:
+def _wrap_int32(word: int) -> int:
     return (word + 2**31) % 2**32 - 2**31

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ascend_kv.tools.bench.job import Job, Lap, Member
+from ascend_kv.tools.bench.job import Job, RankInfo, WaveTiming
 from ascend_kv.tools.bench.topology import Flow, Wave
 
 KeyT = TypeVar("KeyT", bound=Hashable)
@@ -28,12 +28,14 @@ class _Total(NamedTuple):
         return self.size / self.seconds / 1e9
 
 
-def of_job(job: Job, members: Sequence[Member], laps: Sequence[Sequence[Lap]]) -> dict[str, Any]:
+def summarize(
+    job: Job, rank_infos: Sequence[RankInfo], timings: Sequence[Sequence[WaveTiming]]
+) -> dict[str, Any]:
     """`laps` are by rank and then by wave."""
     arrivals = [
         arrival
         for number, wave in enumerate(job.waves)
-        for arrival in _arrivals(number, wave, members, [ranks_laps[number] for ranks_laps in laps])
+        for arrival in _arrivals(number, wave, rank_infos, [of_rank[number] for of_rank in timings])
     ]
     whole = _totals(arrivals, lambda _: None)[None]
     readers = [total.gb_per_s for total in _totals(arrivals, lambda a: a.flow.dst).values()]
@@ -43,49 +45,51 @@ def of_job(job: Job, members: Sequence[Member], laps: Sequence[Sequence[Lap]]) -
         "gb_per_s": whole.gb_per_s,
         "p50_ms": float(np.percentile(requests, 50)) * 1e3,
         "p99_ms": float(np.percentile(requests, 99)) * 1e3,
-        "cpu_s_per_gb": sum(lap.cpu_s for ranks_laps in laps for lap in ranks_laps) / (whole.size / 1e9),
+        "cpu_s_per_gb": sum(timing.cpu_s for of_rank in timings for timing in of_rank) / (whole.size / 1e9),
         "fairness": min(readers) / fmean(readers),
     }
 
-    def described(rank: int) -> dict[str, Any]:
-        name, member = str(job.topology.seat(rank)), members[rank]
-        return {"name": name, "rank": rank, "host": member.host, "device": member.device}
+    def describe(rank: int) -> dict[str, Any]:
+        name, info = str(job.topology.role(rank)), rank_infos[rank]
+        return {"name": name, "rank": rank, "host": info.host, "device": info.device}
 
     return {
         "bytes": whole.size // len(requests),
         "pulls": len(requests),
-        **(dict.fromkeys(speeds) if job.way.emulate else speeds),
+        **(dict.fromkeys(speeds) if job.choice.emulate else speeds),
         "pairs": [
             {
-                "decode": described(dst),
-                "prefill": described(src),
+                "decode": describe(dst),
+                "prefill": describe(src),
                 "total_bytes": total.size,
-                "gb_per_s": None if job.way.emulate else total.gb_per_s,
+                "gb_per_s": None if job.choice.emulate else total.gb_per_s,
             }
             for (dst, src), total in sorted(pairs.items())
         ],
     }
 
 
-def _arrivals(number: int, wave: Wave, members: Sequence[Member], laps: Sequence[Lap]) -> list[_Arrival]:
+def _arrivals(
+    number: int, wave: Wave, rank_infos: Sequence[RankInfo], timings: Sequence[WaveTiming]
+) -> list[_Arrival]:
     """A wave begins with a host's earliest rank. One that had to wait for a core is charged for that."""
-    beginnings = defaultdict(list)
-    for member, lap in zip(members, laps, strict=True):
-        if lap.began is not None:
-            beginnings[member.clock].append(lap.began)
+    starts = defaultdict(list)
+    for info, timing in zip(rank_infos, timings, strict=True):
+        if timing.began is not None:
+            starts[info.clock].append(timing.began)
     return [
-        _Arrival(number, wave.flows[index], arrived - min(beginnings[member.clock]))
-        for member, lap in zip(members, laps, strict=True)
-        for index, arrived in lap.arrivals.items()
+        _Arrival(number, wave.flows[index], arrived - min(starts[info.clock]))
+        for info, timing in zip(rank_infos, timings, strict=True)
+        for index, arrived in timing.arrivals.items()
     ]
 
 
 def _totals(arrivals: Sequence[_Arrival], key_of: Callable[[_Arrival], KeyT]) -> dict[KeyT, _Total]:
     """For each key: its bytes, and its time until its last arrival, added up over the waves."""
     sizes: Counter[KeyT] = Counter()
-    lasts: dict[KeyT, dict[int, float]] = defaultdict(dict)
+    last_arrivals: dict[KeyT, dict[int, float]] = defaultdict(dict)
     for arrival in arrivals:
         key = key_of(arrival)
         sizes[key] += arrival.flow.size
-        lasts[key][arrival.wave] = max(arrival.seconds, lasts[key].get(arrival.wave, 0))
-    return {key: _Total(size, sum(lasts[key].values())) for key, size in sizes.items()}
+        last_arrivals[key][arrival.wave] = max(arrival.seconds, last_arrivals[key].get(arrival.wave, 0))
+    return {key: _Total(size, sum(last_arrivals[key].values())) for key, size in sizes.items()}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools import ranks
 from ascend_kv.tools.bench import launch, trace, workloads
-from ascend_kv.tools.bench.job import Job, Way
+from ascend_kv.tools.bench.job import Job, TransportChoice
 from ascend_kv.tools.bench.topology import Topology
 from ascend_kv.tools.bench.workloads import KIB, MIB, Workload
 
@@ -22,49 +22,49 @@ _TOPOLOGY_OPTIONS = "topology", "prefill_tp", "decode_tp", "concurrency", "trace
 OnProgress = Callable[[float], None]
 
 
-class Heat(NamedTuple):
-    known: dict[str, Any]  # the part of its result that needs no measuring
+class Case(NamedTuple):
+    labels: dict[str, Any]  # the part of its result that needs no measuring
     measure: Callable[[OnProgress], dict[str, Any]]
 
 
-def plan(args: Namespace) -> list[Heat]:
+def plan(args: Namespace) -> list[Case]:
     place = ranks.place()
-    ways = list(_ways(args, spans_hosts=bool(place and place.spans_hosts)))
+    choices = list(_transport_choices(args, spans_hosts=bool(place and place.spans_hosts)))
     asks_for_topology = any(getattr(args, option) for option in _TOPOLOGY_OPTIONS)
-    if place or asks_for_topology or any(way.api == "pipe" for way in ways):
-        return list(_of_topologies(args, ways))
+    if place or asks_for_topology or any(choice.api == "pipe" for choice in choices):
+        return list(_topology_cases(args, choices))
     if args.devices and len(args.devices) != 2:
         raise ConfigError("without --topology, --devices takes two NPUs: the prefill's and the decode's")
     if args.write_profile:
-        chosen, ways = _profile_workloads(args), ways[:1]
+        chosen, choices = _profile_workloads(args), choices[:1]
     else:
-        chosen = [one for name in args.workloads or workloads.PATTERNS for one in _named(name, args)]
-    return [_of_two(way, workload, args.pulls) for workload, way in product(chosen, ways)]
+        chosen = [one for name in args.workloads or workloads.PATTERNS for one in _find_workloads(name, args)]
+    return [_pair_case(choice, workload, args.pulls) for workload, choice in product(chosen, choices)]
 
 
-def _ways(args: Namespace, *, spans_hosts: bool) -> Iterator[Way]:
-    usual = ["datadist"] if args.emulate else ["tcp"] if spans_hosts else ["local", "tcp"]
+def _transport_choices(args: Namespace, *, spans_hosts: bool) -> Iterator[TransportChoice]:
+    defaults = ["datadist"] if args.emulate else ["tcp"] if spans_hosts else ["local", "tcp"]
     settings = {
         "host": args.host or (None if spans_hosts else "127.0.0.1"),
         "threads": args.threads,
         "route": "direct" if args.write_profile else args.route,
         "datadist_mode": args.datadist_mode,
     }
-    for transport in dict.fromkeys(args.transport or usual):
+    for transport in dict.fromkeys(args.transport or defaults):
         for api in ["pipe"] if transport == "pool" else dict.fromkeys(args.api or ["node"]):
-            way = Way(
+            choice = TransportChoice(
                 transport, api, False, args.emulate, settings, args.devices or (), args.device_ips or ()
             )
-            if args.emulate and not way.on_npu:
+            if args.emulate and not choice.on_npu:
                 raise ConfigError("--emulate goes only with --transport datadist or pool")
             if api == "pipe" and args.route != "auto":
                 raise ConfigError("--route goes only with --api node; a pipe chooses its own")
-            yield way
+            yield choice
             if (transport, api) == ("local", "node"):
-                yield replace(way, mapped=True)
+                yield replace(choice, mapped=True)
 
 
-def _named(name: str, args: Namespace) -> list[Workload]:
+def _find_workloads(name: str, args: Namespace) -> list[Workload]:
     if name.lower() == SWEEP:
         return [workloads.segments(size) for size in _SWEPT_BYTES]
     return [workloads.find(name, args.tokens, args.tp)]
@@ -78,37 +78,44 @@ def _profile_workloads(args: Namespace) -> list[Workload]:
     return [workloads.segments(size) for size in SEGMENT_BYTES]
 
 
-def _about(way: Way, workload: Workload) -> dict[str, Any]:
-    return {"workload": workload.name, "transport": way.name, "api": way.api}
+def _labels(choice: TransportChoice, workload: Workload) -> dict[str, Any]:
+    return {"workload": workload.name, "transport": choice.name, "api": choice.api}
 
 
-def _of_two(way: Way, workload: Workload, pulls: int | None) -> Heat:
-    pulls = pulls or (1 if way.emulate else 8 if workload.size >= MIB else 1000)
-    known = {**_about(way, workload), "segment_bytes": sum(workload.block_bytes) // len(workload.block_bytes)}
-    return Heat(known, partial(_measure_two, way, workload, pulls))
+def _pair_case(choice: TransportChoice, workload: Workload, pulls: int | None) -> Case:
+    pulls = pulls or (1 if choice.emulate else 8 if workload.size >= MIB else 1000)
+    labels = {
+        **_labels(choice, workload),
+        "segment_bytes": sum(workload.block_bytes) // len(workload.block_bytes),
+    }
+    return Case(labels, partial(_measure_pair, choice, workload, pulls))
 
 
-def _measure_two(way: Way, workload: Workload, pulls: int, on_progress: OnProgress) -> dict[str, Any]:
+def _measure_pair(
+    choice: TransportChoice, workload: Workload, pulls: int, on_progress: OnProgress
+) -> dict[str, Any]:
     from ascend_kv.tools.bench import (  # torch takes seconds to import, which --help should not pay
+        backends,
         harness,
-        ours,
     )
 
-    contender = ours.NodeContender(way.name, mapped=way.mapped, transport=way.transport, **way.settings)
-    if way.on_npu:
-        prefill, decode = way.devices or (0, 1)
-        contender = ours.DatadistContender((prefill, decode), way.emulate, **way.settings)
-    samples = harness.measure(contender, workload, pulls, on_progress)
+    backend = backends.NodeBackend(
+        choice.name, mapped=choice.mapped, transport=choice.transport, **choice.settings
+    )
+    if choice.on_npu:
+        prefill, decode = choice.devices or (0, 1)
+        backend = backends.DatadistBackend((prefill, decode), choice.emulate, **choice.settings)
+    samples = harness.measure(backend, workload, pulls, on_progress)
     speeds = {
         "gb_per_s": samples.gb_per_s,
         "p50_ms": samples.percentile_s(50) * 1e3,
         "p99_ms": samples.percentile_s(99) * 1e3,
         "cpu_s_per_gb": samples.cpu_s_per_gb,
     }
-    return {"bytes": workload.size, "pulls": pulls, **(dict.fromkeys(speeds) if way.emulate else speeds)}
+    return {"bytes": workload.size, "pulls": pulls, **(dict.fromkeys(speeds) if choice.emulate else speeds)}
 
 
-def _of_topologies(args: Namespace, ways: list[Way]) -> Iterator[Heat]:
+def _topology_cases(args: Namespace, choices: list[TransportChoice]) -> Iterator[Case]:
     if args.tp:
         raise ConfigError("a topology takes --prefill-tp and --decode-tp, not --tp")
     if args.write_profile or SWEEP in map(str.lower, args.workloads):
@@ -121,7 +128,7 @@ def _of_topologies(args: Namespace, ways: list[Way]) -> Iterator[Heat]:
     for workload, topology in product(
         [workloads.find(name, args.tokens, tp=1) for name in names], topologies
     ):
-        known: dict[str, Any] = {
+        labels: dict[str, Any] = {
             "topology": str(topology),
             "prefill_tp": topology.prefill_tp,
             "decode_tp": topology.decode_tp,
@@ -130,10 +137,10 @@ def _of_topologies(args: Namespace, ways: list[Way]) -> Iterator[Heat]:
         if prompts:
             counts = trace.missing_blocks(prompts, topology.decodes, workload.tokens_per_block)
             uncached = sum(-(-prompt.input_length // workload.tokens_per_block) for prompt in prompts)
-            known["trace"] = {"requests": len(prompts), "hit_rate": 1 - sum(counts) / uncached}
+            labels["trace"] = {"requests": len(prompts), "hit_rate": 1 - sum(counts) / uncached}
         else:
             waves = max(1 if args.emulate else 8 if workload.size >= MIB else 200, topology.prefills)
             counts = [workload.pulled] * (args.pulls or waves * concurrency) * topology.decodes
-        for way in ways:
-            job = Job(way, topology, workload, topology.waves(workload, counts, concurrency))
-            yield Heat(_about(way, workload) | known, partial(launch.run, job))
+        for choice in choices:
+            job = Job(choice, topology, workload, topology.waves(workload, counts, concurrency))
+            yield Case(_labels(choice, workload) | labels, partial(launch.run, job))

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from torch._C._distributed_c10d import TCPStore
 
 from ascend_kv.memory.plan import Blocks
-from ascend_kv.tools.bench.harness import Contender
+from ascend_kv.tools.bench.harness import Backend
 
 _TIMEOUT = timedelta(seconds=60)
 
 
-class _Messenger(Contender):
+class _MessagingBackend(Backend):
     """Sends one message a block, or with `gather`, one a cache."""
 
     def __init__(self, name: str, *, gather: bool) -> None:
@@ -31,36 +31,36 @@ class _Messenger(Contender):
         """Returns a port."""
 
     @abstractmethod
-    def answer_for_ever(self) -> None: ...
+    def serve_forever(self) -> None: ...
 
     def serve(self, caches: list[torch.Tensor]) -> int:
         self._caches = [cache.numpy() for cache in caches]
         port = self.listen()
-        threading.Thread(target=self._answer_until_left, daemon=True).start()
+        threading.Thread(target=self._serve_until_disconnected, daemon=True).start()
         return port
 
-    def _answer_until_left(self) -> None:
+    def _serve_until_disconnected(self) -> None:
         with suppress(RuntimeError):  # how gloo says that the consumer has gone
-            self.answer_for_ever()
+            self.serve_forever()
 
 
-class Zmq(_Messenger):
+class Zmq(_MessagingBackend):
     def listen(self) -> int:
         self._socket = self._open()
         return self._socket.bind_to_random_port("tcp://127.0.0.1")
 
-    def answer_for_ever(self) -> None:
+    def serve_forever(self) -> None:
         while True:
             blocks = np.frombuffer(self._socket.recv(), np.int64)
             for cache in self._caches:
                 for message in [cache.take(blocks, 0)] if self._gather else (cache[b] for b in blocks):
                     self._socket.send(message.data, copy=False)
 
-    def connect(self, caches: list[torch.Tensor], contact: int) -> None:
+    def connect(self, caches: list[torch.Tensor], connection_info: int) -> None:
         self._caches = [cache.numpy() for cache in caches]
         self._socket = self._open()
         self._socket.rcvtimeo = _TIMEOUT.seconds * 1000
-        self._socket.connect(f"tcp://127.0.0.1:{contact}")
+        self._socket.connect(f"tcp://127.0.0.1:{connection_info}")
 
     def pull(self, offered: Blocks, blocks: Blocks) -> None:
         self._socket.send(offered.tobytes())
@@ -79,7 +79,7 @@ class Zmq(_Messenger):
         return socket
 
 
-class Gloo(_Messenger):
+class Gloo(_MessagingBackend):
     """Every message is posted ahead of time, and gathered ones reuse their buffers."""
 
     env = {"GLOO_SOCKET_IFNAME": "lo"}  # noqa: RUF012
@@ -88,7 +88,7 @@ class Gloo(_Messenger):
         self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=_TIMEOUT)
         return self._store.port
 
-    def answer_for_ever(self) -> None:
+    def serve_forever(self) -> None:
         self._join(rank=0)
         request = np.zeros(len(self._caches[0]) + 1, np.int64)  # a count, then the ids
         while True:
@@ -102,16 +102,16 @@ class Gloo(_Messenger):
                 sends += [dist.isend(torch.from_numpy(message), 1) for message in messages]
             self._wait(sends)
 
-    def connect(self, caches: list[torch.Tensor], contact: int) -> None:
+    def connect(self, caches: list[torch.Tensor], connection_info: int) -> None:
         self._caches = [cache.numpy() for cache in caches]
-        self._store = TCPStore("127.0.0.1", contact, timeout=_TIMEOUT)
+        self._store = TCPStore("127.0.0.1", connection_info, timeout=_TIMEOUT)
         self._join(rank=1)
 
     def pull(self, offered: Blocks, blocks: Blocks) -> None:
         dist.send(torch.from_numpy(np.append(len(offered), offered)), 0)
         expected = [self._messages(index, blocks) for index in range(len(self._caches))]
-        receipts = [[dist.irecv(torch.from_numpy(message), 0) for message in each] for each in expected]
-        for cache, messages, pending in zip(self._caches, expected, receipts, strict=True):
+        receives = [[dist.irecv(torch.from_numpy(message), 0) for message in each] for each in expected]
+        for cache, messages, pending in zip(self._caches, expected, receives, strict=True):
             self._wait(pending)
             if self._gather:
                 cache[blocks] = messages[0]
@@ -130,7 +130,7 @@ class Gloo(_Messenger):
             work.wait()
 
 
-OVER_TCP: list[Contender] = [
+OVER_TCP: list[Backend] = [
     Gloo("gloo", gather=False),
     Gloo("gloo, gathered", gather=True),
     Zmq("pyzmq", gather=False),

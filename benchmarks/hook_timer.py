@@ -25,9 +25,9 @@ class Extension:
     """vLLM asks for a class, but importing this module is what counts."""
 
 
-class _Stopwatch:
-    def __init__(self, notes: Path) -> None:
-        self._notes = notes.open("a", buffering=1)
+class _HookTimer:
+    def __init__(self, timings: Path) -> None:
+        self._timings = timings.open("a", buffering=1)
         self._held_since: dict[str, float] = {}
         self._steps_s = [0.0]
 
@@ -36,8 +36,8 @@ class _Stopwatch:
             setattr(connector, hook, self._timed(getattr(connector, hook)))
         watchers: dict[str, Callable[..., object]] = {
             "build_connector_meta": lambda *_: self._steps_s.append(0),
-            "request_finished_all_groups": self._finished,
-            "update_connector_output": self._heard,
+            "request_finished_all_groups": self._on_request_finished,
+            "update_connector_output": self._on_connector_output,
         }
         for hook, watcher in watchers.items():
             setattr(connector, hook, _watched(getattr(connector, hook), watcher))
@@ -51,20 +51,20 @@ class _Stopwatch:
 
         return timed
 
-    def _finished(self, request: Any, _: object) -> None:
+    def _on_request_finished(self, request: Any, _: object) -> None:
         if (request.kv_transfer_params or {}).get("do_remote_decode"):
             self._held_since[request.request_id] = time.perf_counter()
         elif not request.kv_transfer_params:
-            self._note(steps_s=self._steps_s)
+            self._record(steps_s=self._steps_s)
         self._steps_s = [0.0]
 
-    def _heard(self, output: Any) -> None:
+    def _on_connector_output(self, output: Any) -> None:
         """The scheduler frees these requests' blocks next."""
         for request_id in output.finished_sending or ():
-            self._note(held_s=time.perf_counter() - self._held_since.pop(request_id))
+            self._record(held_s=time.perf_counter() - self._held_since.pop(request_id))
 
-    def _note(self, **fields: object) -> None:
-        self._notes.write(json.dumps(fields) + "\n")
+    def _record(self, **fields: object) -> None:
+        self._timings.write(json.dumps(fields) + "\n")
 
 
 def _watched(hook: Callable[..., Any], watcher: Callable[..., object]) -> Callable[..., Any]:
@@ -75,6 +75,6 @@ def _watched(hook: Callable[..., Any], watcher: Callable[..., object]) -> Callab
     return watched
 
 
-_Stopwatch(Path(os.environ["STOPWATCH_NOTES"])).attach(
+_HookTimer(Path(os.environ["STOPWATCH_NOTES"])).attach(
     KVConnectorFactory.get_connector_class_by_name(os.environ["STOPWATCH_CONNECTOR"])
 )

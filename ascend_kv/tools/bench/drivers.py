@@ -19,24 +19,24 @@ from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Blocks, Plan, axis_slice
 from ascend_kv.pipe.pipe import AscendPipe
-from ascend_kv.tools.bench import pools
-from ascend_kv.tools.bench.job import Job, Member
+from ascend_kv.tools.bench import tensors
+from ascend_kv.tools.bench.job import Job, RankInfo
 from ascend_kv.tools.bench.topology import Flow, Wave
 from ascend_kv.tools.bench.workloads import MIB
 
 _HEAD_AXIS = 1  # a block is [token, head, channel], as in vllm-ascend
-_PATIENCE = {"timeout_s": 120, "lease_s": 600}
+_LONG_TIMEOUTS = {"timeout_s": 120, "lease_s": 600}
 
 
-class End(ABC):
+class RankDriver(ABC):
     """Only `send` and `receive` are timed."""
 
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         self._job = job
         self._rank = rank
         self._device = device
-        self._seat = job.topology.seat(rank)
-        self._allocate = partial(pools.allocate, device, job.way.mapped)
+        self._role = job.topology.role(rank)
+        self._allocate = partial(tensors.allocate, device, job.choice.mapped)
         self.outgoing: dict[int, Flow] = {}  # by their place in the present wave
         self.incoming: dict[int, Flow] = {}
 
@@ -46,9 +46,9 @@ class End(ABC):
         """About how many bytes it will take."""
 
     @abstractmethod
-    def open(self, members: list[Member]) -> None: ...
+    def open(self, rank_infos: list[RankInfo]) -> None: ...
 
-    def connect(self, members: list[Member]) -> None:  # noqa: B027
+    def connect(self, rank_infos: list[RankInfo]) -> None:  # noqa: B027
         """Once every end is open."""
 
     def begin(self, number: int, wave: Wave) -> dict[int, Any]:
@@ -87,10 +87,10 @@ class _ShardNode(Node):
         return self._agent.pull(Ticket.parse(ticket, self._settings.secret_bytes), planner)
 
 
-class NodeEnd(End):
+class NodeDriver(RankDriver):
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         super().__init__(job, rank, device)
-        self._heads = job.workload.heads_of(self._seat.tp_rank, self._seat.tp)
+        self._heads = job.workload.heads_of(self._role.tp_rank, self._role.tp)
         tps = job.topology.prefill_tp, job.topology.decode_tp
         self._takes_whole_blocks = len({len(job.workload.heads_of(0, tp)) for tp in tps}) == 1
         self._blocks = max(job.workload.blocks, *map(_most_blocks_for_one_decode, job.waves))
@@ -98,16 +98,16 @@ class NodeEnd(End):
 
     @property
     def size(self) -> int:
-        return self._blocks * sum(self._job.workload.narrowed(len(self._heads)).block_bytes)
+        return self._blocks * sum(self._job.workload.with_heads(len(self._heads)).block_bytes)
 
-    def open(self, members: list[Member]) -> None:
-        way, workload = self._job.way, replace(self._job.workload, blocks=self._blocks)
-        self._pools = pools.Pools(workload, self._allocate, self._heads)
-        if self._seat.prefills:
-            self._pools.stamp(self._seat.instance)
+    def open(self, rank_infos: list[RankInfo]) -> None:
+        choice, workload = self._job.choice, replace(self._job.workload, blocks=self._blocks)
+        self._caches = tensors.StampedCaches(workload, self._allocate, self._heads)
+        if self._role.is_prefill:
+            self._caches.stamp(self._role.instance)
         shape = self._blocks, workload.tokens_per_block, len(self._heads), -1
-        caches = [tensor.view(shape) for tensor in self._pools.tensors]
-        self._node = _ShardNode(caches, transport=way.transport, **{**_PATIENCE, **way.settings})
+        caches = [tensor.view(shape) for tensor in self._caches.tensors]
+        self._node = _ShardNode(caches, transport=choice.transport, **{**_LONG_TIMEOUTS, **choice.settings})
 
     def receive(self, flow: Flow, offered: dict[str, Any]) -> None:
         _, blocks, _ = self._requests[flow.request]
@@ -118,7 +118,7 @@ class NodeEnd(End):
 
     def verify(self) -> None:
         for request in {flow.request for flow in self.incoming.values()}:
-            self._pools.verify_and_clear(*self._requests[request])
+            self._caches.verify_and_clear(*self._requests[request])
 
     def close(self) -> None:
         self._node.close()
@@ -136,35 +136,37 @@ class NodeEnd(End):
         }
 
 
-class PipeEnd(End):
+class PipeDriver(RankDriver):
     """Each flow is one tensor, sent by key, whose cluster id picks the producer."""
 
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         super().__init__(job, rank, device)
-        ours = ([flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves)
+        wave_sizes = (
+            [flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves
+        )
         # The arena rounds each tensor up to whole pages, which are under a 4,096th of it.
-        self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in ours)
+        self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in wave_sizes)
         self._tensors: dict[Flow, torch.Tensor | None] = {}
-        self._names: dict[Flow, int] = {}
-        self._flows_so_far = 0
+        self._request_ids: dict[Flow, int] = {}
+        self._next_request_id = 0
 
     @property
     def size(self) -> int:
         return 2 * self._buffer_bytes
 
-    def open(self, members: list[Member]) -> None:
-        way, ours = self._job.way, members[self._rank]
-        producer = ours if self._seat.prefills else members[0]
-        extra = {**_PATIENCE, **way.settings, "transport": way.transport, "expiry_s": 600}
+    def open(self, rank_infos: list[RankInfo]) -> None:
+        choice, own_info = self._job.choice, rank_infos[self._rank]
+        producer = own_info if self._role.is_prefill else rank_infos[0]
+        extra = {**_LONG_TIMEOUTS, **choice.settings, "transport": choice.transport, "expiry_s": 600}
         extra.pop("route", None)
-        if way.transport == "pool":
+        if choice.transport == "pool":
             extra |= {
                 "prefill_device_ips": [producer.device_ip],
-                "decode_device_ips": [ours.device_ip],
+                "decode_device_ips": [own_info.device_ip],
                 "llmdatadist_comm_port": producer.address.port,
             }
         config = SimpleNamespace(
-            kv_role="kv_producer" if self._seat.prefills else "kv_consumer",
+            kv_role="kv_producer" if self._role.is_prefill else "kv_consumer",
             kv_ip=producer.address.host,
             kv_port=producer.address.port,
             kv_buffer_size=self._buffer_bytes,
@@ -172,17 +174,21 @@ class PipeEnd(End):
         )
         self._pipe = AscendPipe(0, self._device.index if self._device else 0, config)
 
-    def connect(self, members: list[Member]) -> None:
+    def connect(self, rank_infos: list[RankInfo]) -> None:
         sources = {flow.src for wave in self._job.waves for flow in wave.flows if flow.dst == self._rank}
-        self._cluster_ids = {rank: self._pipe.cluster_id_at(str(members[rank].address)) for rank in sources}
+        self._cluster_ids = {
+            rank: self._pipe.cluster_id_at(str(rank_infos[rank].address)) for rank in sources
+        }
 
     def send(self) -> bool:
         for flow in self.outgoing.values():
-            self._pipe.send_tensor(self._tensors[flow], *self._label(flow, self._pipe.cluster_id))
+            self._pipe.send_tensor(self._tensors[flow], *self._desc_and_key(flow, self._pipe.cluster_id))
         return bool(self.outgoing)
 
     def receive(self, flow: Flow, offered: None) -> None:
-        _, self._tensors[flow] = self._pipe.recv_tensor(*self._label(flow, self._cluster_ids[flow.src]))
+        _, self._tensors[flow] = self._pipe.recv_tensor(
+            *self._desc_and_key(flow, self._cluster_ids[flow.src])
+        )
 
     def verify(self) -> None:
         for flow in self.incoming.values():
@@ -195,19 +201,21 @@ class PipeEnd(End):
         self._pipe.close()
 
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
-        self._names = {flow: name for name, flow in enumerate(wave.flows, self._flows_so_far)}
-        self._flows_so_far += len(wave.flows)
+        self._request_ids = {
+            flow: request_id for request_id, flow in enumerate(wave.flows, self._next_request_id)
+        }
+        self._next_request_id += len(wave.flows)
         self._tensors = {flow: self._stamped(flow) for flow in self.outgoing.values()}
         return dict.fromkeys(self.outgoing)
 
     def _stamped(self, flow: Flow) -> torch.Tensor:
         tensor = self._allocate(1, flow.size // 4)
         torch.arange(tensor.numel(), out=tensor[0])
-        return tensor.add_(pools.first_word(self._names[flow]))
+        return tensor.add_(tensors.first_word(self._request_ids[flow]))
 
-    def _label(self, flow: Flow, cluster_id: int) -> tuple[SimpleNamespace, SimpleNamespace]:
+    def _desc_and_key(self, flow: Flow, cluster_id: int) -> tuple[SimpleNamespace, SimpleNamespace]:
         desc = SimpleNamespace(shape=(1, flow.size // 4), data_type=torch.int32)
-        return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._names[flow])
+        return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._request_ids[flow])
 
 
 def _most_blocks_for_one_decode(wave: Wave) -> int:
