@@ -1,4 +1,4 @@
-"""Real vLLM servers with AscendKVConnector and with NixlConnector, on the same cores.
+"""Compares AscendKVConnector with NixlConnector in real vLLM servers, on the same cores.
 
 Measures D's time to first token, how long P holds the blocks, and what a connector adds to an idle step.
 """
@@ -22,7 +22,7 @@ from ascend_kv import KVError
 from benchmarks import goals
 from benchmarks.servers import Server, link_nixl
 
-# A wide KV cache on a narrow model, so that the transfer is not lost in the arithmetic.
+# A wide KV cache on a narrow model, so that compute time does not hide the transfer time.
 _MODEL = {
     "vocab_size": 1024,
     "hidden_size": 256,
@@ -42,12 +42,14 @@ _AFFINITIES = {"shared cores": (_CORES, _CORES), "own cores": (_CORES[:_HALF], _
 
 
 class _Times(NamedTuple):
+    """D's time to first token, and the time that P held the blocks, for one request."""
+
     first_token_ms: float
     held_ms: float
 
 
 class _Pair:
-    """It is stopped except while it is measured, because NIXL's threads spin."""
+    """A prefill and a decode server. They are stopped between measurements, because NIXL's threads spin."""
 
     def __init__(self, stack: ExitStack, python: Path, folder: Path, transfer: dict[str, Any]) -> None:
         self._servers = self._prefill, self._decode = [
@@ -76,7 +78,7 @@ class _Pair:
         return _Times(first_token_s * 1e3, held_s * 1e3)
 
     def idle_step_us(self) -> float:
-        """The hooks' time in a decode step with nothing to transfer."""
+        """Returns the time spent in the connector's hooks in a decode step with nothing to transfer."""
         with self._running("own cores"):
             self._decode.complete(_prompt(8), _IDLE_STEPS)
             return float(median(self._decode.next_timing()["steps_s"][-_IDLE_STEPS:])) * 1e6

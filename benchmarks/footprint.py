@@ -1,4 +1,4 @@
-"""What a node takes beyond its caches: memory while it works, and CPU time while it does not."""
+"""Measures a Node's overhead: its memory beyond the caches while it transfers, and its CPU time when idle."""
 
 import argparse
 import time
@@ -32,12 +32,14 @@ _ROUTES = {
 
 
 class _Worker:
+    """A producer or consumer process that reports its own peak memory."""
+
     def __init__(self, workload: Workload, settings: dict[str, Any], producing: bool) -> None:
         torch.set_num_threads(1)
         self._caches = tensors.StampedCaches(workload, partial(tensors.allocate, None, False))
         if producing:
             self._caches.stamp()
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak, VmHWM
         self._before_mib = _status_mib("VmRSS") - _status_mib("RssFile")
         self._node = Node(self._caches.tensors, host="127.0.0.1", staging_bytes=_ARENA_MIB * MIB, **settings)
         self.close = self._node.close
@@ -52,7 +54,7 @@ class _Worker:
         self._caches.verify_and_clear(blocks, blocks)
 
     def peak_mib(self) -> float:
-        """Without the libraries' code, which is read in on first use and shared."""
+        """Returns the peak growth of resident memory. Library code is excluded, because it is shared."""
         return _status_mib("VmHWM") - _status_mib("RssFile") - self._before_mib
 
 
@@ -92,7 +94,7 @@ def _memory() -> Iterator[goals.Figure]:
 
 
 def _idle() -> Iterator[goals.Figure]:
-    """Each has pulled or served once, so it has its links and their threads."""
+    """Measures the CPU time of idle nodes, after one pull has created their links and threads."""
     with ExitStack() as stack:
         pairs = {name: _pair_after_pulls(stack, _SMALL, _ROUTES[name], pulls=1) for name in ("local", "tcp")}
         before = {child.pid: cpu_time(child.pid) for pair in pairs.values() for child in pair}

@@ -1,4 +1,4 @@
-"""What the benchmarks of single goals share: interleaved rounds, and a table of figures against goals."""
+"""Shared helpers of the benchmarks: interleaved rounds, and a table that compares results with goals."""
 
 import argparse
 import random
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class Figure(NamedTuple):
+    """One measured value and its optional goal: a row of the printed table."""
+
     name: str
     value: float
     unit: str
@@ -31,7 +33,7 @@ def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
 
 
 def interleaved(trials: Mapping[KeyT, Callable[[], T]], rounds: int) -> dict[KeyT, list[T]]:
-    """The order within a round is random, so that drift in the machine's speed favours none."""
+    """Runs each trial once a round, in random order so that drift in the machine's speed favours none."""
     results: dict[KeyT, list[T]] = {key: [] for key in trials}
     for _ in range(rounds):
         for key in random.sample(list(trials), len(trials)):

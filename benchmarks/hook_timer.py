@@ -1,6 +1,7 @@
-"""Runs inside a vLLM engine for `benchmarks.engines`, and times either connector's hooks alike.
+"""Times a KV connector's hooks inside a vLLM engine, for `benchmarks.engines`.
 
-vLLM imports it as a worker extension. With one rank the scheduler shares the worker's process.
+vLLM imports it as a worker extension. With one rank the scheduler shares the worker's process, so the
+scheduler's hooks are timed too.
 """
 
 import json
@@ -22,10 +23,12 @@ _STEP_HOOKS = (
 
 
 class Extension:
-    """vLLM asks for a class, but importing this module is what counts."""
+    """An empty class for `--worker-extension-cls`. Importing this module installs the timer."""
 
 
 class _HookTimer:
+    """Wraps a connector class's hooks, and appends their timings to a file as JSON lines."""
+
     def __init__(self, timings: Path) -> None:
         self._timings = timings.open("a", buffering=1)
         self._held_since: dict[str, float] = {}
@@ -59,7 +62,7 @@ class _HookTimer:
         self._steps_s = [0.0]
 
     def _on_connector_output(self, output: Any) -> None:
-        """The scheduler frees these requests' blocks next."""
+        """Records how long P held the blocks of each sent request. The scheduler frees them next."""
         for request_id in output.finished_sending or ():
             self._record(held_s=time.perf_counter() - self._held_since.pop(request_id))
 

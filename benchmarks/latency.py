@@ -25,6 +25,8 @@ def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
 
 
 class _Worker:
+    """A `Node` with a cache of 4 KiB blocks."""
+
     def __init__(self, transport: str) -> None:
         self._cache = torch.zeros(_BATCH, _WORDS, dtype=torch.int32)
         self._stamps = torch.arange(self._cache.numel(), dtype=torch.int32).view_as(self._cache)
@@ -33,6 +35,8 @@ class _Worker:
 
 
 class _Producer(_Worker):
+    """The process that offers blocks, and echoes pyzmq requests."""
+
     def listen(self) -> int:
         self._cache.copy_(self._stamps)
         socket = zmq.Context().socket(zmq.REP)
@@ -50,6 +54,8 @@ class _Producer(_Worker):
 
 
 class _Consumer(_Worker):
+    """The process that times the pulls and the pyzmq round trips."""
+
     def connect(self, port: int) -> None:
         self._socket = zmq.Context().socket(zmq.REQ)
         self._socket.connect(f"tcp://127.0.0.1:{port}")

@@ -1,4 +1,4 @@
-"""gloo and pyzmq as contenders: the consumer sends block ids, and the producer answers with messages."""
+"""Backends for gloo and pyzmq: the consumer sends block ids, and the producer replies with the blocks."""
 
 import threading
 from abc import abstractmethod
@@ -20,7 +20,7 @@ _TIMEOUT = timedelta(seconds=60)
 
 
 class _MessagingBackend(Backend):
-    """Sends one message a block, or with `gather`, one a cache."""
+    """A backend that sends one message for each block, or with `gather`, one for each cache."""
 
     def __init__(self, name: str, *, gather: bool) -> None:
         self.name = name
@@ -28,7 +28,7 @@ class _MessagingBackend(Backend):
 
     @abstractmethod
     def listen(self) -> int:
-        """Returns a port."""
+        """Starts listening, and returns the port."""
 
     @abstractmethod
     def serve_forever(self) -> None: ...
@@ -40,11 +40,13 @@ class _MessagingBackend(Backend):
         return port
 
     def _serve_until_disconnected(self) -> None:
-        with suppress(RuntimeError):  # how gloo says that the consumer has gone
+        with suppress(RuntimeError):  # gloo raises this when the consumer disconnects
             self.serve_forever()
 
 
 class Zmq(_MessagingBackend):
+    """Sends blocks over a pyzmq PAIR socket."""
+
     def listen(self) -> int:
         self._socket = self._open()
         return self._socket.bind_to_random_port("tcp://127.0.0.1")
@@ -80,7 +82,7 @@ class Zmq(_MessagingBackend):
 
 
 class Gloo(_MessagingBackend):
-    """Every message is posted ahead of time, and gathered ones reuse their buffers."""
+    """Sends blocks with gloo. All receives are posted up front, and gathered messages reuse their buffers."""
 
     env = {"GLOO_SOCKET_IFNAME": "lo"}  # noqa: RUF012
 

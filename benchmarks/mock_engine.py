@@ -1,4 +1,4 @@
-"""An engine that costs next to nothing, for `benchmarks.proxy`: `python -m benchmarks.mock_engine PORT`."""
+"""A mock engine that replies at once, for `benchmarks.proxy`: `python -m benchmarks.mock_engine PORT`."""
 
 import asyncio
 import json

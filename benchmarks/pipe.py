@@ -1,4 +1,4 @@
-"""One 128 MiB tensor between two processes: AscendPipe against gloo, from the send's start to the arrival."""
+"""Times one 128 MiB tensor between two processes, from send to arrival: AscendPipe against gloo."""
 
 import tempfile
 import time
@@ -22,6 +22,8 @@ _WARM_UPS = 2
 
 
 class _Worker:
+    """The sender or the receiver, with both a pipe and a gloo process group."""
+
     def __init__(self, rank: int, port: int, folder: str) -> None:
         torch.set_num_threads(1)
         self._sent = torch.arange(_WORDS, dtype=torch.int32)
@@ -38,7 +40,7 @@ class _Worker:
         }
 
     def advance(self) -> None:
-        """So that the last round's bytes do not pass for this one's."""
+        """Changes the tensor's values, so that bytes left from the last round fail the check."""
         self._sent += 1
 
     def send(self, method: str) -> float:

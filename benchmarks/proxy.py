@@ -1,4 +1,4 @@
-"""`ascend-kv proxy` beside vllm-router, in front of the same mock engines."""
+"""Compares `ascend-kv proxy` with vllm-router, in front of the same mock engines."""
 
 import asyncio
 import resource
@@ -28,7 +28,7 @@ _START_S = 60
 
 
 class _Client:
-    """A client's way to a stream: through a router, or with none to each engine in turn."""
+    """A streaming client of a router's URL, or of P's and then D's URL as the baseline with no router."""
 
     def __init__(self, *urls: str) -> None:
         *self._prefills, self._url = urls

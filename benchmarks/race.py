@@ -1,4 +1,4 @@
-"""Runs ascend_kv and its peers on the same work, in interleaved rounds, and prints our ratios."""
+"""Runs ascend_kv and other libraries on the same workloads, in interleaved rounds, and prints the ratios."""
 
 import argparse
 import random
@@ -24,7 +24,7 @@ GROUPS = {
     "tcp": (host_backends("tcp"), transfer_engines.OVER_TCP + messaging.OVER_TCP),
 }
 
-Results = dict[tuple[str, str], list[Samples]]  # a Samples a round, by contender and workload
+Results = dict[tuple[str, str], list[Samples]]  # one Samples for each round, by backend and workload
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
 
 
 def race(backends: list[Backend], chosen: list[Workload], rounds: int, pulls: int) -> Results:
-    """The order within a round is random, so that drift in the machine's speed favours nobody."""
+    """Measures each backend once a round, in random order so that the machine's drift favours none."""
     runs = [
         (backend, workload)
         for _, workload in product(range(rounds), chosen)

@@ -1,6 +1,7 @@
-"""The proxy's choice of P, on a request trace and four simulated engines with bounded prefix caches.
+"""Simulates the proxy's choice of P, on a request trace and four engines with bounded prefix caches.
 
-The chooser sees only request bodies. The trace's hash ids make those bodies, and key the engines' caches.
+The proxy's routing code sees only request bodies. The trace's hash ids generate those bodies, and are the
+keys of the engines' caches.
 """
 
 import argparse
@@ -30,12 +31,14 @@ _HOT_BLOCKS = 32
 
 
 class Cache:
+    """A simulated LRU prefix cache."""
+
     def __init__(self, tokens: int) -> None:
         self._capacity = tokens // TOKENS_PER_HASH
         self._blocks: OrderedDict[int | str, None] = OrderedDict()
 
     def prefill(self, request: Prompt) -> int:
-        """Gives the tokens that were computed. As in vLLM, a prompt's last blocks are evicted first."""
+        """Caches a prompt, and returns its uncached tokens. As in vLLM, last blocks are evicted first."""
         hit = len(list(takewhile(self._blocks.__contains__, request.hash_ids)))
         for block in reversed(request.hash_ids):
             self._blocks[block] = None
@@ -47,6 +50,8 @@ class Cache:
 
 @dataclass(eq=False)
 class Engine(routing.Load):
+    """A simulated prefill engine."""
+
     cache: Cache
     busy_until_s: float = 0
     computed: list[int] = field(default_factory=list)  # by request, since the last engine joined
@@ -56,13 +61,18 @@ Chooser = Callable[[routing.Prompt, Sequence[Engine]], tuple[Engine, int]]
 
 
 class Outcome(NamedTuple):
+    """The cache efficiency and load balance of one simulation. The ideal for each field is 1."""
+
     recomputed: float  # over what one shared cache of the same total size would compute
     most_tokens: float  # the busiest engine's, over the mean
     most_requests: float
 
 
 def simulate(requests: Sequence[Prompt], choose: Chooser, cache_tokens: int, joins_at: int = 0) -> Outcome:
-    """The last engine joins before request number `joins_at`. Each is as fast as the trace needs."""
+    """Replays the requests through `choose`, on engines that are just fast enough for the trace.
+
+    The last engine joins before request number `joins_at`.
+    """
     engines = [Engine(Cache(cache_tokens)) for _ in range(ENGINES)]
     seconds = (requests[-1].timestamp - requests[0].timestamp) / 1e3
     tokens_per_s = sum(request.input_length for request in requests) / seconds / ENGINES
@@ -90,7 +100,7 @@ def round_robin() -> Chooser:
 
 
 def with_a_hot_prefix(requests: Sequence[Prompt]) -> list[Prompt]:
-    """Half of the requests begin with the same 16,384 tokens. A conversation keeps to its half."""
+    """Prepends the same 16,384 tokens to half of the conversations, in all of their requests."""
 
     def lengthened(request: Prompt) -> Prompt:
         blocks = *(f"hot {n}" for n in range(_HOT_BLOCKS)), *(f"after {block}" for block in request.hash_ids)

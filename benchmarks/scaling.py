@@ -1,4 +1,4 @@
-"""The time that planning takes, and how time grows with ten times the blocks, peers or live leases."""
+"""Measures planning time, and how transfer time grows with ten times the blocks, peers or live leases."""
 
 import time
 import timeit
@@ -28,7 +28,7 @@ _Ticket = dict[str, Any]
 
 
 def _planning_ms() -> float:
-    """All that D's worker does for a 128k-token request before a byte moves, checks included."""
+    """Times all that D's worker does for a 128k-token request before it reads, checks included."""
     layers, tokens_per_block, count = range(61), 128, 1024
     attention = Attention(0, 1, tokens_per_block, latent=True)
     engine = EngineSpec(
@@ -51,7 +51,7 @@ def _planning_ms() -> float:
 
 
 class _Nodes:
-    """Blocks of 256 bytes, so that the cost of keeping track is not hidden behind the copy."""
+    """A process's `Node`s. Their blocks are 256 bytes, so that the copy does not hide the bookkeeping."""
 
     def __init__(self, count: int) -> None:
         torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""`vllm serve` on the CPU, with a connector and the stopwatch, for `benchmarks.engines`."""
+"""Runs `vllm serve` on the CPU, with a connector and `hook_timer`, for `benchmarks.engines`."""
 
 import json
 import os
@@ -34,7 +34,7 @@ _TIMEOUT_S = 400
 
 
 def link_nixl(folder: Path) -> None:
-    """Makes `folder` a path entry with this environment's NIXL, so that vLLM's needs none."""
+    """Symlinks this environment's NIXL into `folder`, so that vLLM's environment need not have it."""
     packages = Path(sysconfig.get_path("platlib"))
     if not (packages / "nixl").exists():
         raise SystemExit("NIXL is missing: pip install --no-deps -r benchmarks/requirements.txt")
@@ -43,8 +43,10 @@ def link_nixl(folder: Path) -> None:
 
 
 class Server:
+    """A `vllm serve` process, and an HTTP client for it."""
+
     def __init__(self, python: Path, folder: Path, transfer: dict[str, Any]) -> None:
-        """`folder` has the model, and NIXL."""
+        """Starts the server. `folder` holds the model, and the links that `link_nixl` made."""
         self._port, side_port = net.free_port(), net.free_port()
         self._log, timings = folder / f"{self._port}.log", folder / f"{self._port}.timings"
         timings.touch()
@@ -83,7 +85,7 @@ class Server:
         return sum(map(float, re.findall(pattern, self._request("/metrics"))))
 
     def pin(self, cores: Collection[int]) -> None:
-        """Every thread, because NixlConnector has moved its own to the last core."""
+        """Pins every thread to `cores`, because NixlConnector moves its own threads to the last core."""
         leader = psutil.Process(self._process.pid)
         for process in [leader, *leader.children(recursive=True)]:
             for thread in process.threads():

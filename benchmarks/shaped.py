@@ -1,4 +1,4 @@
-"""`tcp` between two network namespaces, over a link that is shaped to 1 Gbit/s. It needs root."""
+"""Measures `tcp` between two network namespaces, over a link that is shaped to 1 Gbit/s. It needs root."""
 
 import ctypes
 import subprocess
@@ -20,6 +20,8 @@ _SHAPER = "tbf rate 1gbit burst 256kb latency 20ms"
 
 
 class _Host(harness.Worker):
+    """A producer or consumer in its own network namespace."""
+
     def __init__(self, workload: Workload, producing: bool) -> None:
         if ctypes.CDLL(None).unshare(_CLONE_NEWNET):
             raise PermissionError("cannot make a network namespace; run this as root")

@@ -1,4 +1,4 @@
-"""How the bandwidth holds up with more instances, with unequal TP, and beside busy processes."""
+"""Measures how bandwidth changes with more instances, with unequal TP, and beside busy processes."""
 
 import os
 import subprocess
@@ -28,6 +28,8 @@ _WAVES = 6
 
 
 class _Case(NamedTuple):
+    """A topology to measure, optionally with a busy loop on every core."""
+
     topology: Topology
     busy: bool = False
 

@@ -24,6 +24,8 @@ _WARM_UP = 3
 
 
 class Stage:
+    """One vllm-omni stage's connector, in its own process."""
+
     def __init__(self, name: str) -> None:
         torch.set_num_threads(1)
         self._connector = upstream.create(name, {})
@@ -66,7 +68,7 @@ def main() -> None:
 
 
 def measure(pair: list[Child], size: int, count: int, *, by_key: bool) -> list[float]:
-    """The seconds of each `put` plus its `get`. Every payload differs, and is checked after the timing."""
+    """Returns the seconds of each `put` plus its `get`. Every payload differs, and is checked untimed."""
     sender, receiver = pair
     seconds = []
     for stamp in range(_WARM_UP + count):

@@ -1,4 +1,4 @@
-"""NIXL and Mooncake as contenders, at each of the settings under which they do well."""
+"""Backends for NIXL and Mooncake, with each of the settings under which they perform well."""
 
 import logging
 import threading
@@ -18,7 +18,7 @@ _TIMEOUT_S = 60
 
 
 class _EngineBackend(Backend):
-    """Reads from the producer, or with `push`, asks the producer to write."""
+    """A backend that reads the producer's registered memory, or with `push`, asks it to write."""
 
     def __init__(self, name: str, env: dict[str, str], push: bool) -> None:
         self.name = name
@@ -27,7 +27,7 @@ class _EngineBackend(Backend):
 
     @abstractmethod
     def register(self, caches: list[torch.Tensor], *, initiates: bool) -> bytes:
-        """Returns what the other side needs for `meet`."""
+        """Registers the caches, and returns the metadata that the other side passes to `add_remote`."""
 
     @abstractmethod
     def add_remote(self, metadata: bytes, addresses: Blocks) -> None: ...
@@ -77,7 +77,7 @@ class _EngineBackend(Backend):
 
 
 class Nixl(_EngineBackend):
-    """Descriptor lists are prepared once, and each pull picks from them by index."""
+    """Transfers with NIXL over UCX. Descriptor lists are prepared once, and each pull indexes into them."""
 
     def __init__(
         self,
@@ -138,6 +138,8 @@ class Nixl(_EngineBackend):
 
 
 class Mooncake(_EngineBackend):
+    """Transfers with Mooncake's transfer engine over TCP."""
+
     def __init__(self, name: str, *, push: bool = False) -> None:
         env = {
             "MC_FORCE_TCP": "1",

@@ -1,4 +1,4 @@
-"""Publishing and pulling 1 GiB of weights between two processes, against the same bytes through the pipe."""
+"""Times publishing and pulling 1 GiB of weights between two processes, against the pipe on the same bytes."""
 
 import time
 from collections.abc import Iterable
@@ -22,6 +22,8 @@ _WORDS_PER_PAGE = 1024
 
 
 class _PipeUser:
+    """A process with one end of an `AscendPipe`."""
+
     def __init__(self, role: str, port: int) -> None:
         torch.set_num_threads(1)
         self._pipe = AscendPipe(0, 0, SimpleNamespace(kv_role=role, kv_port=port))
@@ -29,6 +31,8 @@ class _PipeUser:
 
 
 class _Trainer(_PipeUser):
+    """The process that publishes the weights, or sends them through the pipe."""
+
     def __init__(self, port: int) -> None:
         super().__init__("kv_producer", port)
         self._words = torch.arange(_WORDS, dtype=torch.int32)
@@ -44,7 +48,7 @@ class _Trainer(_PipeUser):
 
 
 class _Worker(_PipeUser):
-    """Drops each tensor once it has checked every `step`th word."""
+    """The process that receives the weights. It checks every `step`th word, and keeps no tensor."""
 
     def pull(self, publisher: str, step: int) -> None:
         _check((tensor for _, tensor in reader.pull(Settings(), net.Address.parse(publisher), "1")), step)

@@ -1,4 +1,8 @@
-"""The `ascend-kv` command."""
+"""The `ascend-kv` command.
+
+Each subcommand is a module with `add_arguments`, `run`, which returns a report, and `show`, which prints it.
+The module's docstring is the subcommand's help.
+"""
 
 import argparse
 import json
@@ -18,7 +22,7 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 0 on success, 1 on a failure, and 2 on bad usage."""
+    """Runs a subcommand, and returns the exit status: 0 on success, 1 on a failure, and 2 on bad usage."""
     parser = argparse.ArgumentParser(
         prog="ascend-kv", description="KV cache transfer for disaggregated vLLM."
     )

@@ -89,7 +89,7 @@ def _add_topology_arguments(group: "argparse._ArgumentGroup") -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from ascend_kv.tools.bench import cases  # numpy and more, which --help should not pay for
+    from ascend_kv.tools.bench import cases  # imported late, so that --help need not load numpy
 
     ranks.leave_stdout_to_rank_0()
     place = ranks.place()
@@ -119,7 +119,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _require_writable_outputs(args: argparse.Namespace) -> None:
-    """Now, so that a mistake costs no measurements."""
+    """Checks the output files before measuring, so that a bad path does not waste a run."""
     for flag, path in ("--write-profile", args.write_profile), ("--plot", args.plot):
         if path and args.emulate:
             raise ConfigError(f"{flag} needs a real link; the emulator has no speed to measure")
@@ -133,7 +133,7 @@ def _require_writable_outputs(args: argparse.Namespace) -> None:
 
 def _measure(cases: list["Case"], console: Console) -> list[dict[str, Any]]:
     results = []
-    # A display that refreshed by itself would take a core from the pulls.
+    # Automatic refreshes would take CPU time from the timed pulls.
     with Progress(console=console, auto_refresh=False, transient=True) as progress:
         task = progress.add_task("", total=len(cases))
         for labels, measure in cases:

@@ -13,7 +13,7 @@ from ascend_kv.tools.child import Child
 
 FORMAT_VERSION = 1
 _PROMPT = "Large language models are served in two stages, prefill and decode. The prefill stage"
-_MADE_UP_DEVICE_IPS = "198.51.100.10", "198.51.100.20"  # to the emulator they are only names
+_MADE_UP_DEVICE_IPS = "198.51.100.10", "198.51.100.20"  # the emulator uses these only as socket names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ def positive(text: str) -> int:
 
 
 def add_npu_arguments(parser: argparse.ArgumentParser, *, by_rank: bool = False) -> "argparse._ArgumentGroup":
-    """For one prefill and one decode process, or `by_rank` for any number."""
+    """Adds the NPU flags. `--devices` takes P's and D's NPU, or with `by_rank` one for each local rank."""
     group = parser.add_argument_group("on NPUs")
     if by_rank:
         group.add_argument(

@@ -67,6 +67,7 @@ def show(report: dict[str, Any], console: Console) -> None:
 
 
 def _source_location(args: argparse.Namespace, version: str, stack: ExitStack) -> dict[str, str]:
+    """Returns where the engines find the weights. For `--folder`, starts a publisher in this process."""
     if args.shared_folder:
         return {"folder": str(args.shared_folder.absolute())}
     if not args.folder:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Release:
+    """The features and limits of one CANN release."""
+
     name: str
     has_hixl: bool = False
     has_resource_1_3: bool = False
@@ -27,7 +29,7 @@ RELEASES = {
     ),
 }
 
-# `install` sets this once, before it imports `api`, whose classes are shaped by it.
+# `install` sets this once, before it imports `api`, whose class definitions depend on it.
 release = RELEASES["9.1"]
 
 _BASE = 0x5010B000

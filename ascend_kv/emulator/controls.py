@@ -1,4 +1,4 @@
-"""What a test can do to this process's emulator: inject faults, move limits and read counters."""
+"""Test controls for this process's emulator: fault injection, limits and counters."""
 
 import threading
 import time
@@ -26,6 +26,8 @@ _FALLIBLE_CALLS = (
 
 @dataclass(frozen=True)
 class Counters:
+    """A snapshot of the emulator's totals and current state."""
+
     # Totals since the process started, or since `reset`. Only pulls that succeeded count.
     pulls: int = 0
     descriptors: int = 0
@@ -41,12 +43,14 @@ class Counters:
 
 @dataclass
 class Settings:
+    """The limits and checks that `configure` changes."""
+
     max_links: int = 512
     check_destinations: bool = True
 
 
 settings = Settings()
-read_gauges: Callable[[], dict[str, int]] = dict  # a running engine puts its own here
+read_gauges: Callable[[], dict[str, int]] = dict  # replaced by the engine's `gauges` while one runs
 
 _lock = threading.Lock()
 _totals: Counter[str] = Counter()
@@ -99,7 +103,7 @@ def count(**amounts: int) -> None:
 
 
 def apply_faults(call_name: str) -> None:
-    """Sleep and fail as a test asked for this call."""
+    """Apply the next delay and the next status that a test injected for this call."""
     with _lock:
         seconds = _delays[call_name].popleft() if _delays[call_name] else None
         status = _statuses[call_name].popleft() if _statuses[call_name] else None

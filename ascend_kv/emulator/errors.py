@@ -1,10 +1,10 @@
-"""The two ways to fail: with a status, as the real library does, or fatally, where it would say nothing."""
+"""The emulator's errors: statuses that the real library returns, and violations that it would not report."""
 
 
 class ViolationError(AssertionError):
     """The caller did something that hardware would accept silently, or with an undefined result.
 
-    It is no `RuntimeError`, so code that handles statuses cannot swallow it.
+    It is not a `RuntimeError`, so code that handles statuses cannot swallow it.
     """
 
 

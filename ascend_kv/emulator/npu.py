@@ -1,4 +1,4 @@
-"""The stand-in for `torch.npu`. Work runs at once on the host; waiting for it is what shows it to peers."""
+"""The stand-in for `torch.npu`. Work runs at once on the host, but peers see it only after a synchronise."""
 
 import os
 import threading
@@ -27,6 +27,8 @@ DeviceLike = int | str | torch.device | None
 
 
 class _ThreadState(threading.local):
+    """One thread's current device, and its current stream on each device."""
+
     def __init__(self) -> None:
         self.device = 0
         self.streams: dict[int, Stream] = {}
@@ -74,6 +76,8 @@ def synchronize(device: DeviceLike = None) -> None:
 
 
 class Stream:
+    """The stand-in for `torch.npu.Stream`. Synchronising it synchronises the whole device."""
+
     def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
         self.device_index = _index(device)
 
@@ -86,13 +90,15 @@ class Stream:
         return event
 
     def wait_event(self, event: "Event") -> None:
-        """Orders torch's own work, which is in order already. The engine sees nothing of it."""
+        """Do nothing: work on the host is already in order, and this shows no writes to peers."""
 
     def wait_stream(self, stream: "Stream") -> None:
-        """As `wait_event`."""
+        """Do nothing, for the same reason as `wait_event`."""
 
 
 class Event:
+    """The stand-in for `torch.npu.Event`. The first wait after `record` synchronises the device."""
+
     def __init__(
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:

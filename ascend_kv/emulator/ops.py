@@ -75,7 +75,7 @@ def _check_scatter(data: torch.Tensor, indices: torch.Tensor, updates: torch.Ten
 def create_npu_tensors(
     shape: Sequence[int], dtype: torch.dtype, addresses: Sequence[int]
 ) -> list[torch.Tensor]:
-    """One contiguous tensor over each address. The tensors do not own their memory."""
+    """Return one contiguous tensor over each address. The tensors do not own their memory."""
     for name, values in (("shape", shape), ("addresses", addresses)):
         if not isinstance(values, list | tuple) or not all(isinstance(value, int) for value in values):
             raise TypeError(f"{name} must be a list or tuple of int, not {values!r}")
@@ -99,5 +99,5 @@ def _check_memory(address: int, size: int) -> None:
 
 
 def npu_fusion_attention(*args: object, **kwargs: object) -> NoReturn:
-    """Present because transformers imports it as soon as it sees an NPU."""
+    """Always fail. It exists because transformers imports it as soon as it sees an NPU."""
     raise NotEmulatedError("torch_npu.npu_fusion_attention")

@@ -37,6 +37,8 @@ _libc.msync.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class _Scan(ctypes.Structure):
+    """The kernel's `struct pm_scan_arg`, the argument of PAGEMAP_SCAN."""
+
     _fields_ = tuple((name, ctypes.c_uint64) for name in _SCAN_FIELDS.split())
 
 
@@ -46,7 +48,7 @@ def is_mapped(address: int, size: int) -> bool:
 
 
 class WriteTracker:
-    """Tracks ranges of whole pages. Where the kernel or a sandbox declines, every page counts as written."""
+    """Tracks writes to ranges of whole pages. Without kernel support, every page counts as written."""
 
     def __init__(self) -> None:
         self._faults = self._pagemap = -1
@@ -68,7 +70,7 @@ class WriteTracker:
         self._control(_UFFDIO_UNREGISTER, struct.pack("2Q", start, stop - start))
 
     def take_written(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The address ranges that may have been written since the last call."""
+        """Return the address ranges that may have been written since the last call."""
         try:
             return self._scan(start, stop)
         except (OSError, ValueError):

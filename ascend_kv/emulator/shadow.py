@@ -1,7 +1,7 @@
-"""Device memory as the transfer engine sees it: as it stood at the last synchronisation.
+"""Shadow copies of device memory, which show peers its contents as of the last synchronisation.
 
-A torch operation on an NPU is only queued when it returns, and the engine does not wait for torch's
-streams. On the host it has already run, so peers are shown a copy that lags behind instead.
+A torch operation on an NPU is only queued when it returns, and the engine does not wait for torch's streams.
+On the host the operation has already run, so peers read a copy that is updated only on synchronisation.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from .pages import PAGE, WriteTracker, is_mapped
 JUNK = 0xA5
 _CHUNK = 1 << 18
 
-# Somebody else's torch_npu never tells us of a synchronisation. Beside one, peers read live memory.
+# Only the emulator's own torch_npu reports synchronisations. With any other, peers read live memory.
 sees_synchronisations = False
 active_device: "Device | None" = None
 
@@ -25,7 +25,7 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 def reserve(size: int) -> tuple[mmap.mmap, int]:
-    """Zeroed memory that costs nothing until it is written, and its address."""
+    """Map zeroed memory that takes no space until it is written. Return the mapping and its address."""
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     with suppress(OSError):
@@ -67,23 +67,25 @@ class Shadow:
         return memoryview(self._copy)[offset : offset + size]
 
     def is_settled(self, offset: int, size: int) -> bool:
-        """Whether every write to these bytes has been synchronised."""
+        """Return whether every write to these bytes has been synchronised."""
         with self._lock:
             self._check_mapped()
             return not sees_synchronisations or not self._differs(offset, size)
 
     def land(self, offset: int, source: int, size: int) -> None:
-        """Write as the engine does: visibly to everyone at once."""
+        """Write pulled bytes to both the memory and its copy, so that they need no synchronisation."""
         with self._lock:
             ctypes.memmove(self.address + offset, source, size)
             ctypes.memmove(self._copy_address + offset, source, size)
 
     def spoil(self, offset: int, size: int) -> None:
+        """Fill a range with `JUNK`, in both the memory and its copy."""
         with self._lock:
             ctypes.memset(self.address + offset, JUNK, size)
             ctypes.memset(self._copy_address + offset, JUNK, size)
 
     def refresh(self) -> None:
+        """Update the copy with every write since the last refresh."""
         with self._lock:
             if self._closed:
                 return
@@ -116,7 +118,7 @@ class Shadow:
 
 
 class Device:
-    """The memory that this process's one engine has on its device."""
+    """The shadows of all memory that this process's engine has on its device."""
 
     def __init__(self, index: int) -> None:
         global active_device

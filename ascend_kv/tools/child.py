@@ -1,4 +1,4 @@
-"""An object in a child process, for the commands that need a separate producer and consumer."""
+"""Runs an object in a child process, for the commands that need a separate producer and consumer."""
 
 import multiprocessing
 import os
@@ -18,7 +18,7 @@ _CLOSE_S = 15
 
 
 class Child:
-    """Builds `factory(*args)` in a new process. `child.method(...)` calls it there and waits."""
+    """A proxy for `factory(*args)` in a new process. `child.method(...)` calls it there and waits."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Child:
         child_calls, self._calls = context.Pipe(duplex=False)
         self._replies, child_replies = context.Pipe(duplex=False)
         self._timeout_s = timeout_s
-        self._pending = 1
+        self._pending = 1  # the constructor replies too
         self._process = context.Process(
             target=_serve,
             args=(partial(factory, *args), {**os.environ, **(env or {})}, child_calls, child_replies),
@@ -52,12 +52,12 @@ class Child:
 
     def begin(self, method: str, *args: object, **kwargs: object) -> None:
         """Starts a call without waiting for it."""
-        with suppress(BrokenPipeError):  # `finish` says why
+        with suppress(BrokenPipeError):  # `finish` reports that the child has ended
             self._calls.send((method, args, kwargs))
         self._pending += 1
 
     def finish(self) -> Any:
-        """Waits for the constructor and every call begun. Gives the last result, or the first error."""
+        """Waits for the constructor and all pending calls. Returns the last result, or raises an error."""
         result = None
         while self._pending:
             if not self._replies.poll(self._timeout_s):
@@ -74,7 +74,10 @@ class Child:
 
     @staticmethod
     def finish_all(children: Sequence["Child"]) -> list[Any]:
-        """Like `finish` on each, for children that wait for each other: the earliest error is raised."""
+        """Calls `finish` on each child as it replies, and returns the results in the children's order.
+
+        Use it for children that wait for each other, so that one's error is not hidden by another's timeout.
+        """
         results: dict[int, Any] = {}
         while busy := {child._replies: child for child in children if child.pid not in results}:
             late = next(iter(busy.values()))
@@ -91,7 +94,7 @@ class Child:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """An idle child closes its object and leaves. A busy one is killed."""
+        """Lets an idle child close its object and exit, and kills a busy one."""
         self._calls.close()
         self._process.join(0 if self._pending else _CLOSE_S)
         self.kill()
@@ -102,8 +105,8 @@ class Child:
 
 
 def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, replies: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
-    os.dup2(2, 1)  # CANN and others log to stdout, which is the parent's to use
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C the parent stops its children
+    os.dup2(2, 1)  # CANN and others log to stdout, which would corrupt the parent's report
     os.environ.clear()
     os.environ.update(env)
     threading.Thread(target=_end_if_orphaned, name="ascend_kv-orphan", daemon=True).start()
@@ -126,7 +129,7 @@ def _serve(build: Callable[[], Any], env: Mapping[str, str], calls: Connection, 
 
 
 def _end_if_orphaned() -> None:
-    """A killed parent cannot end a busy child, which would keep its caches and its NPU."""
+    """Exits this process after its parent dies, or a busy child would keep its caches and its NPU."""
     if parent := multiprocessing.parent_process():
         parent.join()
         time.sleep(_CLOSE_S)

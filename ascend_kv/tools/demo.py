@@ -1,4 +1,4 @@
-"""The two halves of `ascend-kv demo`, each for a process of its own. The model runs on the CPU."""
+"""The prefill and decode workers of `ascend-kv demo`. Each has its own process, and a model on the CPU."""
 
 import time
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from ascend_kv.pipe.pipe import AscendPipe
 
 @dataclass
 class Setup:
+    """The arguments of one demo worker."""
+
     model: str
     device: int
     port: int
@@ -21,6 +23,8 @@ class Setup:
 
 
 class _Worker:
+    """A transformers model with its KV cache, and one end of an `AscendPipe`."""
+
     role: str
 
     def __init__(self, setup: Setup) -> None:
@@ -60,10 +64,12 @@ class _Worker:
 
 
 class Prefiller(_Worker):
+    """The worker that computes the prompt's KV cache and sends it."""
+
     role = "kv_producer"
 
     def prefill(self, prompt: str) -> int:
-        """Returns the prompt's length in tokens."""
+        """Computes the prompt's KV cache and the first new token. Returns the prompt's token count."""
         if not (tokens := self._tokenizer.encode(prompt)):
             raise ConfigError("the prompt is empty")
         self._cache = self._transformers.DynamicCache()
@@ -71,24 +77,25 @@ class Prefiller(_Worker):
         return len(tokens)
 
     def send(self) -> None:
-        """The first new token, each layer's keys and values, and None to end."""
+        """Sends the first new token, then each layer's keys and values, then None to mark the end."""
         self._pipe.send_tensor(torch.tensor(self._first))
         for layer in self._cache.layers:
             self._pipe.send_tensor(torch.stack([layer.keys, layer.values]))
         self._pipe.send_tensor(None)
 
     def generate_alone(self, prompt: str, count: int) -> list[int]:
+        """Generates in this process with no transfer, as the reference for the decoder's tokens."""
         self.prefill(prompt)
         return self._continue_from(self._first, count)
 
 
 class Decoder(_Worker):
-    """Never sees the prompt."""
+    """The worker that generates from the received KV cache. It never sees the prompt."""
 
     role = "kv_consumer"
 
     def receive(self) -> tuple[int, float]:
-        """Returns the KV's bytes, and the seconds that it took."""
+        """Receives what `Prefiller.send` sends. Returns the KV cache's size in bytes, and the seconds."""
         began = time.perf_counter()
         self._received = []
         while (tensor := self._pipe.recv_tensor()) is not None:

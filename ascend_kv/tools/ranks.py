@@ -1,4 +1,4 @@
-"""Processes that torchrun started together: who each one is, and what they tell each other."""
+"""The ranks of a torchrun launch: this process's rank, and an all-gather over torch's `TCPStore`."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ _Index = Annotated[int, Field(ge=0)]
 
 
 class Place(Config):
-    """This process's part in a launch, from torchrun's variables."""
+    """This process's rank and the launch's store address, from torchrun's environment variables."""
 
     rank: _Index = Field(alias="RANK")
     size: Count = Field(alias="WORLD_SIZE")
@@ -45,21 +45,22 @@ class Place(Config):
 
 
 def place() -> Place | None:
-    """None unless a launcher started this process."""
+    """Returns this process's `Place`, or None if no launcher started it."""
     return config.parse(Place, os.environ) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
 def leave_stdout_to_rank_0() -> None:
-    """So that a launch prints one report, not one for each process."""
+    """Discards stdout on every rank but 0, so that a launch prints only one report."""
     if (ours := place()) and ours.rank:
         sys.stdout.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 class Ranks:
-    """Every rank makes the same calls in the same order. One that leaves `with` by an error fails them all.
+    """A group of all ranks of a launch, with an all-gather and a barrier.
 
-    `name` tells apart the groups that one launch forms after each other.
+    Every rank must make the same calls in the same order. If one leaves `with` by an exception, the others
+    get a `PeerError`. `name` separates the groups that one launch forms one after another.
     """
 
     def __init__(self, ours: Place, name: str, timeout_s: float = 120) -> None:
@@ -72,7 +73,7 @@ class Ranks:
             self._store = self._open(f"ascend_kv/{ours.attempt}/{name}")
 
     def exchange(self, value: object, kind: Any = Any) -> list[Any]:
-        """Everyone's value, by rank. A value is whatever msgspec encodes, and is decoded as a `kind`."""
+        """Returns every rank's value, in rank order. msgspec encodes each, and decodes it as a `kind`."""
         keys = [f"{self._round}/{rank}" for rank in range(self.size)]
         with self._store_errors():
             self._store.set(keys[self.rank], msgspec.msgpack.encode(value))
@@ -102,12 +103,12 @@ class Ranks:
                 self._await("empty", _EXIT_WAIT_S)
 
     def _open(self, prefix: str) -> Any:
-        distributed = import_module("torch.distributed")  # only now, because torch takes seconds
+        distributed = import_module("torch.distributed")  # imported late, because torch takes seconds
 
         host, port = self._address.resolved()
         if self._hosts_store and not net.is_ours(host):
             raise ConfigError(f"MASTER_ADDR is {self._address.host}, which is not rank 0's machine")
-        # Left to itself, the store would listen at every address.
+        # Without a socket of ours, the store would listen on every interface.
         listener = net.listen([host], [port])[0].detach() if self._hosts_store else None
         timeout = timedelta(seconds=self._timeout_s)
         store = distributed.TCPStore(
@@ -116,17 +117,18 @@ class Ranks:
         return distributed.PrefixStore(prefix, store)
 
     def _end_round(self, outcome: str) -> None:
-        """The first ending stands, so every rank hears of the first failure."""
+        """Records the round's outcome unless it has one, so that every rank sees the first failure."""
         self._store.compare_set(f"{self._round}/end", "", outcome)
 
     def _await(self, key: str, timeout_s: float) -> bool:
         with suppress(RuntimeError):
             self._store.wait([key], timedelta(seconds=timeout_s))
             return True
-        return bool(self._store.check([key]))  # which raises if the store is gone, and not just silent
+        return bool(self._store.check([key]))  # raises if the store is gone, which tells that from a timeout
 
     @contextmanager
     def _store_errors(self) -> Iterator[None]:
+        """Turns the store's `RuntimeError` into a `PeerError` that gives its address."""
         try:
             yield
         except RuntimeError as error:

@@ -57,11 +57,15 @@ def ip_of(host: int) -> str:
 
 
 class Caller:
+    """Runs any function in the child process."""
+
     def run(self, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         return function(*args, **kwargs)
 
 
 class Peer(Caller):
+    """A process with an initialised `LLMDataDist`."""
+
     def __init__(
         self, cluster_id: int, role: str, cann: str, options: dict[str, str], host: int | None
     ) -> None:

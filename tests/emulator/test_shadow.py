@@ -90,6 +90,8 @@ def test_no_write_is_missed(spawn, kernel_tracks, sharing):
 
 
 class Churner(BlockPeer):
+    """A peer that rewrites and synchronises one block many times."""
+
     def churn(self, block):
         for value in range(2000):
             self.write(block, value % 100)

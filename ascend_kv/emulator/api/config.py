@@ -41,6 +41,8 @@ class _Option:
 
 
 class LlmConfig:
+    """Builds the options dict of `LLMDataDist.init` from typed properties."""
+
     device_id = _Option("ge.exec.deviceId", None, int, list, tuple, bounds=(0, 2**31 - 1))
     sync_kv_timeout = _Option("llm.SyncKvCacheWaitTime", None, int, str, bounds=(1, 2**31 - 1))
     listen_ip_info = _Option("llm.listenIpInfo", "", str)
@@ -104,6 +106,8 @@ def _as_text(value: object) -> str:
 
 
 class LLMClusterInfo:
+    """A peer's cluster id and both ends' addresses, for `link_clusters` and `unlink_clusters`."""
+
     local_ip_info_list = ReadOnly[list[tuple[int, int]]]()
     remote_ip_info_list = ReadOnly[list[tuple[int, int]]]()
 

@@ -1,4 +1,4 @@
-"""`LLMDataDist`: the life of a process's one engine, and its links."""
+"""`LLMDataDist`, which starts and stops a process's one engine, and makes its links."""
 
 import threading
 from collections.abc import Sequence
@@ -24,12 +24,16 @@ _lifecycle = threading.Lock()
 
 
 class _Session(NamedTuple):
+    """The objects that exist from `init` to `finalize`."""
+
     engine: PoolEngine | RegistryEngine
     manager: KvCacheManager | CacheManager
     gate: Gate
 
 
 class LLMDataDist:
+    """The library's entry point. A process can have one initialised instance at a time."""
+
     llm_engine_instance: ClassVar["LLMDataDist | None"] = None
     cluster_id = ReadOnly[int]()
 
@@ -108,7 +112,7 @@ class LLMDataDist:
 
     def _start(self, options: dict[str, str]) -> _Session:
         parsed, gate = parse(options, self._role.name, self._cluster_id), Gate()
-        if shadow.sees_synchronisations:  # so the devices are ours too
+        if shadow.sees_synchronisations:  # torch_npu is emulated too, so its device count applies
             require(parsed.device < npu.device_count(), f"device {parsed.device} is not visible", "FAILED")
         controls.apply_faults("init")
         if parsed.mode == "pool":

@@ -19,12 +19,16 @@ UNSET = 2**64 - 1
 
 
 class _Printable:
+    """A base class whose `repr` lists the read-only properties."""
+
     def __repr__(self) -> str:
         shown = (f"{name[1:]}={value}" for name, value in vars(self).items() if hasattr(type(self), name[1:]))
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
 class CacheDesc(_Printable):
+    """The number, shape, dtype and placement of a cache's tensors."""
+
     num_tensors = ReadOnly[int]()
     shape = ReadOnly[Sequence[int]]()
     data_type = ReadOnly[DataType]()
@@ -100,11 +104,15 @@ class _ClusterKey(_Printable):
 
 
 class BlocksCacheKey(_ClusterKey):
+    """Identifies a registered cache by its cluster and model id."""
+
     def __init__(self, *args: int, **kwargs: int) -> None:
         self._bind(args, kwargs, cluster_id=None, model_id=0)
 
 
 class CacheKey(_ClusterKey):
+    """Identifies a pool row by its cluster, model id, and request id or prefix id."""
+
     req_id = ReadOnly[int]()
     prefix_id = ReadOnly[int]()
 
@@ -113,6 +121,8 @@ class CacheKey(_ClusterKey):
 
 
 class CacheKeyByIdAndIndex(_Printable):
+    """Identifies a pool row by its cluster, cache id and batch index."""
+
     cluster_id = ReadOnly[int]()
     cache_id = ReadOnly[int]()
     batch_index = ReadOnly[int]()
@@ -124,6 +134,8 @@ class CacheKeyByIdAndIndex(_Printable):
 
 
 class _AnyCache(_Printable):
+    """The base of the v1 and v2 cache handles."""
+
     cache_id = ReadOnly[int]()
     cache_desc = ReadOnly[CacheDesc]()
 
@@ -133,6 +145,8 @@ class _AnyCache(_Printable):
 
 
 class Cache(_AnyCache):
+    """The handle of a registered cache (v2)."""
+
     tensor_addrs = ReadOnly[list[int]]()
     is_blocks_cache = ReadOnly[bool]()
 
@@ -150,7 +164,7 @@ class Cache(_AnyCache):
 
 
 class PoolCache(_AnyCache):
-    """What the two classes named `KvCache` share. Dropping one deallocates it."""
+    """The base of the two classes named `KvCache`. Garbage collection deallocates the cache."""
 
     per_device_tensor_addrs = ReadOnly[list[list[int]]]()
 
@@ -171,7 +185,7 @@ class PoolCache(_AnyCache):
 
 
 class KvCache(PoolCache):
-    pass
+    """The handle of a pool cache (v1). From CANN 9.1 the manager returns `V1KvCache` instead."""
 
 
 V1KvCache: type[PoolCache] = (

@@ -7,11 +7,13 @@ from .. import cann
 
 
 class _NamedIntEnum(IntEnum):
+    """An `IntEnum` that prints as its name, like a plain `Enum`."""
+
     def __str__(self) -> str:
         return f"{type(self).__name__}.{self.name}"
 
 
-# A plain Enum's members are all true and equal no number, which is what catches `if status:` before 9.1.
+# Before 9.1 these are plain Enums, so `if status:` is always true and `status == 0` always false.
 if TYPE_CHECKING:
     ReleaseEnum = Enum
 else:
@@ -19,28 +21,38 @@ else:
 
 
 class LLMRole(ReleaseEnum):
+    """An engine's role. PROMPT is the library's word for prefill."""
+
     PROMPT = 1
     DECODER = 2
     MIX = 3
 
 
 class Placement(ReleaseEnum):
+    """Whether a cache is in host or device memory."""
+
     HOST = 0
     DEVICE = 1
 
 
 class Memtype(Enum):
+    """Whether a `MemInfo` is in device or host memory."""
+
     MEM_TYPE_DEVICE = 0
     MEM_TYPE_HOST = 1
 
 
 class RegisterMemStatus(Enum):
+    """The result of `query_register_mem_status`."""
+
     OK = 0
     PREPARING = 1
     FAILED = 2
 
 
 class DataType(Enum):
+    """A tensor's element type."""
+
     DT_FLOAT = 0
     DT_FLOAT16 = 1
     DT_INT8 = 2

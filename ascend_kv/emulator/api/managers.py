@@ -26,7 +26,7 @@ from .unused import LayerSynchronizer, MemInfo
 
 
 class _Manager:
-    """Calls that both managers have, with the same signature, and neither emulates."""
+    """The base of both managers, with the calls that they share. None of these is emulated."""
 
     def allocate_blocks_cache(
         self, cache_desc: CacheDesc, blocks_cache_key: BlocksCacheKey | None = None
@@ -61,6 +61,8 @@ class _Manager:
 
 
 class KvCacheManager(_Manager):
+    """The v1 API, which allocates caches from the library's pool and pulls rows by key."""
+
     def __init__(self, llm_engine: tuple[PoolEngine, Gate], role: LLMRole) -> None:
         self._engine, self._gate = llm_engine
         self._role = role
@@ -138,6 +140,8 @@ class KvCacheManager(_Manager):
 
 
 class CacheManager(_Manager):
+    """The v2 API, which registers the caller's memory and pulls blocks."""
+
     def __init__(self, llm_datadist: tuple[RegistryEngine, Gate], options: dict[str, str]) -> None:
         self._engine, self._gate = llm_datadist
 
@@ -256,7 +260,7 @@ class CacheManager(_Manager):
 
 
 def _key(cache_key: CacheKey) -> Key | None:
-    """The key as its owner knows it, or None for the padding of an unused row."""
+    """Convert a `CacheKey` to the engine's key, or to None if it only pads an unused row."""
     if cache_key.prefix_id != UNSET:
         require(cache_key.req_id == UNSET, "a key has a req_id or a prefix_id, not both")
         return Key(cache_key.prefix_id, cache_key.model_id, is_prefix=True)

@@ -1,5 +1,5 @@
 # ruff: noqa: N818
-"""Status codes and exceptions, and the gate through which every call reaches the engine."""
+"""Status codes and exceptions, and the guard against calls during or after `finalize`."""
 
 import threading
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ def _status_enum(base: Any) -> Any:
 
 def _exception_class(codes: Any) -> Any:
     class LLMException(RuntimeError):
+        """The exception that a failed call raises, with its status code."""
+
         status_code = ReadOnly[Enum]()
 
         def __init__(self, *args: object, status_code: Enum = codes.LLM_SUCCESS) -> None:
@@ -32,12 +34,14 @@ def _exception_class(codes: Any) -> Any:
 LLMStatusCode = _status_enum(ReleaseEnum)
 LLMException = _exception_class(LLMStatusCode)
 
-# From 9.1 the pool's manager raises look-alikes: `except LLMException` misses them, and codes differ.
+# From 9.1 v1 has its own classes: `except LLMException` misses its errors, and codes compare unequal.
 V1StatusCode = _status_enum(Enum) if cann.release.has_separate_v1_types else LLMStatusCode
 V1Exception = _exception_class(V1StatusCode) if cann.release.has_separate_v1_types else LLMException
 
 
 class Status:
+    """A status code with `is_ok`, as the real library exports it."""
+
     status_code = ReadOnly[Enum]()
 
     def __init__(self, status: Enum) -> None:
@@ -54,7 +58,7 @@ def code(status: str) -> Enum:
 
 @contextmanager
 def reported(call_name: str, *, v1: bool = False) -> Iterator[None]:
-    """Raise a status from inside as the exception that the real call would raise."""
+    """Turn a `StatusError` into the exception that the real call would raise."""
     try:
         yield
     except StatusError as error:
@@ -64,7 +68,7 @@ def reported(call_name: str, *, v1: bool = False) -> Iterator[None]:
 
 
 class Gate:
-    """Open from `init` to `finalize`. It knows the calls in progress, which `finalize` must not overlap."""
+    """Tracks the calls in progress, to reject a call after `finalize` and a `finalize` during a call."""
 
     def __init__(self) -> None:
         self.is_open = True

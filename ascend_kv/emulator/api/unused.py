@@ -11,12 +11,16 @@ from .enums import DataType, Memtype
 
 
 class LayerSynchronizer(ABC):
+    """The callback with which `transfer_cache_async` waits for each layer."""
+
     @abstractmethod
     def synchronize_layer(self, layer_index: int, timeout_in_millis: int | None) -> bool: ...
 
 
 @dataclass(eq=False)
 class TransferConfig:
+    """A destination of `transfer_cache_async`, given by addresses."""
+
     dst_cluster_id: int
     dst_addrs: list[int]
     src_layer_range: range | None = None
@@ -26,6 +30,8 @@ class TransferConfig:
 
 @dataclass(eq=False)
 class TransferWithCacheKeyConfig:
+    """A destination of `transfer_cache_async`, given by a cache key."""
+
     cache_key: BlocksCacheKey | CacheKeyByIdAndIndex
     src_layer_range: range | None = None
     dst_layer_range: range | None = None
@@ -38,6 +44,8 @@ class TransferWithCacheKeyConfig:
 
 @dataclass(eq=False, frozen=True)
 class MemInfo:
+    """A memory range for `remap_registered_memory`."""
+
     mem_type: Memtype
     addr: int
     size: int
@@ -45,11 +53,15 @@ class MemInfo:
 
 @dataclass(eq=False, frozen=True)
 class TensorDesc:
+    """The dtype and shape of a `Tensor`."""
+
     dtype: DataType
     shape: Sequence[int]
 
 
 class CacheTask:
+    """The handle that `transfer_cache_async` returns."""
+
     def __init__(self, transfer_async_task: object) -> None:
         raise NotEmulatedError("CacheTask")
 
@@ -61,6 +73,8 @@ class CacheTask:
 
 
 class Tensor:
+    """The library's own tensor type, which `get_cache_tensors` returns."""
+
     def __init__(self, data: object, tensor_desc: TensorDesc | None = None) -> None:
         raise NotEmulatedError("llm_datadist.Tensor")
 

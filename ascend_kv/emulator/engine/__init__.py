@@ -1,1 +1,1 @@
-"""What is native code in the real library: memory, links and transfers."""
+"""The emulation of the real library's native code: memory, links and transfers."""

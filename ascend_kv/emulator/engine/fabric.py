@@ -1,6 +1,6 @@
 """The emulated network: one request per connection, over abstract Unix sockets.
 
-An `ip:port` is only ever a socket's name. Abstract names are no files, and vanish with their process.
+An `ip:port` is used only as a socket's name. Abstract sockets have no files, and vanish with their process.
 """
 
 import os
@@ -24,11 +24,15 @@ _VIOLATION = "VIOLATION"
 
 
 class Answer(NamedTuple):
+    """A handler's result: a body to encode, and raw bytes to send after it."""
+
     body: Any = None
     payload: Sequence[bytes | memoryview] = ()
 
 
 class _Reply(msgspec.Struct):
+    """The encoded header of an answer: a status, and the body or an error message."""
+
     status: str
     body: Any
 
@@ -91,7 +95,7 @@ class Server:
             worker.join()
 
     def _accept(self) -> None:
-        with suppress(OSError):  # how `close` ends the loop
+        with suppress(OSError):  # `close` ends the loop by making `accept` fail
             while True:
                 connection, _ = self._listener.accept()
                 connection.settimeout(None)
@@ -107,7 +111,7 @@ class Server:
             if not _is_same_user(connection):
                 return
             request = msgspec.msgpack.decode(_receive(stream), type=Request)
-            # An empty send fails once the caller has given up, as it has if this process was frozen.
+            # An empty send fails if the caller has timed out, so a stale request is never handled.
             connection.send(b"", socket.MSG_NOSIGNAL)
             try:
                 answer = self._handle(request)

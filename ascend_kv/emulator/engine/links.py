@@ -24,6 +24,8 @@ Outcome = tuple[str, list[str]]  # the overall status, and one for each cluster
 
 
 class Cluster(NamedTuple):
+    """A peer's cluster id and addresses, as the caller gave them in an `LLMClusterInfo`."""
+
     id: int
     local_addresses: list[str]
     remote_addresses: list[str]
@@ -35,12 +37,12 @@ class Cluster(NamedTuple):
 
 @dataclass
 class Link:
-    """This end's handle on a peer."""
+    """This engine's end of a link to one peer."""
 
     token: str
     peer: Identity
-    dialled: Cluster | None  # None if the peer dialled us
-    memory: frozenset[Shadow]  # ours, as registered when the link was made
+    dialled: Cluster | None  # None if the peer made the link
+    memory: frozenset[Shadow]  # the local regions that were registered when the link was made
     client_ip: str = ""
     busy: threading.Lock = field(default_factory=threading.Lock)
     failure: str | None = None
@@ -48,7 +50,7 @@ class Link:
 
 
 class Links:
-    """Listens, links and unlinks. Requests for data go to `serve`, with the link they came over."""
+    """An engine's links: it listens, links and unlinks. It passes requests for data to `serve`."""
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Links:
         self._identity = Identity(options.cluster_id, options.mode, secrets.token_hex(16))
         self._state = threading.Lock()
         self._by_cluster: dict[int, Link] = {}
-        self._by_token: dict[str, Link] = {}  # also has those being made, and a hixl listener's unnamed ones
+        self._by_token: dict[str, Link] = {}  # also has pending links, and those that hixl accepted
         self._connecting: list[int] = []
         self._unlinking = threading.Lock()  # stalls new transfers on every link
         self._pool_call = threading.Lock()
@@ -96,7 +98,7 @@ class Links:
 
     @contextmanager
     def transfer(self, call_name: str, cluster_id: int) -> Iterator[Link]:
-        """Wait for a turn on the link. A timeout or a lost peer inside leaves the link dead."""
+        """Hold the link for one transfer. A timeout or a lost peer during it marks the link as dead."""
         with self._unlinking:
             link = self._find(cluster_id)
         with link.busy:
@@ -119,7 +121,7 @@ class Links:
                 raise
 
     def holders(self, memory: frozenset[Shadow]) -> list[int]:
-        """The clusters whose links have bound any of this memory."""
+        """Return the clusters whose links were made while any of this memory was registered."""
         with self._state:
             self._drop_dead_hixl_clients()
             return [link.peer.cluster_id for link in self._by_token.values() if link.memory & memory]
@@ -165,9 +167,7 @@ class Links:
                 ]
                 require(not already_linked and [address] not in dialled, "linked before", "ALREADY_LINK")
             if not already_linked:
-                self._add_by_token(
-                    link
-                )  # now, because the peer may use the link before its answer reaches us
+                self._add_by_token(link)  # the peer may use the link before its answer arrives
             self._connecting.append(cluster.id)
         try:
             request = Connect(self._identity, cluster.ips[0], link.token, already_linked)
@@ -257,7 +257,7 @@ class Links:
         link = Link(request.token, client, None, self._registered(), request.client_ip)
         with self._state:
             if self._mode == "listen":
-                # Each end makes one communicator at a time, so two that dial each other wait in a cycle.
+                # Each end makes one communicator at a time, so simultaneous connects deadlock.
                 require(client.cluster_id not in self._connecting, "both ends dialled at once", "LINK_FAILED")
                 require(self._options.resource_version != "1.3", "a version 1.3 resource needs hixl")
             elif self._mode == "pool":
@@ -270,10 +270,10 @@ class Links:
                 self._by_cluster[client.cluster_id] = link
         controls.count(links_made=1)
 
-    # The rest runs under `_state`.
+    # The methods below need `_state` to be held.
 
     def _drop_replaced_decoder(self, new: Link) -> None:
-        # A prompt knows decoders by device IP, so one that restarts takes over from its old self.
+        # A PROMPT identifies decoders by device IP, so a restarted decoder replaces its old link.
         for cluster_id, old in list(self._by_cluster.items()):
             if old.client_ip == new.client_ip:
                 self._drop(cluster_id)

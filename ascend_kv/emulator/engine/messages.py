@@ -1,10 +1,10 @@
-"""What engines tell each other."""
+"""The messages that emulated engines exchange."""
 
 from msgspec import Struct
 
 
 class Layout(Struct, frozen=True):
-    """All that the engine knows of a cache: dense tensors of `rows` rows or blocks, `stride` bytes each."""
+    """A cache's shape: `tensors` dense tensors, each with `rows` rows or blocks of `stride` bytes."""
 
     tensors: int
     rows: int
@@ -17,7 +17,7 @@ class Layout(Struct, frozen=True):
 
 
 class Key(Struct, frozen=True):
-    """The name of a pool row on its owner."""
+    """The request id or prefix id under which a pool row can be pulled."""
 
     id: int
     model_id: int
@@ -25,12 +25,14 @@ class Key(Struct, frozen=True):
 
 
 class RowId(Struct, frozen=True):
+    """A pool row, identified by its cache and its batch index."""
+
     cache_id: int
     index: int
 
 
 class CacheEntry(Struct, frozen=True):
-    """One line of the table of registered caches."""
+    """One entry in an engine's table of registered caches."""
 
     cache_id: int
     layout: Layout
@@ -38,12 +40,16 @@ class CacheEntry(Struct, frozen=True):
 
 
 class Identity(Struct, frozen=True):
+    """An engine's cluster id, mode and private socket name."""
+
     cluster_id: int
     mode: str
     endpoint: str  # a socket name that no other engine ever has, so a restarted peer is not the old one
 
 
 class Connect(Struct, tag=True):
+    """A request to make a link. The answer is the listener's `Identity`."""
+
     client: Identity
     client_ip: str
     token: str  # names the link at both ends
@@ -51,19 +57,27 @@ class Connect(Struct, tag=True):
 
 
 class Disconnect(Struct, tag=True):
+    """A request to drop the peer's end of a link."""
+
     cluster_id: int
     token: str | None
 
 
 class Ping(Struct, tag=True):
+    """A request that checks that the peer still has the link."""
+
     token: str
 
 
 class GetTable(Struct, tag=True):
+    """A request for the peer's registered caches, by model id."""
+
     token: str
 
 
 class ReadBlocks(Struct, tag=True):
+    """A request for byte ranges of a registered cache (v2)."""
+
     token: str
     cache_id: int
     tensors: list[int]
@@ -71,6 +85,8 @@ class ReadBlocks(Struct, tag=True):
 
 
 class ReadRow(Struct, tag=True):
+    """A request for a row of a pool cache, by its key or its `RowId` (v1)."""
+
     token: str
     row: RowId | None
     key: Key | None

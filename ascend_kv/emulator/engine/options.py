@@ -26,6 +26,8 @@ _NOT_EMULATED_KEYS = ("llm.MemPoolConfig", "llm.HostMemPoolConfig", "llm.Cluster
 
 @dataclass(frozen=True)
 class Options:
+    """The parsed options of `init`."""
+
     mode: Mode
     role: str
     cluster_id: int
@@ -37,7 +39,7 @@ class Options:
 
     @property
     def is_unlimited(self) -> bool:
-        """hixl's newer transport lifts the limit on links and raises the one on regions."""
+        """Whether this is hixl with a 1.3 resource, which has no link limit and allows more regions."""
         return self.mode == "hixl" and self.resource_version == "1.3"
 
 

@@ -26,7 +26,7 @@ _pools: list["PoolEngine"] = []
 
 
 def device_of(address: int, size: int) -> int | None:
-    """The device of pool memory, which must lie within one live tensor. None for any other memory."""
+    """Return the device of pool memory, which must lie within one live tensor. None for other memory."""
     pool = next((pool for pool in _pools if address in pool.addresses), None)
     if pool is None:
         return None
@@ -36,6 +36,8 @@ def device_of(address: int, size: int) -> int | None:
 
 @dataclass
 class _Cache:
+    """One cache that was allocated from the pool."""
+
     layout: Layout
     memory: Shadow
     allocated: bool = True  # once false, the memory lives only as long as a key does
@@ -47,11 +49,15 @@ class _Cache:
 
 @dataclass
 class _KeyedRow:
+    """The row that a key names. A request's key is removed once all of its tensors have been pulled."""
+
     row: RowId
     taken: set[int] = field(default_factory=set)  # the tensors pulled so far
 
 
 class PoolEngine:
+    """The engine behind `KvCacheManager`: it allocates caches, and serves and pulls their rows."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self._lock = threading.Lock()
@@ -213,7 +219,7 @@ class PoolEngine:
         cache = self._caches[cache_id]
         if not cache.allocated and not cache.keys:
             self._device.remove(self._caches.pop(cache_id).memory)
-            ctypes.memset(cache.memory.address, JUNK, cache.memory.size)  # for dangling tensors to find
+            ctypes.memset(cache.memory.address, JUNK, cache.memory.size)  # so that dangling tensors read junk
 
 
 def _check_read(request: ReadRow, layout: Layout, row: RowId, tensors: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""The v2 engine in direct mode: the caller's own memory, registered, and read by block."""
+"""The v2 engine in direct mode: the caller registers its own memory, and peers read it by block."""
 
 import itertools
 import os
@@ -23,6 +23,8 @@ _cache_ids = itertools.count(1)
 
 @dataclass
 class _Cache:
+    """One registered cache and its memory regions."""
+
     entry: CacheEntry
     model_id: int | None
     regions: list[Shadow]  # one for each tensor
@@ -31,12 +33,16 @@ class _Cache:
 
 @dataclass
 class _Run:
+    """Blocks that are contiguous in both the source and the destination."""
+
     source: int
     destination: int
     blocks: int
 
 
 class RegistryEngine:
+    """The engine behind `CacheManager`: it registers caches, and serves and pulls their blocks."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""The part of a pull that both engines share: choosing tensors and landing bytes."""
+"""The part of a pull that both engines share: selecting tensors and receiving bytes."""
 
 from collections.abc import Sequence
 from io import BufferedReader
@@ -23,12 +23,14 @@ class Span(NamedTuple):
 
 
 class Layers(NamedTuple):
+    """The layer ranges of a pull. None means all layers."""
+
     source: range | None
     destination: range | None
     tensors_per_layer: int
 
     def select(self, local_tensors: int) -> tuple[list[int] | None, list[int]]:
-        """The remote tensors, or None for all that there are, and the local ones."""
+        """Return the indices of the remote tensors (None for all) and of the local tensors."""
         if self.source or self.destination:
             require(
                 local_tensors % self.tensors_per_layer == 0,
@@ -45,7 +47,10 @@ class Layers(NamedTuple):
 
 
 def pull(link: Link, request: Request, spans: Sequence[Span], timeout_s: float) -> None:
-    """Fill `spans` with the peer's answer. The timeout bounds silence, as a host is slower than a link."""
+    """Fill `spans` with the peer's answer.
+
+    The timeout applies to each read and not to the whole pull, because a host is slower than a device link.
+    """
     forbid(
         controls.settings.check_destinations
         and not all(span.memory.is_settled(span.offset, span.size) for span in spans),
@@ -56,7 +61,7 @@ def pull(link: Link, request: Request, spans: Sequence[Span], timeout_s: float) 
         with fabric.exchange(link.peer.endpoint, request, timeout_s) as (_, stream):
             _receive_into(stream, spans)
     except OSError:
-        for span in spans:  # undefined on hardware, so nobody may find the old bytes there
+        for span in spans:  # undefined on hardware, so callers must not rely on the old bytes
             span.memory.spoil(span.offset, span.size)
         raise
     controls.count(pulls=1, descriptors=len(spans), bytes=sum(span.size for span in spans))

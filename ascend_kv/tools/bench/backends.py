@@ -1,4 +1,4 @@
-"""ascend_kv as a contender: `Node.pull`, with its claim and its confirmed release."""
+"""ascend_kv's own backends for the harness. They time all of `Node.pull`, with its claim and release."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from ascend_kv.tools.bench.harness import Backend
 
 
 class NodeBackend(Backend):
+    """Pulls between two `Node`s. With `mapped`, the caches come from `empty()`."""
+
     def __init__(self, name: str, *, mapped: bool = False, **settings: Any) -> None:
         self.name = name
         self._mapped = mapped
@@ -44,7 +46,7 @@ class NodeBackend(Backend):
 
 
 def host_backends(transport: str, **settings: Any) -> list[Backend]:
-    """`local` has two paths, one for ordinary tensors and one for those from `empty()`."""
+    """Returns a host transport's backends. `local` has a second, for tensors from `empty()`."""
     backends: list[Backend] = [NodeBackend(transport, transport=transport, **settings)]
     if transport == "local":
         backends.append(NodeBackend("local, empty()", mapped=True, transport=transport, **settings))
@@ -52,6 +54,8 @@ def host_backends(transport: str, **settings: Any) -> list[Backend]:
 
 
 class DatadistBackend(NodeBackend):
+    """Pulls between two `Node`s on real or emulated NPUs."""
+
     def __init__(self, devices: tuple[int, int], emulate: str | None, **settings: Any) -> None:
         """`devices` are the producer's and the consumer's. `emulate` is a CANN release."""
         super().__init__("datadist (emulated)" if emulate else "datadist", transport="datadist", **settings)

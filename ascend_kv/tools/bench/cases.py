@@ -1,4 +1,4 @@
-"""Turns the arguments of `ascend-kv bench` into the measurements to take, and refuses what cannot be."""
+"""Turns the arguments of `ascend-kv bench` into cases to measure, and rejects invalid combinations."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -23,7 +23,9 @@ OnProgress = Callable[[float], None]
 
 
 class Case(NamedTuple):
-    labels: dict[str, Any]  # the part of its result that needs no measuring
+    """One measurement to take, which becomes one result in the report."""
+
+    labels: dict[str, Any]  # the result's fields that are known before measuring
     measure: Callable[[OnProgress], dict[str, Any]]
 
 
@@ -83,6 +85,7 @@ def _labels(choice: TransportChoice, workload: Workload) -> dict[str, Any]:
 
 
 def _pair_case(choice: TransportChoice, workload: Workload, pulls: int | None) -> Case:
+    """Returns a case that times `Node.pull` between one producer and one consumer."""
     pulls = pulls or (1 if choice.emulate else 8 if workload.size >= MIB else 1000)
     labels = {
         **_labels(choice, workload),
@@ -94,10 +97,7 @@ def _pair_case(choice: TransportChoice, workload: Workload, pulls: int | None) -
 def _measure_pair(
     choice: TransportChoice, workload: Workload, pulls: int, on_progress: OnProgress
 ) -> dict[str, Any]:
-    from ascend_kv.tools.bench import (  # torch takes seconds to import, which --help should not pay
-        backends,
-        harness,
-    )
+    from ascend_kv.tools.bench import backends, harness  # imported late, because torch takes seconds
 
     backend = backends.NodeBackend(
         choice.name, mapped=choice.mapped, transport=choice.transport, **choice.settings

@@ -1,4 +1,4 @@
-"""One rank's end of a topology's transfers: a Node with its caches, or a pipe."""
+"""Drivers that perform one rank's transfers in a topology, through a `Node` or an `AscendPipe`."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -29,7 +29,7 @@ _LONG_TIMEOUTS = {"timeout_s": 120, "lease_s": 600}
 
 
 class RankDriver(ABC):
-    """Only `send` and `receive` are timed."""
+    """Performs one rank's transfers through one API. Only `send` and `receive` are timed."""
 
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         self._job = job
@@ -37,33 +37,36 @@ class RankDriver(ABC):
         self._device = device
         self._role = job.topology.role(rank)
         self._allocate = partial(tensors.allocate, device, job.choice.mapped)
-        self.outgoing: dict[int, Flow] = {}  # by their place in the present wave
+        self.outgoing: dict[int, Flow] = {}  # by index in the current wave
         self.incoming: dict[int, Flow] = {}
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """About how many bytes it will take."""
+        """The approximate number of bytes that `open` will allocate."""
 
     @abstractmethod
     def open(self, rank_infos: list[RankInfo]) -> None: ...
 
     def connect(self, rank_infos: list[RankInfo]) -> None:  # noqa: B027
-        """Once every end is open."""
+        """Connects to the peers. It is called after every rank has called `open`."""
 
     def begin(self, number: int, wave: Wave) -> dict[int, Any]:
-        """Returns what the readers need for each flow. `number` differs for each wave."""
+        """Prepares a wave, and returns what each outgoing flow's reader needs, by flow index.
+
+        `number` is unique to the wave, and seeds the choice of blocks.
+        """
         self.outgoing = {index: flow for index, flow in enumerate(wave.flows) if flow.src == self._rank}
         self.incoming = {index: flow for index, flow in enumerate(wave.flows) if flow.dst == self._rank}
         return self._prepare(number, wave)
 
     def send(self) -> bool:
-        """Whether this rank had anything to do but serve."""
+        """Sends the outgoing flows, if the API has a send call. Returns whether it sent any."""
         return False
 
     @abstractmethod
     def receive(self, flow: Flow, offered: Any) -> None:
-        """Returns when the bytes have landed. Several threads call it at once."""
+        """Receives one flow, and returns when its bytes have arrived. Several threads call it at once."""
 
     @abstractmethod
     def verify(self) -> None: ...
@@ -88,13 +91,15 @@ class _ShardNode(Node):
 
 
 class NodeDriver(RankDriver):
+    """Transfers each flow by offering and pulling blocks of a `Node`'s caches."""
+
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         super().__init__(job, rank, device)
         self._heads = job.workload.heads_of(self._role.tp_rank, self._role.tp)
         tps = job.topology.prefill_tp, job.topology.decode_tp
         self._takes_whole_blocks = len({len(job.workload.heads_of(0, tp)) for tp in tps}) == 1
         self._blocks = max(job.workload.blocks, *map(_most_blocks_for_one_decode, job.waves))
-        self._requests: dict[int, tuple[Blocks, Blocks, int]] = {}  # source, destination and owner
+        self._requests: dict[int, tuple[Blocks, Blocks, int]] = {}  # source, destination, prefill instance
 
     @property
     def size(self) -> int:
@@ -124,7 +129,7 @@ class NodeDriver(RankDriver):
         self._node.close()
 
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
-        random = np.random.default_rng(number)  # so every rank picks the same
+        random = np.random.default_rng(number)  # so that every rank picks the same blocks
         free = [random.permutation(self._blocks) for _ in range(self._job.topology.decodes)]
         for index, request in enumerate(wave.requests):
             destination, free[request.decode] = np.split(free[request.decode], [request.blocks])
@@ -137,14 +142,14 @@ class NodeDriver(RankDriver):
 
 
 class PipeDriver(RankDriver):
-    """Each flow is one tensor, sent by key, whose cluster id picks the producer."""
+    """Transfers each flow as one keyed tensor through a pipe. The key's cluster id selects the producer."""
 
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         super().__init__(job, rank, device)
         wave_sizes = (
             [flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves
         )
-        # The arena rounds each tensor up to whole pages, which are under a 4,096th of it.
+        # The arena rounds each tensor up to whole pages, and a page is under 1/4096 of the arena.
         self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in wave_sizes)
         self._tensors: dict[Flow, torch.Tensor | None] = {}
         self._request_ids: dict[Flow, int] = {}

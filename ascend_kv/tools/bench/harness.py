@@ -1,4 +1,4 @@
-"""Times one contender on one workload, between a fresh producer and consumer."""
+"""Times one backend on one workload, between a new producer process and a new consumer process."""
 
 import time
 from abc import ABC, abstractmethod
@@ -18,23 +18,23 @@ _WARM_UP_PULLS = 3
 
 
 class Backend(ABC):
-    """A way to move blocks. A copy goes to each process, which plays one of the two roles."""
+    """A transfer library under test. The producer and the consumer each get a pickled copy."""
 
     name: str
     env: Mapping[str, str] = {}
 
     def prepare(self, *, producing: bool) -> None:  # noqa: B027
-        """Runs first in each process."""
+        """Sets up the process, before the caches are allocated."""
 
     def allocate(self, blocks: int, words: int) -> torch.Tensor:
         return torch.empty(blocks, words, dtype=torch.int32)
 
     @abstractmethod
     def serve(self, caches: list[torch.Tensor]) -> Any:
-        """In the producer. Returns whatever `connect` needs."""
+        """Makes the producer's caches readable, and returns the `connection_info` for `connect`."""
 
     def offer(self, blocks: Blocks) -> Any:
-        """In the producer, untimed. Returns what a scheduler would hand to the consumer."""
+        """Returns what the consumer needs to pull these blocks. It runs in the producer, untimed."""
         return blocks
 
     @abstractmethod
@@ -42,17 +42,19 @@ class Backend(ABC):
 
     @abstractmethod
     def pull(self, offered: Any, blocks: Blocks) -> None:
-        """In the consumer, timed. Returns when the bytes have landed."""
+        """Pulls the offered blocks into `blocks`, and returns when they have arrived. This is timed."""
 
     def synchronize(self) -> None:  # noqa: B027
-        """Waits for the harness's own work on the caches, which must not count as the pull's."""
+        """Waits for queued device work on the caches, so that it is not timed with the next pull."""
 
     def close(self) -> None:  # noqa: B027
-        """Runs last in each process."""
+        """Frees the backend's resources, before the process exits."""
 
 
 @dataclass
 class Samples:
+    """The timings of repeated pulls of one size."""
+
     size: int  # of one pull
     seconds: list[float]
     cpu_s: float  # of both processes, during the pulls
@@ -78,9 +80,9 @@ def measure(
     pulls: int,
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> Samples:
-    """Each pull moves other random blocks, and is verified in full after its timing has stopped.
+    """Times `pulls` pulls of random blocks, and verifies every byte of each after its timer stops.
 
-    `on_progress` gets the share of the pulls that has been done since its last call.
+    `on_progress` gets the fraction of the pulls that finished since its last call.
     """
     random = np.random.default_rng()
     samples = Samples(workload.size, [], 0)
@@ -97,7 +99,7 @@ def measure(
 
         run(_WARM_UP_PULLS)
         while left := pulls - len(samples.seconds):
-            # Small pulls go in batches, so that our own messages do not come between them.
+            # Small pulls go in batches, so that the harness's messages do not come between them.
             batch = run(min(left, max(MIB // workload.size, 1)))
             samples += batch
             on_progress(len(batch.seconds) / pulls)
@@ -114,7 +116,7 @@ def random_blocks(workload: Workload, random: np.random.Generator) -> Blocks:
 
 
 class Worker:
-    """One of the two processes of a measurement."""
+    """The producer or the consumer of a measurement. It runs in a `Child`."""
 
     def __init__(self, backend: Backend, workload: Workload, producing: bool) -> None:
         torch.set_num_threads(1)  # idle OpenMP threads spin, and would be timed with the next pull
@@ -136,6 +138,7 @@ class Worker:
     def pull(
         self, offers: Sequence[Any], sources: Sequence[Blocks], targets: Sequence[Blocks], producer_pid: int
     ) -> tuple[list[float], float]:
+        """Returns the seconds of each pull, and the CPU seconds that both processes spent on all."""
         seconds, cpu_s = [], 0.0
         for offered, source, target in zip(offers, sources, targets, strict=True):
             self._backend.synchronize()

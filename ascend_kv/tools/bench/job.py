@@ -1,4 +1,4 @@
-"""One benchmark of a topology, as each of its ranks is told of it, and what each rank reports."""
+"""The description of a topology benchmark that every rank gets, and the data that ranks exchange."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from ascend_kv.tools.bench.workloads import Workload
 
 @dataclass(frozen=True)
 class TransportChoice:
-    """How the bytes travel."""
+    """The transport, API, settings and devices that a benchmark uses."""
 
     transport: str
     api: str = "node"  # or "pipe"
@@ -34,6 +34,8 @@ class TransportChoice:
 
 @dataclass(frozen=True)
 class Job:
+    """One benchmark of a topology: its transport, its ranks and the requests that they transfer."""
+
     choice: TransportChoice
     topology: Topology
     workload: Workload  # of a whole instance
@@ -41,25 +43,25 @@ class Job:
 
     @property
     def warm_up(self) -> list[Wave]:
-        """Untimed waves that come first: enough to make every link."""
+        """The untimed waves that run first. There are enough for each decode to link to each prefill."""
         count = 0 if self.choice.emulate else max(self.topology.prefills, 3)
         return [self.waves[number % len(self.waves)] for number in range(count)]
 
 
 class RankInfo(Struct):
-    """A rank, as it introduces itself."""
+    """What a rank tells the other ranks about itself at start-up."""
 
     host: str
-    clock: str  # equal where the monotonic clock is one
+    clock: str  # the host's boot id; ranks with the same one share a monotonic clock
     device: str
-    address: Address  # for a pipe
-    device_ip: str | None  # for the pool
-    host_bytes: int  # that it is about to allocate
+    address: Address  # where its pipe listens
+    device_ip: str | None  # for the pool transport
+    host_bytes: int  # the host memory that it will allocate
 
 
 class WaveTiming(NamedTuple):
-    """One rank's times in one wave, on its host's monotonic clock."""
+    """One rank's timings of one wave, on its host's monotonic clock."""
 
-    began: float | None  # None if it only served
-    arrivals: dict[int, float]  # by flow
+    began: float | None  # None if the rank neither sent nor received
+    arrivals: dict[int, float]  # by flow index
     cpu_s: float

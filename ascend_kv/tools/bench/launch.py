@@ -1,4 +1,4 @@
-"""Runs a job in fresh processes: all of its ranks, or under torchrun the one that is ours."""
+"""Runs a job in new processes: all of its ranks, or under torchrun only this process's rank."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +15,10 @@ _job_numbers = count()
 
 
 def run(job: Job, on_progress: Callable[[float], None] = lambda _: None) -> dict[str, Any]:
-    """The job's figures. `on_progress` gets the share of it that has been done since its last call."""
+    """Runs the job, and returns its entry in the report.
+
+    `on_progress` gets the fraction of the job that finished since its last call.
+    """
     name = f"bench {next(_job_numbers)}"
     steps = len(job.warm_up) + len(job.waves)
     with ExitStack() as stack:
@@ -43,6 +46,6 @@ def _places(job: Job) -> list[ranks.Place]:
 
 
 def _rank(job: Job, place: ranks.Place, name: str) -> object:
-    from ascend_kv.tools.bench.rank import Rank  # only the children pay for importing torch
+    from ascend_kv.tools.bench.rank import Rank  # here, so that only the children import torch
 
     return Rank(job, place, name)

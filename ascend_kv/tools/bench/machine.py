@@ -1,4 +1,4 @@
-"""What a report records about where it was measured."""
+"""The hardware and software versions that a report records."""
 
 import os
 import platform
@@ -23,7 +23,7 @@ def hardware() -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    """Of whatever is installed."""
+    """Returns the version of each relevant component that is installed."""
     toolkit = os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest")
     found = {
         "linux": platform.release(),

@@ -1,4 +1,4 @@
-"""A report as a picture: bandwidth by topology if it has any, or else by segment size."""
+"""Plots a report's bandwidth: by topology if it has topologies, and otherwise by segment size."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -24,7 +24,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right upper", frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none"}):  # text as text makes a far smaller file
+    with matplotlib.rc_context({"svg.fonttype": "none"}):  # text instead of glyph outlines keeps it small
         figure.savefig(path)
 
 

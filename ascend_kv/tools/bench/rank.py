@@ -1,4 +1,4 @@
-"""What each rank of a topology does, wave after wave."""
+"""The process of one rank in a topology: it joins the other ranks, then runs and times each wave."""
 
 import socket
 import time
@@ -27,6 +27,8 @@ _MAX_CONCURRENT_READS = 1024
 
 
 class Rank:
+    """One rank of a job. It runs in a `Child`, whose parent calls `step` until it gets a result."""
+
     def __init__(self, job: Job, place: Place, name: str) -> None:
         torch.set_num_threads(1)  # idle OpenMP threads spin, and would be timed with the next wave
         self._job = job
@@ -34,7 +36,7 @@ class Rank:
         self.close = self._steps.close
 
     def step(self) -> dict[str, Any] | None:
-        """Runs one wave. After the last, gives the figures of all ranks."""
+        """Runs one wave and returns None. The call after the last wave returns the job's summary."""
         return next(self._steps)
 
     def _run(self, place: Place, name: str) -> Generator[dict[str, Any] | None, None, None]:
@@ -47,7 +49,7 @@ class Rank:
             driver = (PipeDriver if choice.api == "pipe" else NodeDriver)(job, ranks.rank, device)
             rank_infos = _exchange_rank_infos(ranks, choice, device, driver.size)
             driver.open(rank_infos)
-            # Closing the end comes first, because it ends the reads that the threads are waiting for.
+            # The driver closes first, because that aborts the reads that the threads are waiting for.
             with ThreadPoolExecutor(_MAX_CONCURRENT_READS) as threads, closing(driver):
                 ranks.barrier()
                 driver.connect(rank_infos)
@@ -77,7 +79,7 @@ def _run_wave(
     has_sent = driver.send()
     times = (threads.map if len(driver.incoming) > 1 else map)(receive, driver.incoming)
     arrivals = dict(zip(driver.incoming, times, strict=True))
-    ranks.barrier()  # or one rank's checking would slow another's transfer
+    ranks.barrier()  # so that one rank's verification does not slow another's transfer
     cpu_s += time.process_time()
     driver.verify()
     return WaveTiming(began if has_sent or arrivals else None, arrivals, cpu_s)
@@ -86,10 +88,11 @@ def _run_wave(
 def _exchange_rank_infos(
     ranks: Ranks, choice: TransportChoice, device: npu.Device | None, size: int
 ) -> list[RankInfo]:
+    """Returns every rank's `RankInfo`, after checking that this host has enough memory."""
     host = choice.settings.get("host") or net.default_host()
     clock = Path("/proc/sys/kernel/random/boot_id").read_text()
     available = machine.memory_bytes("MemAvailable")
-    # The port stays taken until everyone has one, so that no two are the same.
+    # Each rank holds its port until all have one, so that no two get the same.
     with net.listen([net.resolve(host)], [0])[0] as probe:
         own_info = RankInfo(
             socket.gethostname(),
@@ -97,7 +100,7 @@ def _exchange_rank_infos(
             f"npu:{devices.physical_id(device.index)}" if device else "cpu",
             net.Address(net.default_host() if net.is_wildcard(host) else host, probe.getsockname()[1]),
             _device_ip(choice, ranks, device) if device and choice.transport == "pool" else None,
-            size * (2 if choice.emulate else 0 if device else 1),  # the emulator keeps a shadow
+            size * (2 if choice.emulate else 0 if device else 1),  # the emulator keeps a second copy
         )
         rank_infos: list[RankInfo] = ranks.exchange(own_info, RankInfo)
     if (needed := sum(info.host_bytes for info in rank_infos if info.clock == clock)) > available:
@@ -111,7 +114,7 @@ def _exchange_rank_infos(
 def _device_ip(choice: TransportChoice, ranks: Ranks, device: npu.Device) -> str:
     if choice.device_ips:
         return _for_local_rank(choice.device_ips, ranks, "--device-ips")
-    if choice.emulate:  # to the emulator they are only names
+    if choice.emulate:  # the emulator uses these only as socket names
         return f"198.18.{ranks.rank // 250}.{ranks.rank % 250 + 1}"
     if not (ip := devices.device_ip(devices.physical_id(device.index))):
         raise ConfigError(f"{devices.HCCN_CONF} has no address for NPU {device.index}; pass --device-ips")

@@ -1,4 +1,4 @@
-"""From each rank's times to a job's figures. docs/benchmarks.md defines them."""
+"""Computes a job's bandwidth, latency, CPU time and fairness from each rank's timings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -14,12 +14,16 @@ KeyT = TypeVar("KeyT", bound=Hashable)
 
 
 class _Arrival(NamedTuple):
+    """The time at which one flow's bytes had all arrived."""
+
     wave: int
     flow: Flow
     seconds: float  # since the wave began
 
 
 class _Total(NamedTuple):
+    """The bytes of a group of flows, and the time that they took."""
+
     size: int
     seconds: float
 
@@ -31,7 +35,10 @@ class _Total(NamedTuple):
 def summarize(
     job: Job, rank_infos: Sequence[RankInfo], timings: Sequence[Sequence[WaveTiming]]
 ) -> dict[str, Any]:
-    """`laps` are by rank and then by wave."""
+    """Returns the job's entry in the report. `timings` is indexed by rank and then by wave.
+
+    Fairness is the slowest decode rank's bandwidth divided by the mean of all decode ranks.
+    """
     arrivals = [
         arrival
         for number, wave in enumerate(job.waves)
@@ -72,7 +79,10 @@ def summarize(
 def _arrivals(
     number: int, wave: Wave, rank_infos: Sequence[RankInfo], timings: Sequence[WaveTiming]
 ) -> list[_Arrival]:
-    """A wave begins with a host's earliest rank. One that had to wait for a core is charged for that."""
+    """Times each flow from the earliest start of any rank on the same host.
+
+    So the time that a rank waits for a core counts, and the clocks of two hosts are never compared.
+    """
     starts = defaultdict(list)
     for info, timing in zip(rank_infos, timings, strict=True):
         if timing.began is not None:
@@ -85,7 +95,7 @@ def _arrivals(
 
 
 def _totals(arrivals: Sequence[_Arrival], key_of: Callable[[_Arrival], KeyT]) -> dict[KeyT, _Total]:
-    """For each key: its bytes, and its time until its last arrival, added up over the waves."""
+    """Groups arrivals by key, and sums each group's bytes and its time to the last arrival of each wave."""
     sizes: Counter[KeyT] = Counter()
     last_arrivals: dict[KeyT, dict[int, float]] = defaultdict(dict)
     for arrival in arrivals:

@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Prints a report as tables."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Caches in which every word is different, so that any misplaced or missing byte shows."""
+"""Allocates a benchmark's caches, and fills them with distinct words so that any wrong byte is detected."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -13,14 +13,14 @@ from ascend_kv.tools.bench.workloads import Workload
 from ascend_kv.transports.datadist import library
 
 Allocate = Callable[[int, int], torch.Tensor]
-"""Makes an int32 tensor of so many blocks and words."""
+"""Allocates an int32 tensor of shape (blocks, words)."""
 
 _CHUNK_WORDS = 1 << 18
-_OWNER_STRIDE = 0x9E3779B1  # odd, so that no two owners' numbers are alike
+_OWNER_STRIDE = 0x9E3779B1  # odd, so that each owner's first word differs modulo 2**32
 
 
 def select_device(index: int, emulate: str | None) -> npu.Device:
-    """`emulate` is a CANN release."""
+    """Makes an NPU this thread's device. `emulate` names a CANN release to emulate first."""
     if emulate:
         from ascend_kv import emulator
 
@@ -41,15 +41,19 @@ def allocate(device: npu.Device | None, mapped: bool, blocks: int, words: int) -
 
 
 def first_word(owner: int) -> int:
-    """Not 0, because that is what a missing word reads."""
+    """Returns the value at which an owner's words start. It is not 0, which a cleared word holds."""
     return _wrap_int32(1 + owner * _OWNER_STRIDE)
 
 
 class StampedCaches:
-    """A word's number says where it lies among all heads, so ranks that divide them differently agree."""
+    """One rank's cache tensors, which `stamp` fills with a pattern that a reader can verify.
+
+    A word's value depends on its owner and on its position in the unsharded cache, so ranks with different TP
+    sizes expect the same values.
+    """
 
     def __init__(self, workload: Workload, allocate: Allocate, heads: range | None = None) -> None:
-        """Holds only `heads` of each token, if given."""
+        """Allocates zeroed caches for `heads` of each token, or by default for all heads."""
         heads = heads or range(workload.heads)
         self._words = [size // 4 for size in workload.block_bytes]  # in a block with all heads
         self._offsets = list(accumulate((words * workload.blocks for words in self._words), initial=0))
@@ -69,7 +73,7 @@ class StampedCaches:
             torch.add(first_words, self._word_offsets[self._words[index]], out=tensor)
 
     def verify_and_clear(self, src: Blocks, dst: Blocks, owner: int = 0) -> None:
-        """Blocks `dst` must hold the blocks `src` that `owner` stamped. They are zeroed for the next pull."""
+        """Checks that blocks `dst` hold `owner`'s blocks `src`, and zeroes them for the next pull."""
         device = self.tensors[0].device
         sources, targets = torch.from_numpy(src).to(device), torch.from_numpy(dst).to(device)
         for index, tensor in enumerate(self.tensors):

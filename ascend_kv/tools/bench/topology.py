@@ -1,4 +1,7 @@
-"""Which rank reads what from which, and when. Pure functions, so that every rank works out the same."""
+"""Schedules an xPyD benchmark: which rank reads which heads from which rank, in which wave.
+
+The functions are pure, so every rank computes the same schedule.
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from ascend_kv.tools.bench.workloads import Workload
 
 
 class RankRole(NamedTuple):
-    """One rank's part."""
+    """A rank's position in the topology: its side, its instance and its tensor-parallel rank."""
 
     is_prefill: bool
     instance: int
@@ -23,15 +26,17 @@ class RankRole(NamedTuple):
 
 
 class Request(NamedTuple):
-    prefill: int  # an instance
+    """One request's blocks, which a decode instance pulls from a prefill instance."""
+
+    prefill: int  # an instance's index
     decode: int
     blocks: int
 
 
 class Flow(NamedTuple):
-    """The part of a request that one rank reads from one other."""
+    """The part of a request that one decode rank reads from one prefill rank."""
 
-    request: int  # its place in the wave
+    request: int  # its index in the wave
     src: int
     dst: int
     src_head: int
@@ -41,14 +46,14 @@ class Flow(NamedTuple):
 
 
 class Wave(NamedTuple):
-    """Requests that start together."""
+    """Requests that start together. The next wave starts when all of them have finished."""
 
     requests: list[Request]
     flows: list[Flow]
 
 
 class Topology(NamedTuple):
-    """Prefill instances take the first ranks, one after another, and decode instances the rest."""
+    """The numbers of prefill and decode instances, and their TP sizes. Prefill ranks come first."""
 
     prefills: int
     decodes: int
@@ -74,7 +79,11 @@ class Topology(NamedTuple):
         return RankRole(False, *divmod(among_decodes, self.decode_tp), self.decode_tp)
 
     def waves(self, workload: Workload, block_counts: Sequence[int], concurrency: int) -> list[Wave]:
-        """Decode instances take the requests in turn, and each goes round the prefill instances."""
+        """Splits the requests into waves of up to `concurrency` for each decode instance.
+
+        Requests go to the decode instances round robin, and each of those reads from the prefill instances
+        round robin. A request with no blocks is skipped.
+        """
         turns = [count(decode) for decode in range(self.decodes)]
         requests = [
             Request(next(turns[number % self.decodes]) % self.prefills, number % self.decodes, blocks)
@@ -87,7 +96,7 @@ class Topology(NamedTuple):
         return [Wave(group, self._flows(workload, group)) for group in groups if group]
 
     def _flows(self, workload: Workload, requests: list[Request]) -> list[Flow]:
-        """Heads are matched as the vLLM connector matches them."""
+        """Splits each request into flows, matching heads to ranks as the vLLM connector does."""
         prefill_split, decode_split = (
             Split(tp, len(workload.heads_of(0, tp))) for tp in (self.prefill_tp, self.decode_tp)
         )

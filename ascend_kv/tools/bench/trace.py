@@ -14,6 +14,8 @@ TOKENS_PER_HASH = 512
 
 
 class Prompt(Struct):
+    """One request of a trace."""
+
     input_length: Annotated[int, Meta(ge=0, le=1 << 30)]
     hash_ids: tuple[int | str, ...] = ()  # equal ids stand for equal prefixes
     timestamp: float = 0  # in milliseconds
@@ -32,7 +34,10 @@ def read(path: Path, limit: int | None = None) -> list[Prompt]:
 
 
 def missing_blocks(prompts: Sequence[Prompt], decodes: int, tokens_per_block: int) -> list[int]:
-    """How many blocks each request must pull. Decode instances take turns, and forget no prefix."""
+    """Returns the number of blocks that each request must pull, after prefix cache hits.
+
+    Requests go to the decode instances round robin, and their prefix caches never evict.
+    """
     seen: list[set[int | str]] = [set() for _ in range(decodes)]
     counts = []
     for number, prompt in enumerate(prompts):

@@ -1,4 +1,4 @@
-"""What a benchmark moves: five fixed patterns, and real models' geometries."""
+"""The workloads of a benchmark: five fixed patterns, and the KV cache shapes of real models."""
 
 import json
 from collections.abc import Mapping
@@ -18,11 +18,13 @@ TOKENS_PER_BLOCK = 128  # vllm-ascend's default
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of a set of caches, and the number of their blocks that one request pulls."""
+
     name: str
     block_bytes: tuple[int, ...]  # for each cache tensor
     blocks: int
     pulled: int
-    non_adjacent: bool = False  # whether no two pulled blocks may be neighbours
+    non_adjacent: bool = False  # keeps pulled blocks apart, so that their copies cannot be merged
     tokens_per_block: int = 1
     heads: int = 1  # of each token; tensor-parallel ranks divide them
 
@@ -31,7 +33,7 @@ class Workload:
         return sum(self.block_bytes) * self.pulled
 
     def heads_of(self, rank: int, tp: int) -> range:
-        """As vLLM deals them out. With more ranks than heads, neighbours repeat one."""
+        """Returns a rank's KV heads, as vLLM shards them. With more ranks than heads, ranks share one."""
         if max(self.heads, tp) % min(self.heads, tp):
             raise ConfigError(f"{self.heads} KV heads cannot be shared among {tp} tensor-parallel ranks")
         first = rank * self.heads // tp
@@ -43,7 +45,7 @@ class Workload:
 
 
 def _pattern(name: str, caches: int, block_bytes: int, blocks: int, pulled: int) -> Workload:
-    """Eight heads of 128 two-byte channels, as in most grouped-query models."""
+    """Returns a workload with eight heads of 128 two-byte channels, as most grouped-query models have."""
     tokens = block_bytes // (8 * 256)
     return Workload(name, (block_bytes,) * caches, blocks, pulled, tokens_per_block=tokens, heads=8)
 
@@ -58,7 +60,7 @@ PATTERNS = {
 
 
 def segments(size: int) -> Workload:
-    """128 MiB in runs of exactly `size` bytes, as the vendor measures its links."""
+    """Returns a 128 MiB workload in segments of exactly `size` bytes, as the vendor measures its links."""
     pulled = 128 * MIB // size
     return Workload(
         f"{size // KIB} KiB segments", (size,), blocks=2 * pulled, pulled=pulled, non_adjacent=True
@@ -78,7 +80,7 @@ class Geometry(Config):
     dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))
 
     def workload(self, name: str, tokens: int, tp: int) -> Workload:
-        """One rank's share of one request, in vllm-ascend's layout: two tensors a layer."""
+        """Returns one rank's share of one request, in vllm-ascend's layout of two tensors a layer."""
         if self.kv_lora_rank:
             heads, widths = 1, (self.kv_lora_rank, self.qk_rope_head_dim)
         else:
@@ -108,7 +110,7 @@ MODELS = {  # each with its usual tensor-parallel size
 
 
 def find(name: str, tokens: int, tp: int | None = None) -> Workload:
-    """A pattern or model by name, or a model by the path of its config.json or folder."""
+    """Returns the workload of a pattern's name, a model's name, or a model's config.json or folder."""
     if name.upper() in PATTERNS:
         return PATTERNS[name.upper()]
     if name.lower() in MODELS:

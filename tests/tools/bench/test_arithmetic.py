@@ -1,4 +1,4 @@
-"""Schedules, traces and figures, with no process started."""
+"""The benchmark's schedules, traces and statistics, with no process started."""
 
 import json
 from functools import partial

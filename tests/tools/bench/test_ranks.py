@@ -7,6 +7,8 @@ from tests.support import free_port
 
 
 class _Rank:
+    """One rank of a launch, in a child process."""
+
     def join(self, timeout_s):
         self.ranks = ranks.Ranks(ranks.place(), "test", timeout_s)
 

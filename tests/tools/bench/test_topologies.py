@@ -91,7 +91,7 @@ def test_2p4d_under_torchrun(model, flags):
 
 @slow
 def test_two_launchers_make_one_topology_over_tcp(model):
-    """As on two hosts: each has a torchrun of its own."""
+    """Two torchrun launchers stand in for two hosts."""
     port = free_port()
     start = " ".join([*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"])
     bench = f"-m ascend_kv bench {model} --json"
