@@ -110,15 +110,15 @@ def _figures(ours: _Pair, nixl: _Pair, rounds: int) -> Iterator[goals.Figure]:
     trials = {(pair, case): partial(pair.hand_over, *case) for pair in (ours, nixl) for case in cases}
     results = goals.interleaved(trials, 1 + rounds)
     for affinity, tokens in cases:
-        our_times, nixl_times = (
+        own, peer = (
             _Times(*map(median, zip(*results[pair, (affinity, tokens)][1:], strict=True)))
             for pair in (ours, nixl)
         )
         case = f"{tokens} tokens ({tokens * _TOKEN_KIB >> 10} MiB), {affinity}"
         yield goals.ratio(
-            f"{case}: D's first token", our_times.first_token_ms, nixl_times.first_token_ms, "ms", at_most=1
+            f"{case}: D's first token", own.first_token_ms, peer.first_token_ms, "ms", at_most=1
         )
-        yield goals.ratio(f"{case}: P's hold", our_times.held_ms, nixl_times.held_ms, "ms")
+        yield goals.ratio(f"{case}: P's hold", own.held_ms, peer.held_ms, "ms")
     basis = f"NixlConnector's take {nixl.idle_step_us():.3g} us"
     yield goals.Figure("our hooks in an idle step", ours.idle_step_us(), " us", basis, at_most=50)
 

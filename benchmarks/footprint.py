@@ -63,9 +63,7 @@ def _status_mib(field: str) -> float:
     return int(lines[field].split()[0]) / 1024
 
 
-def _pair_after_pulls(
-    stack: ExitStack, workload: Workload, settings: dict[str, Any], pulls: int
-) -> list[Child]:
+def _warm_pair(stack: ExitStack, workload: Workload, settings: dict[str, Any], pulls: int) -> list[Child]:
     pair = [stack.enter_context(Child(_Worker, workload, settings, producing)) for producing in (True, False)]
     for _ in range(pulls):
         blocks = np.random.permutation(workload.blocks)
@@ -75,7 +73,7 @@ def _pair_after_pulls(
 
 def _peak_mib(workload: Workload, settings: dict[str, Any], pulls: int) -> float:
     with ExitStack() as stack:
-        producer, consumer = _pair_after_pulls(stack, workload, settings, pulls)
+        producer, consumer = _warm_pair(stack, workload, settings, pulls)
         peak: float = max(producer.peak_mib(), consumer.peak_mib())
         consumer.verify(np.arange(workload.blocks))
     return peak
@@ -96,7 +94,7 @@ def _memory() -> Iterator[goals.Figure]:
 def _idle() -> Iterator[goals.Figure]:
     """Measures the CPU time of idle nodes, after one pull has created their links and threads."""
     with ExitStack() as stack:
-        pairs = {name: _pair_after_pulls(stack, _SMALL, _ROUTES[name], pulls=1) for name in ("local", "tcp")}
+        pairs = {name: _warm_pair(stack, _SMALL, _ROUTES[name], pulls=1) for name in ("local", "tcp")}
         before = {child.pid: cpu_time(child.pid) for pair in pairs.values() for child in pair}
         time.sleep(_IDLE_S)
         for name, pair in pairs.items():

@@ -78,6 +78,6 @@ def _watched(hook: Callable[..., Any], watcher: Callable[..., object]) -> Callab
     return watched
 
 
-_HookTimer(Path(os.environ["STOPWATCH_NOTES"])).attach(
-    KVConnectorFactory.get_connector_class_by_name(os.environ["STOPWATCH_CONNECTOR"])
+_HookTimer(Path(os.environ["HOOK_TIMER_FILE"])).attach(
+    KVConnectorFactory.get_connector_class_by_name(os.environ["HOOK_TIMER_CONNECTOR"])
 )

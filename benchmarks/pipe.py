@@ -43,20 +43,20 @@ class _Worker:
         """Changes the tensor's values, so that bytes left from the last round fail the check."""
         self._sent += 1
 
-    def send(self, method: str) -> float:
+    def send(self, api: str) -> float:
         time.sleep(0.01)  # so that the receiver is waiting
         began = time.monotonic()
-        if method == "pipe":
+        if api == "pipe":
             self._pipe.send_tensor(self._sent)
         else:
             dist.send(self._sent, 1)
         return began
 
-    def receive(self, method: str) -> float:
-        tensor = self._receivers[method]()
+    def receive(self, api: str) -> float:
+        tensor = self._receivers[api]()
         arrived = time.monotonic()
         if tensor is None or not torch.equal(tensor, self._sent):
-            raise KVError(f"wrong bytes arrived by {method}")
+            raise KVError(f"wrong bytes arrived by {api}")
         return arrived
 
 
@@ -65,11 +65,11 @@ def _filled_by_gloo(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _gb_per_s(sender: Child, receiver: Child, method: str) -> float:
+def _gb_per_s(sender: Child, receiver: Child, api: str) -> float:
     sender.advance()
     receiver.advance()
-    receiver.begin("receive", method)
-    began: float = sender.send(method)
+    receiver.begin("receive", api)
+    began: float = sender.send(api)
     arrived: float = receiver.finish()
     return _WORDS * 4 / (arrived - began) / 1e9
 
@@ -81,9 +81,7 @@ def main() -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         env = {"GLOO_SOCKET_IFNAME": "lo"}
         sender, receiver = (stack.enter_context(Child(_Worker, n, port, folder, env=env)) for n in range(2))
-        trials = {
-            method: partial(_gb_per_s, sender, receiver, method) for method in ("pipe", "gloo", "gloo, new")
-        }
+        trials = {api: partial(_gb_per_s, sender, receiver, api) for api in ("pipe", "gloo", "gloo, new")}
         results = goals.interleaved(trials, _WARM_UPS + rounds)
     pipe, gloo, gloo_new = (median(speeds[_WARM_UPS:]) for speeds in results.values())
     goals.show(

@@ -124,9 +124,7 @@ def _figures(stack: ExitStack, router: Path, rounds: int) -> Iterator[goals.Figu
     yield goals.ratio(
         "streamed chunks, over vllm-router", ours, theirs, f"thousand a second (direct: {no_router:.3g})"
     )
-    ours, theirs = (
-        _run(partial(client.resident_mib, pid)) for client, pid in zip(routers, pids, strict=True)
-    )
+    ours, theirs = (_run(partial(each.resident_mib, pid)) for each, pid in zip(routers, pids, strict=True))
     yield goals.ratio(f"memory at {_OPEN_STREAMS} open streams, over vllm-router", ours, theirs, "MiB")
 
 

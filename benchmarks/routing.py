@@ -134,11 +134,9 @@ def _figures(requests: Sequence[Prompt], cache_tokens: int) -> Iterator[goals.Fi
             for choose in (routing.choose_prefiller, round_robin())
         )
         limits = 1.05 if name == "as traced" else None, 1.25, 1.25
-        for figure, our_value, baseline_value, limit in zip(
-            Outcome._fields, ours, baseline, limits, strict=True
-        ):
+        for figure, value, base, limit in zip(Outcome._fields, ours, baseline, limits, strict=True):
             what = f"caches of {cache_tokens:,} tokens, {name}: {figure.replace('_', ' ')}"
-            yield goals.Figure(what, our_value, "x", f"round robin: {baseline_value:.3g}x", at_most=limit)
+            yield goals.Figure(what, value, "x", f"round robin: {base:.3g}x", at_most=limit)
 
 
 def main() -> None:

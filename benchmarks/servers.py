@@ -54,8 +54,8 @@ class Server:
         variables = dict(pair.split("=") for pair in _ENV.split()) | {
             "PYTHONPATH": f"{Path(__file__).parents[1]}{os.pathsep}{folder}",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_port),
-            "STOPWATCH_CONNECTOR": transfer["kv_connector"],
-            "STOPWATCH_NOTES": str(timings),
+            "HOOK_TIMER_CONNECTOR": transfer["kv_connector"],
+            "HOOK_TIMER_FILE": str(timings),
         }
         flags = [*_FLAGS.split(), "--port", str(self._port), "--kv-transfer-config", json.dumps(transfer)]
         command = [str(python), "-m", "vllm.entrypoints.cli.main", "serve", str(folder / "model"), *flags]

@@ -81,9 +81,7 @@ def main() -> None:
     parser = goals.parser(__doc__, rounds=3)
     parser.add_argument("--way", choices=_CHOICES, action="append", help="can be repeated (default: all)")
     args = parser.parse_args()
-    goals.show(
-        figure for choice in args.way or _CHOICES for figure in _figures(_CHOICES[choice], args.rounds)
-    )
+    goals.show(figure for name in args.way or _CHOICES for figure in _figures(_CHOICES[name], args.rounds))
 
 
 if __name__ == "__main__":

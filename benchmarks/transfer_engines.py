@@ -33,7 +33,7 @@ class _EngineBackend(Backend):
     def add_remote(self, metadata: bytes, addresses: Blocks) -> None: ...
 
     @abstractmethod
-    def transfer(self, local_blocks: Blocks, remote_blocks: Blocks) -> None: ...
+    def transfer(self, ours: Blocks, theirs: Blocks) -> None: ...
 
     def serve(self, caches: list[torch.Tensor]) -> tuple[bytes, Blocks, int]:
         metadata = self._open(caches, initiates=self._push)
@@ -112,10 +112,8 @@ class Nixl(_EngineBackend):
         caches, blocks = addresses.shape
         self._first_index = (np.arange(caches) * blocks)[:, None]
 
-    def transfer(self, local_blocks: Blocks, remote_blocks: Blocks) -> None:
-        local, remote = (
-            (self._first_index + blocks).ravel().astype(np.int32) for blocks in (local_blocks, remote_blocks)
-        )
+    def transfer(self, ours: Blocks, theirs: Blocks) -> None:
+        local, remote = ((self._first_index + blocks).ravel().astype(np.int32) for blocks in (ours, theirs))
         operation = "WRITE" if self._push else "READ"
         handle = self._agent.make_prepped_xfer(operation, self._lists[0], local, self._lists[1], remote)
         deadline = time.monotonic() + _TIMEOUT_S
@@ -162,14 +160,11 @@ class Mooncake(_EngineBackend):
     def add_remote(self, metadata: bytes, addresses: Blocks) -> None:
         self._peer, self._peer_addresses = metadata.decode(), addresses
 
-    def transfer(self, local_blocks: Blocks, remote_blocks: Blocks) -> None:
+    def transfer(self, ours: Blocks, theirs: Blocks) -> None:
         call = self._engine.batch_transfer_sync_write if self._push else self._engine.batch_transfer_sync_read
-        local, remote = (
-            self.addresses[:, local_blocks].ravel(),
-            self._peer_addresses[:, remote_blocks].ravel(),
-        )
+        local, remote = self.addresses[:, ours].ravel(), self._peer_addresses[:, theirs].ravel()
         _require_zero(
-            call(self._peer, local.tolist(), remote.tolist(), self.sizes.repeat(len(local_blocks)).tolist())
+            call(self._peer, local.tolist(), remote.tolist(), self.sizes.repeat(len(ours)).tolist())
         )
 
 

@@ -67,9 +67,9 @@ def _check(tensors: Iterable[torch.Tensor | None], step: int) -> None:
         raise KVError("too few bytes arrived")
 
 
-def _gb_per_s(trainer: Child, worker: Child, method: str, step: int = _WORDS_PER_PAGE) -> float:
+def _gb_per_s(trainer: Child, worker: Child, api: str, step: int = _WORDS_PER_PAGE) -> float:
     began = time.perf_counter()
-    if method == "weights":
+    if api == "weights":
         worker.pull(trainer.publish(), step)
     else:
         worker.begin("receive", step)
@@ -86,7 +86,7 @@ def main() -> None:
             stack.enter_context(Child(_Trainer, port)),
             stack.enter_context(Child(_Worker, "kv_consumer", port)),
         )
-        trials = {method: partial(_gb_per_s, *children, method) for method in ("weights", "pipe")}
+        trials = {api: partial(_gb_per_s, *children, api) for api in ("weights", "pipe")}
         for trial in trials.values():
             trial(step=1)  # the warm-up checks every byte, and timed rounds a word of each page
         weights, pipe = map(median, goals.interleaved(trials, rounds).values())

@@ -143,9 +143,7 @@ def _measure(cases: list["Case"], console: Console) -> list[dict[str, Any]]:
             if not console.is_terminal:
                 console.print(label, markup=False)
             measured = measure(lambda share: progress.update(task, advance=share, refresh=True))
-            results.append(
-                {**labels, "verified": True, **measured}
-            )  # a wrong byte ends the run with an error
+            results.append({**labels, "verified": True, **measured})  # a wrong byte would have raised
     return results
 
 

@@ -14,7 +14,7 @@ from ascend_kv.errors import ConfigError
 from ascend_kv.weights.update import PAUSE_MODES
 
 FORMAT_VERSION = 1
-_PUBLISHER_SETTINGS = "transport", "host", "port_range", "secret_file"
+_SETTINGS = "transport", "host", "port_range", "secret_file"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
     )
     serving = push.add_argument_group("with --folder, as for a Node")
-    for setting in _PUBLISHER_SETTINGS:
+    for setting in _SETTINGS:
         serving.add_argument(f"--{setting.replace('_', '-')}")
 
 
@@ -74,8 +74,6 @@ def _source_location(args: argparse.Namespace, version: str, stack: ExitStack) -
         return {"publisher": str(Address.parse(args.publisher))}
     from ascend_kv.weights.publisher import WeightPublisher  # torch takes seconds to import
 
-    publisher = stack.enter_context(
-        WeightPublisher(**{name: getattr(args, name) for name in _PUBLISHER_SETTINGS})
-    )
+    publisher = stack.enter_context(WeightPublisher(**{name: getattr(args, name) for name in _SETTINGS}))
     publisher.publish(version, args.folder)
     return {"publisher": publisher.address}

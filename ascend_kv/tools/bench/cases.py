@@ -87,10 +87,8 @@ def _labels(choice: TransportChoice, workload: Workload) -> dict[str, Any]:
 def _pair_case(choice: TransportChoice, workload: Workload, pulls: int | None) -> Case:
     """Returns a case that times `Node.pull` between one producer and one consumer."""
     pulls = pulls or (1 if choice.emulate else 8 if workload.size >= MIB else 1000)
-    labels = {
-        **_labels(choice, workload),
-        "segment_bytes": sum(workload.block_bytes) // len(workload.block_bytes),
-    }
+    segment_bytes = sum(workload.block_bytes) // len(workload.block_bytes)
+    labels = {**_labels(choice, workload), "segment_bytes": segment_bytes}
     return Case(labels, partial(_measure_pair, choice, workload, pulls))
 
 

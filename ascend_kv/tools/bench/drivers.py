@@ -46,9 +46,9 @@ class RankDriver(ABC):
         """The approximate number of bytes that `open` will allocate."""
 
     @abstractmethod
-    def open(self, rank_infos: list[RankInfo]) -> None: ...
+    def open(self, infos: list[RankInfo]) -> None: ...
 
-    def connect(self, rank_infos: list[RankInfo]) -> None:  # noqa: B027
+    def connect(self, infos: list[RankInfo]) -> None:  # noqa: B027
         """Connects to the peers. It is called after every rank has called `open`."""
 
     def begin(self, number: int, wave: Wave) -> dict[int, Any]:
@@ -105,7 +105,7 @@ class NodeDriver(RankDriver):
     def size(self) -> int:
         return self._blocks * sum(self._job.workload.with_heads(len(self._heads)).block_bytes)
 
-    def open(self, rank_infos: list[RankInfo]) -> None:
+    def open(self, infos: list[RankInfo]) -> None:
         choice, workload = self._job.choice, replace(self._job.workload, blocks=self._blocks)
         self._caches = tensors.StampedCaches(workload, self._allocate, self._heads)
         if self._role.is_prefill:
@@ -146,22 +146,20 @@ class PipeDriver(RankDriver):
 
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         super().__init__(job, rank, device)
-        wave_sizes = (
-            [flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves
-        )
+        by_wave = ([flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves)
         # The arena rounds each tensor up to whole pages, and a page is under 1/4096 of the arena.
-        self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in wave_sizes)
+        self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in by_wave)
         self._tensors: dict[Flow, torch.Tensor | None] = {}
-        self._request_ids: dict[Flow, int] = {}
-        self._next_request_id = 0
+        self._req_ids: dict[Flow, int] = {}
+        self._next_req_id = 0
 
     @property
     def size(self) -> int:
         return 2 * self._buffer_bytes
 
-    def open(self, rank_infos: list[RankInfo]) -> None:
-        choice, own_info = self._job.choice, rank_infos[self._rank]
-        producer = own_info if self._role.is_prefill else rank_infos[0]
+    def open(self, infos: list[RankInfo]) -> None:
+        choice, own_info = self._job.choice, infos[self._rank]
+        producer = own_info if self._role.is_prefill else infos[0]
         extra = {**_LONG_TIMEOUTS, **choice.settings, "transport": choice.transport, "expiry_s": 600}
         extra.pop("route", None)
         if choice.transport == "pool":
@@ -179,11 +177,9 @@ class PipeDriver(RankDriver):
         )
         self._pipe = AscendPipe(0, self._device.index if self._device else 0, config)
 
-    def connect(self, rank_infos: list[RankInfo]) -> None:
+    def connect(self, infos: list[RankInfo]) -> None:
         sources = {flow.src for wave in self._job.waves for flow in wave.flows if flow.dst == self._rank}
-        self._cluster_ids = {
-            rank: self._pipe.cluster_id_at(str(rank_infos[rank].address)) for rank in sources
-        }
+        self._cluster_ids = {rank: self._pipe.cluster_id_at(str(infos[rank].address)) for rank in sources}
 
     def send(self) -> bool:
         for flow in self.outgoing.values():
@@ -191,9 +187,8 @@ class PipeDriver(RankDriver):
         return bool(self.outgoing)
 
     def receive(self, flow: Flow, offered: None) -> None:
-        _, self._tensors[flow] = self._pipe.recv_tensor(
-            *self._desc_and_key(flow, self._cluster_ids[flow.src])
-        )
+        desc, key = self._desc_and_key(flow, self._cluster_ids[flow.src])
+        _, self._tensors[flow] = self._pipe.recv_tensor(desc, key)
 
     def verify(self) -> None:
         for flow in self.incoming.values():
@@ -206,21 +201,19 @@ class PipeDriver(RankDriver):
         self._pipe.close()
 
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
-        self._request_ids = {
-            flow: request_id for request_id, flow in enumerate(wave.flows, self._next_request_id)
-        }
-        self._next_request_id += len(wave.flows)
+        self._req_ids = {flow: req_id for req_id, flow in enumerate(wave.flows, self._next_req_id)}
+        self._next_req_id += len(wave.flows)
         self._tensors = {flow: self._stamped(flow) for flow in self.outgoing.values()}
         return dict.fromkeys(self.outgoing)
 
     def _stamped(self, flow: Flow) -> torch.Tensor:
         tensor = self._allocate(1, flow.size // 4)
         torch.arange(tensor.numel(), out=tensor[0])
-        return tensor.add_(tensors.first_word(self._request_ids[flow]))
+        return tensor.add_(tensors.first_word(self._req_ids[flow]))
 
     def _desc_and_key(self, flow: Flow, cluster_id: int) -> tuple[SimpleNamespace, SimpleNamespace]:
         desc = SimpleNamespace(shape=(1, flow.size // 4), data_type=torch.int32)
-        return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._request_ids[flow])
+        return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._req_ids[flow])
 
 
 def _most_blocks_for_one_decode(wave: Wave) -> int:

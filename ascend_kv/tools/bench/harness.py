@@ -111,7 +111,7 @@ def cpu_time(pid: int) -> float:
 
 
 def random_blocks(workload: Workload, random: np.random.Generator) -> Blocks:
-    spacing = 2 if workload.non_adjacent else 1
+    spacing = 2 if workload.strided else 1
     return random.permutation(workload.blocks // spacing)[: workload.pulled] * spacing
 
 

@@ -42,34 +42,30 @@ class Rank:
     def _run(self, place: Place, name: str) -> Generator[dict[str, Any] | None, None, None]:
         job, choice, warm_up = self._job, self._job.choice, self._job.warm_up
         with Ranks(place, name, _TIMEOUT_S) as ranks:
-            index = (
-                _for_local_rank(choice.devices, ranks, "--devices") if choice.devices else ranks.local_rank
-            )
+            index = _local_entry(choice.devices, ranks, "--devices") if choice.devices else ranks.local_rank
             device = tensors.select_device(index, choice.emulate) if choice.on_npu else None
             driver = (PipeDriver if choice.api == "pipe" else NodeDriver)(job, ranks.rank, device)
-            rank_infos = _exchange_rank_infos(ranks, choice, device, driver.size)
-            driver.open(rank_infos)
+            infos = _exchange_infos(ranks, choice, device, driver.size)
+            driver.open(infos)
             # The driver closes first, because that aborts the reads that the threads are waiting for.
             with ThreadPoolExecutor(_MAX_CONCURRENT_READS) as threads, closing(driver):
                 ranks.barrier()
-                driver.connect(rank_infos)
+                driver.connect(infos)
                 timings = []
                 for number, wave in enumerate([*warm_up, *job.waves]):
                     timings.append(_run_wave(ranks, driver, device, threads, number, wave))
                     yield None
                 all_timings = ranks.exchange(timings[len(warm_up) :], list[WaveTiming])
-        yield stats.summarize(job, rank_infos, all_timings)
+        yield stats.summarize(job, infos, all_timings)
 
 
 def _run_wave(
     ranks: Ranks, driver: RankDriver, device: npu.Device | None, threads: Executor, number: int, wave: Wave
 ) -> WaveTiming:
-    own_offers = driver.begin(number, wave)
+    own = driver.begin(number, wave)
     if device:
         device.fence()()
-    offers = {
-        index: offer for some in ranks.exchange(own_offers, dict[int, Any]) for index, offer in some.items()
-    }
+    offers = {index: offer for some in ranks.exchange(own, dict[int, Any]) for index, offer in some.items()}
 
     def receive(index: int) -> float:
         driver.receive(wave.flows[index], offers[index])
@@ -85,7 +81,7 @@ def _run_wave(
     return WaveTiming(began if has_sent or arrivals else None, arrivals, cpu_s)
 
 
-def _exchange_rank_infos(
+def _exchange_infos(
     ranks: Ranks, choice: TransportChoice, device: npu.Device | None, size: int
 ) -> list[RankInfo]:
     """Returns every rank's `RankInfo`, after checking that this host has enough memory."""
@@ -102,18 +98,18 @@ def _exchange_rank_infos(
             _device_ip(choice, ranks, device) if device and choice.transport == "pool" else None,
             size * (2 if choice.emulate else 0 if device else 1),  # the emulator keeps a second copy
         )
-        rank_infos: list[RankInfo] = ranks.exchange(own_info, RankInfo)
-    if (needed := sum(info.host_bytes for info in rank_infos if info.clock == clock)) > available:
+        infos: list[RankInfo] = ranks.exchange(own_info, RankInfo)
+    if (needed := sum(info.host_bytes for info in infos if info.clock == clock)) > available:
         raise ConfigError(
             f"the ranks on {own_info.host} need {needed / 2**30:.1f} GiB of memory, and it has "
             f"{available / 2**30:.1f}; use a smaller workload or topology, or less concurrency"
         )
-    return rank_infos
+    return infos
 
 
 def _device_ip(choice: TransportChoice, ranks: Ranks, device: npu.Device) -> str:
     if choice.device_ips:
-        return _for_local_rank(choice.device_ips, ranks, "--device-ips")
+        return _local_entry(choice.device_ips, ranks, "--device-ips")
     if choice.emulate:  # the emulator uses these only as socket names
         return f"198.18.{ranks.rank // 250}.{ranks.rank % 250 + 1}"
     if not (ip := devices.device_ip(devices.physical_id(device.index))):
@@ -121,7 +117,7 @@ def _device_ip(choice: TransportChoice, ranks: Ranks, device: npu.Device) -> str
     return ip
 
 
-def _for_local_rank(by_local_rank: Sequence[T], ranks: Ranks, flag: str) -> T:
+def _local_entry(by_local_rank: Sequence[T], ranks: Ranks, flag: str) -> T:
     if ranks.local_rank >= len(by_local_rank):
         raise ConfigError(
             f"{flag} has {len(by_local_rank)} entries, so none for local rank {ranks.local_rank}"

@@ -32,9 +32,7 @@ class _Total(NamedTuple):
         return self.size / self.seconds / 1e9
 
 
-def summarize(
-    job: Job, rank_infos: Sequence[RankInfo], timings: Sequence[Sequence[WaveTiming]]
-) -> dict[str, Any]:
+def summarize(job: Job, infos: list[RankInfo], timings: Sequence[Sequence[WaveTiming]]) -> dict[str, Any]:
     """Returns the job's entry in the report. `timings` is indexed by rank and then by wave.
 
     Fairness is the slowest decode rank's bandwidth divided by the mean of all decode ranks.
@@ -42,7 +40,7 @@ def summarize(
     arrivals = [
         arrival
         for number, wave in enumerate(job.waves)
-        for arrival in _arrivals(number, wave, rank_infos, [of_rank[number] for of_rank in timings])
+        for arrival in _arrivals(number, wave, infos, [of_rank[number] for of_rank in timings])
     ]
     whole = _totals(arrivals, lambda _: None)[None]
     readers = [total.gb_per_s for total in _totals(arrivals, lambda a: a.flow.dst).values()]
@@ -57,7 +55,7 @@ def summarize(
     }
 
     def describe(rank: int) -> dict[str, Any]:
-        name, info = str(job.topology.role(rank)), rank_infos[rank]
+        name, info = str(job.topology.role(rank)), infos[rank]
         return {"name": name, "rank": rank, "host": info.host, "device": info.device}
 
     return {
@@ -76,20 +74,18 @@ def summarize(
     }
 
 
-def _arrivals(
-    number: int, wave: Wave, rank_infos: Sequence[RankInfo], timings: Sequence[WaveTiming]
-) -> list[_Arrival]:
+def _arrivals(number: int, wave: Wave, infos: list[RankInfo], timings: list[WaveTiming]) -> list[_Arrival]:
     """Times each flow from the earliest start of any rank on the same host.
 
     So the time that a rank waits for a core counts, and the clocks of two hosts are never compared.
     """
     starts = defaultdict(list)
-    for info, timing in zip(rank_infos, timings, strict=True):
+    for info, timing in zip(infos, timings, strict=True):
         if timing.began is not None:
             starts[info.clock].append(timing.began)
     return [
         _Arrival(number, wave.flows[index], arrived - min(starts[info.clock]))
-        for info, timing in zip(rank_infos, timings, strict=True)
+        for info, timing in zip(infos, timings, strict=True)
         for index, arrived in timing.arrivals.items()
     ]
 

@@ -77,10 +77,8 @@ class StampedCaches:
         device = self.tensors[0].device
         sources, targets = torch.from_numpy(src).to(device), torch.from_numpy(dst).to(device)
         for index, tensor in enumerate(self.tensors):
-            first_words, word_offsets = (
-                self._first_words(index, sources, owner),
-                self._word_offsets[self._words[index]],
-            )
+            first_words = self._first_words(index, sources, owner)
+            word_offsets = self._word_offsets[self._words[index]]
             for at in range(0, len(word_offsets), _CHUNK_WORDS):
                 found = tensor[:, at : at + _CHUNK_WORDS].index_select(0, targets)
                 found -= first_words

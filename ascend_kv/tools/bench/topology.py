@@ -97,9 +97,7 @@ class Topology(NamedTuple):
 
     def _flows(self, workload: Workload, requests: list[Request]) -> list[Flow]:
         """Splits each request into flows, matching heads to ranks as the vLLM connector does."""
-        prefill_split, decode_split = (
-            Split(tp, len(workload.heads_of(0, tp))) for tp in (self.prefill_tp, self.decode_tp)
-        )
+        src, dst = (Split(tp, len(workload.heads_of(0, tp))) for tp in (self.prefill_tp, self.decode_tp))
         head_bytes = sum(workload.block_bytes) // workload.heads
         return [
             Flow(
@@ -113,5 +111,5 @@ class Topology(NamedTuple):
             )
             for index, request in enumerate(requests)
             for rank in range(self.decode_tp)
-            for holders, src_head, dst_head, heads in shares(prefill_split, decode_split, rank)
+            for holders, src_head, dst_head, heads in shares(src, dst, rank)
         ]

@@ -24,7 +24,7 @@ class Workload:
     block_bytes: tuple[int, ...]  # for each cache tensor
     blocks: int
     pulled: int
-    non_adjacent: bool = False  # keeps pulled blocks apart, so that their copies cannot be merged
+    strided: bool = False  # pulls only even blocks, so that no two copies can be merged
     tokens_per_block: int = 1
     heads: int = 1  # of each token; tensor-parallel ranks divide them
 
@@ -62,9 +62,7 @@ PATTERNS = {
 def segments(size: int) -> Workload:
     """Returns a 128 MiB workload in segments of exactly `size` bytes, as the vendor measures its links."""
     pulled = 128 * MIB // size
-    return Workload(
-        f"{size // KIB} KiB segments", (size,), blocks=2 * pulled, pulled=pulled, non_adjacent=True
-    )
+    return Workload(f"{size // KIB} KiB segments", (size,), blocks=2 * pulled, pulled=pulled, strided=True)
 
 
 class Geometry(Config):

@@ -65,10 +65,8 @@ def test_a_bad_trace_is_refused_with_its_line_number(tmp_path, text, cause):
 def _summary(clocks, *decode_timings):
     topology = Topology(1, 2)
     job = Job(TransportChoice("tcp"), topology, GB, topology.waves(GB, [1, 1], concurrency=1))
-    rank_infos = [RankInfo(clock, clock, "cpu", Address(clock, 1), None, 0) for clock in clocks]
-    return stats.summarize(
-        job, rank_infos, [[WaveTiming(None, {}, 1)], *([timing] for timing in decode_timings)]
-    )
+    infos = [RankInfo(clock, clock, "cpu", Address(clock, 1), None, 0) for clock in clocks]
+    return stats.summarize(job, infos, [[WaveTiming(None, {}, 1)], *([one] for one in decode_timings)])
 
 
 def test_readers_that_take_turns_do_not_count_as_simultaneous():
