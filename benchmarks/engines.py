@@ -1,4 +1,4 @@
-"""Real vLLM servers with AscendKVConnector and with NixlConnector, on the same cores.
+"""Compares AscendKVConnector with NixlConnector in real vLLM servers, on the same cores.
 
 Measures D's time to first token, how long P holds the blocks, and what a connector adds to an idle step.
 """
@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 from ascend_kv import KVError
 from benchmarks import goals
-from benchmarks.servers import Server, lend_nixl
+from benchmarks.servers import Server, link_nixl
 
-# A wide KV cache on a narrow model, so that the transfer is not lost in the arithmetic.
+# A wide KV cache on a narrow model, so that compute time does not hide the transfer time.
 _MODEL = {
     "vocab_size": 1024,
     "hidden_size": 256,
@@ -42,12 +42,14 @@ _AFFINITIES = {"shared cores": (_CORES, _CORES), "own cores": (_CORES[:_HALF], _
 
 
 class _Times(NamedTuple):
+    """D's time to first token, and the time that P held the blocks, for one request."""
+
     first_token_ms: float
     held_ms: float
 
 
 class _Pair:
-    """It is stopped except while it is measured, because NIXL's threads spin."""
+    """A prefill and a decode server. They are stopped between measurements, because NIXL's threads spin."""
 
     def __init__(self, stack: ExitStack, python: Path, folder: Path, transfer: dict[str, Any]) -> None:
         self._servers = self._prefill, self._decode = [
@@ -68,7 +70,7 @@ class _Pair:
             began = time.perf_counter()
             decoded = self._decode.complete(prompt, 1, prefilled["kv_transfer_params"])
             first_token_s = time.perf_counter() - began
-            held_s = self._prefill.next_note()["held_s"]
+            held_s = self._prefill.next_timing()["held_s"]
             if self._decode.loaded_tokens() - loaded < tokens - 1:
                 raise KVError("D computed the prompt itself")
         if decoded["choices"][0]["token_ids"] != prefilled["choices"][0]["token_ids"]:
@@ -76,10 +78,10 @@ class _Pair:
         return _Times(first_token_s * 1e3, held_s * 1e3)
 
     def idle_step_us(self) -> float:
-        """The hooks' time in a decode step with nothing to transfer."""
+        """Returns the time spent in the connector's hooks in a decode step with nothing to transfer."""
         with self._running("own cores"):
             self._decode.complete(_prompt(8), _IDLE_STEPS)
-            return float(median(self._decode.next_note()["steps_s"][-_IDLE_STEPS:])) * 1e6
+            return float(median(self._decode.next_timing()["steps_s"][-_IDLE_STEPS:])) * 1e6
 
     @contextmanager
     def _running(self, affinity: str) -> Iterator[None]:
@@ -108,13 +110,15 @@ def _figures(ours: _Pair, nixl: _Pair, rounds: int) -> Iterator[goals.Figure]:
     trials = {(pair, case): partial(pair.hand_over, *case) for pair in (ours, nixl) for case in cases}
     results = goals.interleaved(trials, 1 + rounds)
     for affinity, tokens in cases:
-        we, they = (
+        own, peer = (
             _Times(*map(median, zip(*results[pair, (affinity, tokens)][1:], strict=True)))
             for pair in (ours, nixl)
         )
         case = f"{tokens} tokens ({tokens * _TOKEN_KIB >> 10} MiB), {affinity}"
-        yield goals.ratio(f"{case}: D's first token", we.first_token_ms, they.first_token_ms, "ms", at_most=1)
-        yield goals.ratio(f"{case}: P's hold", we.held_ms, they.held_ms, "ms")
+        yield goals.ratio(
+            f"{case}: D's first token", own.first_token_ms, peer.first_token_ms, "ms", at_most=1
+        )
+        yield goals.ratio(f"{case}: P's hold", own.held_ms, peer.held_ms, "ms")
     basis = f"NixlConnector's take {nixl.idle_step_us():.3g} us"
     yield goals.Figure("our hooks in an idle step", ours.idle_step_us(), " us", basis, at_most=50)
 
@@ -129,7 +133,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers end too
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        lend_nixl(folder)
+        link_nixl(folder)
         _save_model(folder / "model")
         start = partial(_Pair, stack, args.python, folder)
         ours = start({"kv_connector": "AscendKVConnector"})

@@ -1,4 +1,4 @@
-"""What a node takes beyond its caches: memory while it works, and CPU time while it does not."""
+"""Measures a Node's overhead: its memory beyond the caches while it transfers, and its CPU time when idle."""
 
 import argparse
 import time
@@ -14,7 +14,7 @@ import torch
 
 from ascend_kv import Node
 from ascend_kv.memory.plan import Blocks
-from ascend_kv.tools.bench import pools, workloads
+from ascend_kv.tools.bench import tensors, workloads
 from ascend_kv.tools.bench.harness import cpu_time
 from ascend_kv.tools.bench.workloads import MIB, Workload
 from ascend_kv.tools.child import Child
@@ -31,15 +31,17 @@ _ROUTES = {
 }
 
 
-class _Holder:
+class _Worker:
+    """A producer or consumer process that reports its own peak memory."""
+
     def __init__(self, workload: Workload, settings: dict[str, Any], producing: bool) -> None:
         torch.set_num_threads(1)
-        self._pools = pools.Pools(workload, partial(pools.allocate, None, False))
+        self._caches = tensors.StampedCaches(workload, partial(tensors.allocate, None, False))
         if producing:
-            self._pools.stamp()
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+            self._caches.stamp()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak, VmHWM
         self._before_mib = _status_mib("VmRSS") - _status_mib("RssFile")
-        self._node = Node(self._pools.tensors, host="127.0.0.1", staging_bytes=_ARENA_MIB * MIB, **settings)
+        self._node = Node(self._caches.tensors, host="127.0.0.1", staging_bytes=_ARENA_MIB * MIB, **settings)
         self.close = self._node.close
 
     def offer(self, blocks: Blocks) -> dict[str, Any]:
@@ -49,10 +51,10 @@ class _Holder:
         self._node.pull(ticket, blocks).result()
 
     def verify(self, blocks: Blocks) -> None:
-        self._pools.verify_and_clear(blocks, blocks)
+        self._caches.verify_and_clear(blocks, blocks)
 
     def peak_mib(self) -> float:
-        """Without the libraries' code, which is read in on first use and shared."""
+        """Returns the peak growth of resident memory. Library code is excluded, because it is shared."""
         return _status_mib("VmHWM") - _status_mib("RssFile") - self._before_mib
 
 
@@ -61,8 +63,8 @@ def _status_mib(field: str) -> float:
     return int(lines[field].split()[0]) / 1024
 
 
-def _worked_pair(stack: ExitStack, workload: Workload, settings: dict[str, Any], pulls: int) -> list[Child]:
-    pair = [stack.enter_context(Child(_Holder, workload, settings, producing)) for producing in (True, False)]
+def _warm_pair(stack: ExitStack, workload: Workload, settings: dict[str, Any], pulls: int) -> list[Child]:
+    pair = [stack.enter_context(Child(_Worker, workload, settings, producing)) for producing in (True, False)]
     for _ in range(pulls):
         blocks = np.random.permutation(workload.blocks)
         pair[1].pull(pair[0].offer(blocks), blocks)
@@ -71,7 +73,7 @@ def _worked_pair(stack: ExitStack, workload: Workload, settings: dict[str, Any],
 
 def _peak_mib(workload: Workload, settings: dict[str, Any], pulls: int) -> float:
     with ExitStack() as stack:
-        producer, consumer = _worked_pair(stack, workload, settings, pulls)
+        producer, consumer = _warm_pair(stack, workload, settings, pulls)
         peak: float = max(producer.peak_mib(), consumer.peak_mib())
         consumer.verify(np.arange(workload.blocks))
     return peak
@@ -90,9 +92,9 @@ def _memory() -> Iterator[goals.Figure]:
 
 
 def _idle() -> Iterator[goals.Figure]:
-    """Each has pulled or served once, so it has its links and their threads."""
+    """Measures the CPU time of idle nodes, after one pull has created their links and threads."""
     with ExitStack() as stack:
-        pairs = {name: _worked_pair(stack, _SMALL, _ROUTES[name], pulls=1) for name in ("local", "tcp")}
+        pairs = {name: _warm_pair(stack, _SMALL, _ROUTES[name], pulls=1) for name in ("local", "tcp")}
         before = {child.pid: cpu_time(child.pid) for pair in pairs.values() for child in pair}
         time.sleep(_IDLE_S)
         for name, pair in pairs.items():

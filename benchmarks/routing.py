@@ -1,6 +1,7 @@
-"""The proxy's choice of P, on a request trace and four simulated engines with bounded prefix caches.
+"""Simulates the proxy's choice of P, on a request trace and four engines with bounded prefix caches.
 
-The chooser sees only request bodies. The trace's hash ids make those bodies, and key the engines' caches.
+The proxy's routing code sees only request bodies. The trace's hash ids generate those bodies, and are the
+keys of the engines' caches.
 """
 
 import argparse
@@ -30,23 +31,27 @@ _HOT_BLOCKS = 32
 
 
 class Cache:
+    """A simulated LRU prefix cache."""
+
     def __init__(self, tokens: int) -> None:
-        self._room = tokens // TOKENS_PER_HASH
+        self._capacity = tokens // TOKENS_PER_HASH
         self._blocks: OrderedDict[int | str, None] = OrderedDict()
 
     def prefill(self, request: Prompt) -> int:
-        """Gives the tokens that were computed. As in vLLM, a prompt's last blocks are evicted first."""
+        """Caches a prompt, and returns its uncached tokens. As in vLLM, last blocks are evicted first."""
         hit = len(list(takewhile(self._blocks.__contains__, request.hash_ids)))
         for block in reversed(request.hash_ids):
             self._blocks[block] = None
             self._blocks.move_to_end(block)
-        while len(self._blocks) > self._room:
+        while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
         return max(request.input_length - hit * TOKENS_PER_HASH, 1)
 
 
 @dataclass(eq=False)
 class Engine(routing.Load):
+    """A simulated prefill engine."""
+
     cache: Cache
     busy_until_s: float = 0
     computed: list[int] = field(default_factory=list)  # by request, since the last engine joined
@@ -56,13 +61,18 @@ Chooser = Callable[[routing.Prompt, Sequence[Engine]], tuple[Engine, int]]
 
 
 class Outcome(NamedTuple):
+    """The cache efficiency and load balance of one simulation. The ideal for each field is 1."""
+
     recomputed: float  # over what one shared cache of the same total size would compute
     most_tokens: float  # the busiest engine's, over the mean
     most_requests: float
 
 
 def simulate(requests: Sequence[Prompt], choose: Chooser, cache_tokens: int, joins_at: int = 0) -> Outcome:
-    """The last engine joins before request number `joins_at`. Each is as fast as the trace needs."""
+    """Replays the requests through `choose`, on engines that are just fast enough for the trace.
+
+    The last engine joins before request number `joins_at`.
+    """
     engines = [Engine(Cache(cache_tokens)) for _ in range(ENGINES)]
     seconds = (requests[-1].timestamp - requests[0].timestamp) / 1e3
     tokens_per_s = sum(request.input_length for request in requests) / seconds / ENGINES
@@ -71,12 +81,12 @@ def simulate(requests: Sequence[Prompt], choose: Chooser, cache_tokens: int, joi
     for number, request in enumerate(requests):
         now_s = request.timestamp / 1e3
         while running and running[0][0] <= now_s:
-            *_, engine, booked = heapq.heappop(running)
-            engine.queued -= booked
-        engine, booked = choose(_as_seen(request), engines[: None if number >= joins_at else -1])
+            *_, engine, queued_cost = heapq.heappop(running)
+            engine.queued -= queued_cost
+        engine, queued_cost = choose(_proxy_prompt(request), engines[: None if number >= joins_at else -1])
         tokens = engine.cache.prefill(request)
         engine.busy_until_s = max(engine.busy_until_s, now_s) + tokens / tokens_per_s
-        heapq.heappush(running, (engine.busy_until_s, number, engine, booked))
+        heapq.heappush(running, (engine.busy_until_s, number, engine, queued_cost))
         if number >= joins_at:
             engine.computed.append(tokens)
         computed, ideal = computed + tokens, ideal + shared.prefill(request)
@@ -90,7 +100,7 @@ def round_robin() -> Chooser:
 
 
 def with_a_hot_prefix(requests: Sequence[Prompt]) -> list[Prompt]:
-    """Half of the requests begin with the same 16,384 tokens. A conversation keeps to its half."""
+    """Prepends the same 16,384 tokens to half of the conversations, in all of their requests."""
 
     def lengthened(request: Prompt) -> Prompt:
         blocks = *(f"hot {n}" for n in range(_HOT_BLOCKS)), *(f"after {block}" for block in request.hash_ids)
@@ -106,7 +116,7 @@ def _text_of(block: int | str) -> str:
     return random.Random(block).randbytes(TOKENS_PER_HASH * _BYTES_PER_TOKEN // 2).hex()
 
 
-def _as_seen(request: Prompt) -> routing.Prompt:
+def _proxy_prompt(request: Prompt) -> routing.Prompt:
     text = "".join(map(_text_of, request.hash_ids))[: request.input_length * _BYTES_PER_TOKEN]
     body = json.dumps({"model": "m", "messages": [{"role": "user", "content": text}]})
     return routing.Prompt.of(Body.parse(body.encode(), is_chat=True))
@@ -119,14 +129,14 @@ def _figures(requests: Sequence[Prompt], cache_tokens: int) -> Iterator[goals.Fi
         "a P joins midway": (requests, len(requests) // 2),
     }
     for name, (replayed, joins_at) in cases.items():
-        ours, turns = (
+        ours, baseline = (
             simulate(replayed, choose, cache_tokens, joins_at)
             for choose in (routing.choose_prefiller, round_robin())
         )
         limits = 1.05 if name == "as traced" else None, 1.25, 1.25
-        for figure, we, they, limit in zip(Outcome._fields, ours, turns, limits, strict=True):
+        for figure, value, base, limit in zip(Outcome._fields, ours, baseline, limits, strict=True):
             what = f"caches of {cache_tokens:,} tokens, {name}: {figure.replace('_', ' ')}"
-            yield goals.Figure(what, we, "x", f"round robin: {they:.3g}x", at_most=limit)
+            yield goals.Figure(what, value, "x", f"round robin: {base:.3g}x", at_most=limit)
 
 
 def main() -> None:

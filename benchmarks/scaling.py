@@ -1,4 +1,4 @@
-"""The time that planning takes, and how time grows with ten times the blocks, peers or live leases."""
+"""Measures planning time, and how transfer time grows with ten times the blocks, peers or live leases."""
 
 import time
 import timeit
@@ -28,7 +28,7 @@ _Ticket = dict[str, Any]
 
 
 def _planning_ms() -> float:
-    """All that D's worker does for a 128k-token request before a byte moves, checks included."""
+    """Times all that D's worker does for a 128k-token request before it reads, checks included."""
     layers, tokens_per_block, count = range(61), 128, 1024
     attention = Attention(0, 1, tokens_per_block, latent=True)
     engine = EngineSpec(
@@ -37,12 +37,12 @@ def _planning_ms() -> float:
     # Every layer has the shapes of DeepSeek-V3's. Their pages are never touched.
     latent, rope = (torch.empty(2 * count, tokens_per_block, 1, n, dtype=torch.bfloat16) for n in (512, 64))
     caches = {f"layer {n}": (torch.empty_like(latent), torch.empty_like(rope)) for n in layers}
-    about, tensors = describe(engine, caches)
-    memory, route = Memory.of_caches(tensors), ReshardPlanner([about], about, rank=0)
+    layout, tensors = describe(engine, caches)
+    memory, planner = Memory.of_caches(tensors), ReshardPlanner([layout], layout, rank=0)
     theirs, ours = (np.random.permutation(2 * count - 1)[:count] + tables.NULL_BLOCK + 1 for _ in range(2))
 
     def plan() -> None:
-        (copies,) = route.plans([theirs], [ours]).values()
+        (copies,) = planner.plans([theirs], [ours]).values()
         if _native.measure(copies, memory.regions, memory.regions) != count * tokens_per_block * 61 * 576 * 2:
             raise KVError("the plan does not cover the request")
         require_leased(copies, memory.layout, [theirs])
@@ -51,7 +51,7 @@ def _planning_ms() -> float:
 
 
 class _Nodes:
-    """Blocks of 256 bytes, so that the cost of keeping track is not hidden behind the copy."""
+    """A process's `Node`s. Their blocks are 256 bytes, so that the copy does not hide the bookkeeping."""
 
     def __init__(self, count: int) -> None:
         torch.set_num_threads(1)

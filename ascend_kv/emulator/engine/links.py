@@ -24,6 +24,8 @@ Outcome = tuple[str, list[str]]  # the overall status, and one for each cluster
 
 
 class Cluster(NamedTuple):
+    """A peer's cluster id and addresses, as the caller gave them in an `LLMClusterInfo`."""
+
     id: int
     local_addresses: list[str]
     remote_addresses: list[str]
@@ -35,12 +37,12 @@ class Cluster(NamedTuple):
 
 @dataclass
 class Link:
-    """This end's handle on a peer."""
+    """This engine's end of a link to one peer."""
 
     token: str
     peer: Identity
-    dialled: Cluster | None  # None if the peer dialled us
-    memory: frozenset[Shadow]  # ours, as registered when the link was made
+    dialled: Cluster | None  # None if the peer made the link
+    memory: frozenset[Shadow]  # the local regions that were registered when the link was made
     client_ip: str = ""
     busy: threading.Lock = field(default_factory=threading.Lock)
     failure: str | None = None
@@ -48,7 +50,7 @@ class Link:
 
 
 class Links:
-    """Listens, links and unlinks. Requests for data go to `serve`, with the link they came over."""
+    """An engine's links: it listens, links and unlinks. It passes requests for data to `serve`."""
 
     def __init__(
         self,
@@ -61,8 +63,8 @@ class Links:
         self._identity = Identity(options.cluster_id, options.mode, secrets.token_hex(16))
         self._state = threading.Lock()
         self._by_cluster: dict[int, Link] = {}
-        self._by_token: dict[str, Link] = {}  # also has those being made, and a hixl listener's unnamed ones
-        self._dialling: list[int] = []
+        self._by_token: dict[str, Link] = {}  # also has pending links, and those that hixl accepted
+        self._connecting: list[int] = []
         self._unlinking = threading.Lock()  # stalls new transfers on every link
         self._pool_call = threading.Lock()
         self._servers = (
@@ -96,7 +98,7 @@ class Links:
 
     @contextmanager
     def transfer(self, call_name: str, cluster_id: int) -> Iterator[Link]:
-        """Wait for a turn on the link. A timeout or a lost peer inside leaves the link dead."""
+        """Hold the link for one transfer. A timeout or a lost peer during it marks the link as dead."""
         with self._unlinking:
             link = self._find(cluster_id)
         with link.busy:
@@ -119,7 +121,7 @@ class Links:
                 raise
 
     def holders(self, memory: frozenset[Shadow]) -> list[int]:
-        """The clusters whose links have bound any of this memory."""
+        """Return the clusters whose links were made while any of this memory was registered."""
         with self._state:
             self._drop_dead_hixl_clients()
             return [link.peer.cluster_id for link in self._by_token.values() if link.memory & memory]
@@ -165,26 +167,26 @@ class Links:
                 ]
                 require(not already_linked and [address] not in dialled, "linked before", "ALREADY_LINK")
             if not already_linked:
-                self._admit(link)  # now, because the peer may use the link before its answer reaches us
-            self._dialling.append(cluster.id)
+                self._add_by_token(link)  # the peer may use the link before its answer arrives
+            self._connecting.append(cluster.id)
         try:
             request = Connect(self._identity, cluster.ips[0], link.token, already_linked)
-            link.peer = self._dial(address, request, timeout_s)
-            self._file(link.peer.cluster_id if self._mode == "listen" else cluster.id, link)
+            link.peer = self._connect(address, request, timeout_s)
+            self._add_by_cluster(link.peer.cluster_id if self._mode == "listen" else cluster.id, link)
         except (StatusError, ViolationError):
             with self._state:
                 self._by_token.pop(link.token, None)
             raise
         finally:
-            self._dialling.remove(cluster.id)
+            self._connecting.remove(cluster.id)
 
-    def _dial(self, address: str, request: Connect, timeout_s: float) -> Identity:
+    def _connect(self, address: str, request: Connect, timeout_s: float) -> Identity:
         try:
             return msgspec.convert(fabric.ask(_listener_at(address), request, timeout_s), Identity)
         except OSError:
             raise StatusError("LINK_FAILED", f"nobody answers at {address}") from None
 
-    def _file(self, cluster_id: int, link: Link) -> None:
+    def _add_by_cluster(self, cluster_id: int, link: Link) -> None:
         with self._state:
             require(cluster_id not in self._by_cluster, "linked before", "ALREADY_LINK")
             self._by_cluster[cluster_id] = link
@@ -192,12 +194,12 @@ class Links:
 
     def _unlink(self, cluster: Cluster, timeout_s: float, force: bool) -> None:
         link = self._by_cluster.get(cluster.id)
-        farewell = Disconnect(self._identity.cluster_id, link.token if link else None)
+        disconnect = Disconnect(self._identity.cluster_id, link.token if link else None)
         if self._mode == "hixl":
             self._drop_when_idle(cluster.id)
             if link:
                 with suppress(OSError):
-                    fabric.ask(link.peer.endpoint, farewell, timeout_s)
+                    fabric.ask(link.peer.endpoint, disconnect, timeout_s)
             return
         if self._mode == "pool" and link and link.dialled:
             require(cluster.ips == link.dialled.ips, "an unlink must give the IPs of the link")
@@ -211,7 +213,7 @@ class Links:
         require(not (link and link.failure), "only force ends a dead link", "UNLINK_FAILED")
         self._drop_when_idle(cluster.id)
         try:
-            fabric.ask(listener, farewell, timeout_s)
+            fabric.ask(listener, disconnect, timeout_s)
         except OSError:
             status = "NOTIFY_PROMPT_UNLINK_FAILED" if self._mode == "pool" else "UNLINK_FAILED"
             raise StatusError(status, "the peer was not told") from None
@@ -255,23 +257,23 @@ class Links:
         link = Link(request.token, client, None, self._registered(), request.client_ip)
         with self._state:
             if self._mode == "listen":
-                # Each end makes one communicator at a time, so two that dial each other wait in a cycle.
-                require(client.cluster_id not in self._dialling, "both ends dialled at once", "LINK_FAILED")
+                # Each end makes one communicator at a time, so simultaneous connects deadlock.
+                require(client.cluster_id not in self._connecting, "both ends dialled at once", "LINK_FAILED")
                 require(self._options.resource_version != "1.3", "a version 1.3 resource needs hixl")
             elif self._mode == "pool":
-                self._make_way_for_decoder(link)
+                self._drop_replaced_decoder(link)
             if self._mode == "hixl":
-                self._admit(link)
+                self._add_by_token(link)
             else:
                 self._drop(client.cluster_id)
-                self._admit(link)
+                self._add_by_token(link)
                 self._by_cluster[client.cluster_id] = link
         controls.count(links_made=1)
 
-    # The rest runs under `_state`.
+    # The methods below need `_state` to be held.
 
-    def _make_way_for_decoder(self, new: Link) -> None:
-        # A prompt knows decoders by device IP, so one that restarts takes over from its old self.
+    def _drop_replaced_decoder(self, new: Link) -> None:
+        # A PROMPT identifies decoders by device IP, so a restarted decoder replaces its old link.
         for cluster_id, old in list(self._by_cluster.items()):
             if old.client_ip == new.client_ip:
                 self._drop(cluster_id)
@@ -280,7 +282,7 @@ class Links:
                     fabric.is_listening(old.peer.endpoint), f"two decoders have the cluster id {cluster_id}"
                 )
 
-    def _admit(self, link: Link) -> None:
+    def _add_by_token(self, link: Link) -> None:
         if not self._options.is_unlimited and len(self) >= controls.settings.max_links:
             self._drop_dead_hixl_clients()
             require(len(self) < controls.settings.max_links, "the device has no link to spare", "LINK_FAILED")

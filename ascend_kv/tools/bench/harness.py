@@ -1,4 +1,4 @@
-"""Times one contender on one workload, between a fresh producer and consumer."""
+"""Times one backend on one workload, between a new producer process and a new consumer process."""
 
 import time
 from abc import ABC, abstractmethod
@@ -10,49 +10,51 @@ import numpy as np
 import torch
 
 from ascend_kv.memory.plan import Blocks
-from ascend_kv.tools.bench.pools import Pools
+from ascend_kv.tools.bench.tensors import StampedCaches
 from ascend_kv.tools.bench.workloads import MIB, Workload
 from ascend_kv.tools.child import Child
 
 _WARM_UP_PULLS = 3
 
 
-class Contender(ABC):
-    """A way to move blocks. A copy goes to each process, which plays one of the two roles."""
+class Backend(ABC):
+    """A transfer library under test. The producer and the consumer each get a pickled copy."""
 
     name: str
     env: Mapping[str, str] = {}
 
     def prepare(self, *, producing: bool) -> None:  # noqa: B027
-        """Runs first in each process."""
+        """Sets up the process, before the caches are allocated."""
 
     def allocate(self, blocks: int, words: int) -> torch.Tensor:
         return torch.empty(blocks, words, dtype=torch.int32)
 
     @abstractmethod
     def serve(self, caches: list[torch.Tensor]) -> Any:
-        """In the producer. Returns whatever `connect` needs."""
+        """Makes the producer's caches readable, and returns the `connection_info` for `connect`."""
 
     def offer(self, blocks: Blocks) -> Any:
-        """In the producer, untimed. Returns what a scheduler would hand to the consumer."""
+        """Returns what the consumer needs to pull these blocks. It runs in the producer, untimed."""
         return blocks
 
     @abstractmethod
-    def connect(self, caches: list[torch.Tensor], contact: Any) -> None: ...
+    def connect(self, caches: list[torch.Tensor], connection_info: Any) -> None: ...
 
     @abstractmethod
     def pull(self, offered: Any, blocks: Blocks) -> None:
-        """In the consumer, timed. Returns when the bytes have landed."""
+        """Pulls the offered blocks into `blocks`, and returns when they have arrived. This is timed."""
 
-    def settle(self) -> None:  # noqa: B027
-        """Waits for the harness's own work on the caches, which must not count as the pull's."""
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for queued device work on the caches, so that it is not timed with the next pull."""
 
     def close(self) -> None:  # noqa: B027
-        """Runs last in each process."""
+        """Frees the backend's resources, before the process exits."""
 
 
 @dataclass
 class Samples:
+    """The timings of repeated pulls of one size."""
+
     size: int  # of one pull
     seconds: list[float]
     cpu_s: float  # of both processes, during the pulls
@@ -73,31 +75,31 @@ class Samples:
 
 
 def measure(
-    contender: Contender,
+    backend: Backend,
     workload: Workload,
     pulls: int,
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> Samples:
-    """Each pull moves other random blocks, and is verified in full after its timing has stopped.
+    """Times `pulls` pulls of random blocks, and verifies every byte of each after its timer stops.
 
-    `on_progress` gets the share of the pulls that has been done since its last call.
+    `on_progress` gets the fraction of the pulls that finished since its last call.
     """
     random = np.random.default_rng()
     samples = Samples(workload.size, [], 0)
     with (
-        Child(Side, contender, workload, True, env=contender.env) as producer,
-        Child(Side, contender, workload, False, env=contender.env) as consumer,
+        Child(Worker, backend, workload, True, env=backend.env) as producer,
+        Child(Worker, backend, workload, False, env=backend.env) as consumer,
     ):
         consumer.connect(producer.serve())
 
         def run(count: int) -> Samples:
-            sources, targets = ([pick(workload, random) for _ in range(count)] for _ in range(2))
+            sources, targets = ([random_blocks(workload, random) for _ in range(count)] for _ in range(2))
             offers = producer.offer(sources)
             return Samples(workload.size, *consumer.pull(offers, sources, targets, producer.pid))
 
         run(_WARM_UP_PULLS)
         while left := pulls - len(samples.seconds):
-            # Small pulls go in batches, so that our own messages do not come between them.
+            # Small pulls go in batches, so that the harness's messages do not come between them.
             batch = run(min(left, max(MIB // workload.size, 1)))
             samples += batch
             on_progress(len(batch.seconds) / pulls)
@@ -108,41 +110,42 @@ def cpu_time(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) returns on Linux
 
 
-def pick(workload: Workload, random: np.random.Generator) -> Blocks:
-    spacing = 2 if workload.apart else 1
+def random_blocks(workload: Workload, random: np.random.Generator) -> Blocks:
+    spacing = 2 if workload.strided else 1
     return random.permutation(workload.blocks // spacing)[: workload.pulled] * spacing
 
 
-class Side:
-    """One of the two processes of a measurement."""
+class Worker:
+    """The producer or the consumer of a measurement. It runs in a `Child`."""
 
-    def __init__(self, contender: Contender, workload: Workload, producing: bool) -> None:
+    def __init__(self, backend: Backend, workload: Workload, producing: bool) -> None:
         torch.set_num_threads(1)  # idle OpenMP threads spin, and would be timed with the next pull
-        contender.prepare(producing=producing)
-        self._contender = contender
-        self._pools = Pools(workload, contender.allocate)
-        self.close = contender.close
+        backend.prepare(producing=producing)
+        self._backend = backend
+        self._caches = StampedCaches(workload, backend.allocate)
+        self.close = backend.close
 
     def serve(self) -> Any:
-        self._pools.stamp()
-        return self._contender.serve(self._pools.tensors)
+        self._caches.stamp()
+        return self._backend.serve(self._caches.tensors)
 
     def offer(self, sources: Sequence[Blocks]) -> list[Any]:
-        return [self._contender.offer(blocks) for blocks in sources]
+        return [self._backend.offer(blocks) for blocks in sources]
 
-    def connect(self, contact: Any) -> None:
-        self._contender.connect(self._pools.tensors, contact)
+    def connect(self, connection_info: Any) -> None:
+        self._backend.connect(self._caches.tensors, connection_info)
 
     def pull(
         self, offers: Sequence[Any], sources: Sequence[Blocks], targets: Sequence[Blocks], producer_pid: int
     ) -> tuple[list[float], float]:
+        """Returns the seconds of each pull, and the CPU seconds that both processes spent on all."""
         seconds, cpu_s = [], 0.0
         for offered, source, target in zip(offers, sources, targets, strict=True):
-            self._contender.settle()
+            self._backend.synchronize()
             cpu_s -= time.process_time() + cpu_time(producer_pid)
             began = time.perf_counter()
-            self._contender.pull(offered, target)
+            self._backend.pull(offered, target)
             seconds.append(time.perf_counter() - began)
             cpu_s += time.process_time() + cpu_time(producer_pid)
-            self._pools.verify_and_clear(source, target)
+            self._caches.verify_and_clear(source, target)
         return seconds, cpu_s

@@ -1,4 +1,4 @@
-"""One rank's end of a topology's transfers: a Node with its caches, or a pipe."""
+"""Drivers that perform one rank's transfers in a topology, through a `Node` or an `AscendPipe`."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -19,51 +19,54 @@ from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Blocks, Plan, axis_slice
 from ascend_kv.pipe.pipe import AscendPipe
-from ascend_kv.tools.bench import pools
-from ascend_kv.tools.bench.job import Job, Member
+from ascend_kv.tools.bench import tensors
+from ascend_kv.tools.bench.job import Job, RankInfo
 from ascend_kv.tools.bench.topology import Flow, Wave
 from ascend_kv.tools.bench.workloads import MIB
 
 _HEAD_AXIS = 1  # a block is [token, head, channel], as in vllm-ascend
-_PATIENCE = {"timeout_s": 120, "lease_s": 600}
+_LONG_TIMEOUTS = {"timeout_s": 120, "lease_s": 600}
 
 
-class End(ABC):
-    """Only `send` and `receive` are timed."""
+class RankDriver(ABC):
+    """Performs one rank's transfers through one API. Only `send` and `receive` are timed."""
 
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         self._job = job
         self._rank = rank
         self._device = device
-        self._seat = job.topology.seat(rank)
-        self._allocate = partial(pools.allocate, device, job.way.mapped)
-        self.outgoing: dict[int, Flow] = {}  # by their place in the present wave
+        self._role = job.topology.role(rank)
+        self._allocate = partial(tensors.allocate, device, job.choice.mapped)
+        self.outgoing: dict[int, Flow] = {}  # by index in the current wave
         self.incoming: dict[int, Flow] = {}
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """About how many bytes it will take."""
+        """The approximate number of bytes that `open` will allocate."""
 
     @abstractmethod
-    def open(self, members: list[Member]) -> None: ...
+    def open(self, infos: list[RankInfo]) -> None: ...
 
-    def connect(self, members: list[Member]) -> None:  # noqa: B027
-        """Once every end is open."""
+    def connect(self, infos: list[RankInfo]) -> None:  # noqa: B027
+        """Connects to the peers. It is called after every rank has called `open`."""
 
     def begin(self, number: int, wave: Wave) -> dict[int, Any]:
-        """Returns what the readers need for each flow. `number` differs for each wave."""
+        """Prepares a wave, and returns what each outgoing flow's reader needs, by flow index.
+
+        `number` is unique to the wave, and seeds the choice of blocks.
+        """
         self.outgoing = {index: flow for index, flow in enumerate(wave.flows) if flow.src == self._rank}
         self.incoming = {index: flow for index, flow in enumerate(wave.flows) if flow.dst == self._rank}
         return self._prepare(number, wave)
 
     def send(self) -> bool:
-        """Whether this rank had anything to do but serve."""
+        """Sends the outgoing flows, if the API has a send call. Returns whether it sent any."""
         return False
 
     @abstractmethod
     def receive(self, flow: Flow, offered: Any) -> None:
-        """Returns when the bytes have landed. Several threads call it at once."""
+        """Receives one flow, and returns when its bytes have arrived. Several threads call it at once."""
 
     @abstractmethod
     def verify(self) -> None: ...
@@ -87,27 +90,29 @@ class _ShardNode(Node):
         return self._agent.pull(Ticket.parse(ticket, self._settings.secret_bytes), planner)
 
 
-class NodeEnd(End):
+class NodeDriver(RankDriver):
+    """Transfers each flow by offering and pulling blocks of a `Node`'s caches."""
+
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         super().__init__(job, rank, device)
-        self._heads = job.workload.heads_of(self._seat.tp_rank, self._seat.tp)
+        self._heads = job.workload.heads_of(self._role.tp_rank, self._role.tp)
         tps = job.topology.prefill_tp, job.topology.decode_tp
         self._takes_whole_blocks = len({len(job.workload.heads_of(0, tp)) for tp in tps}) == 1
         self._blocks = max(job.workload.blocks, *map(_most_blocks_for_one_decode, job.waves))
-        self._requests: dict[int, tuple[Blocks, Blocks, int]] = {}  # source, destination and owner
+        self._requests: dict[int, tuple[Blocks, Blocks, int]] = {}  # source, destination, prefill instance
 
     @property
     def size(self) -> int:
-        return self._blocks * sum(self._job.workload.narrowed(len(self._heads)).block_bytes)
+        return self._blocks * sum(self._job.workload.with_heads(len(self._heads)).block_bytes)
 
-    def open(self, members: list[Member]) -> None:
-        way, workload = self._job.way, replace(self._job.workload, blocks=self._blocks)
-        self._pools = pools.Pools(workload, self._allocate, self._heads)
-        if self._seat.prefills:
-            self._pools.stamp(self._seat.instance)
+    def open(self, infos: list[RankInfo]) -> None:
+        choice, workload = self._job.choice, replace(self._job.workload, blocks=self._blocks)
+        self._caches = tensors.StampedCaches(workload, self._allocate, self._heads)
+        if self._role.is_prefill:
+            self._caches.stamp(self._role.instance)
         shape = self._blocks, workload.tokens_per_block, len(self._heads), -1
-        caches = [tensor.view(shape) for tensor in self._pools.tensors]
-        self._node = _ShardNode(caches, transport=way.transport, **{**_PATIENCE, **way.settings})
+        caches = [tensor.view(shape) for tensor in self._caches.tensors]
+        self._node = _ShardNode(caches, transport=choice.transport, **{**_LONG_TIMEOUTS, **choice.settings})
 
     def receive(self, flow: Flow, offered: dict[str, Any]) -> None:
         _, blocks, _ = self._requests[flow.request]
@@ -118,13 +123,13 @@ class NodeEnd(End):
 
     def verify(self) -> None:
         for request in {flow.request for flow in self.incoming.values()}:
-            self._pools.verify_and_clear(*self._requests[request])
+            self._caches.verify_and_clear(*self._requests[request])
 
     def close(self) -> None:
         self._node.close()
 
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
-        random = np.random.default_rng(number)  # so every rank picks the same
+        random = np.random.default_rng(number)  # so that every rank picks the same blocks
         free = [random.permutation(self._blocks) for _ in range(self._job.topology.decodes)]
         for index, request in enumerate(wave.requests):
             destination, free[request.decode] = np.split(free[request.decode], [request.blocks])
@@ -136,35 +141,35 @@ class NodeEnd(End):
         }
 
 
-class PipeEnd(End):
-    """Each flow is one tensor, sent by key, whose cluster id picks the producer."""
+class PipeDriver(RankDriver):
+    """Transfers each flow as one keyed tensor through a pipe. The key's cluster id selects the producer."""
 
     def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
         super().__init__(job, rank, device)
-        ours = ([flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves)
-        # The arena rounds each tensor up to whole pages, which are under a 4,096th of it.
-        self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in ours)
+        by_wave = ([flow.size for flow in wave.flows if rank in (flow.src, flow.dst)] for wave in job.waves)
+        # The arena rounds each tensor up to whole pages, and a page is under 1/4096 of the arena.
+        self._buffer_bytes = 8 * MIB + max(sum(sizes) * (4096 + len(sizes)) // 4096 for sizes in by_wave)
         self._tensors: dict[Flow, torch.Tensor | None] = {}
-        self._names: dict[Flow, int] = {}
-        self._flows_so_far = 0
+        self._req_ids: dict[Flow, int] = {}
+        self._next_req_id = 0
 
     @property
     def size(self) -> int:
         return 2 * self._buffer_bytes
 
-    def open(self, members: list[Member]) -> None:
-        way, ours = self._job.way, members[self._rank]
-        producer = ours if self._seat.prefills else members[0]
-        extra = {**_PATIENCE, **way.settings, "transport": way.transport, "expiry_s": 600}
+    def open(self, infos: list[RankInfo]) -> None:
+        choice, own_info = self._job.choice, infos[self._rank]
+        producer = own_info if self._role.is_prefill else infos[0]
+        extra = {**_LONG_TIMEOUTS, **choice.settings, "transport": choice.transport, "expiry_s": 600}
         extra.pop("route", None)
-        if way.transport == "pool":
+        if choice.transport == "pool":
             extra |= {
                 "prefill_device_ips": [producer.device_ip],
-                "decode_device_ips": [ours.device_ip],
+                "decode_device_ips": [own_info.device_ip],
                 "llmdatadist_comm_port": producer.address.port,
             }
         config = SimpleNamespace(
-            kv_role="kv_producer" if self._seat.prefills else "kv_consumer",
+            kv_role="kv_producer" if self._role.is_prefill else "kv_consumer",
             kv_ip=producer.address.host,
             kv_port=producer.address.port,
             kv_buffer_size=self._buffer_bytes,
@@ -172,17 +177,18 @@ class PipeEnd(End):
         )
         self._pipe = AscendPipe(0, self._device.index if self._device else 0, config)
 
-    def connect(self, members: list[Member]) -> None:
+    def connect(self, infos: list[RankInfo]) -> None:
         sources = {flow.src for wave in self._job.waves for flow in wave.flows if flow.dst == self._rank}
-        self._cluster_ids = {rank: self._pipe.cluster_id_at(str(members[rank].address)) for rank in sources}
+        self._cluster_ids = {rank: self._pipe.cluster_id_at(str(infos[rank].address)) for rank in sources}
 
     def send(self) -> bool:
         for flow in self.outgoing.values():
-            self._pipe.send_tensor(self._tensors[flow], *self._label(flow, self._pipe.cluster_id))
+            self._pipe.send_tensor(self._tensors[flow], *self._desc_and_key(flow, self._pipe.cluster_id))
         return bool(self.outgoing)
 
     def receive(self, flow: Flow, offered: None) -> None:
-        _, self._tensors[flow] = self._pipe.recv_tensor(*self._label(flow, self._cluster_ids[flow.src]))
+        desc, key = self._desc_and_key(flow, self._cluster_ids[flow.src])
+        _, self._tensors[flow] = self._pipe.recv_tensor(desc, key)
 
     def verify(self) -> None:
         for flow in self.incoming.values():
@@ -195,19 +201,19 @@ class PipeEnd(End):
         self._pipe.close()
 
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
-        self._names = {flow: name for name, flow in enumerate(wave.flows, self._flows_so_far)}
-        self._flows_so_far += len(wave.flows)
+        self._req_ids = {flow: req_id for req_id, flow in enumerate(wave.flows, self._next_req_id)}
+        self._next_req_id += len(wave.flows)
         self._tensors = {flow: self._stamped(flow) for flow in self.outgoing.values()}
         return dict.fromkeys(self.outgoing)
 
     def _stamped(self, flow: Flow) -> torch.Tensor:
         tensor = self._allocate(1, flow.size // 4)
         torch.arange(tensor.numel(), out=tensor[0])
-        return tensor.add_(pools.first_word(self._names[flow]))
+        return tensor.add_(tensors.first_word(self._req_ids[flow]))
 
-    def _label(self, flow: Flow, cluster_id: int) -> tuple[SimpleNamespace, SimpleNamespace]:
+    def _desc_and_key(self, flow: Flow, cluster_id: int) -> tuple[SimpleNamespace, SimpleNamespace]:
         desc = SimpleNamespace(shape=(1, flow.size // 4), data_type=torch.int32)
-        return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._names[flow])
+        return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._req_ids[flow])
 
 
 def _most_blocks_for_one_decode(wave: Wave) -> int:
