@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ascend_kv.errors import BlockError, LayoutError
-from ascend_kv.memory.layout import BlockFormat, Layout, require_same_blocks
+from ascend_kv.errors import BlockError
+from ascend_kv.memory.layout import Layout, require_same_blocks
 
 Blocks = NDArray[np.int64]
 Groups = Sequence[Blocks]
@@ -100,42 +99,6 @@ def whole_blocks(source: Layout, destination: Layout, src: Groups, dst: Groups) 
     ]
 
 
-def axis_slice(
-    source: Layout,
-    destination: Layout,
-    src: Groups,
-    dst: Groups,
-    *,
-    axis: int,
-    count: int,
-    src_start: int = 0,
-    dst_start: int = 0,
-) -> Plan:
-    """Like `whole_blocks`, for `count` entries along one axis of a block: some of its heads, say."""
-    require_same_blocks(_cut(source, axis, src_start, count), _cut(destination, axis, dst_start, count))
-    _require_pairs(source, src, dst)
-    plan = []
-    for index, (there, here) in enumerate(zip(source, destination, strict=True)):
-        whole = max(there.form, here.form, key=lambda form: form.shape[axis])
-        step = whole.strides[axis] or whole.size
-        repeat = whole.size // (step * whole.shape[axis])
-        plan.append(
-            Copy(
-                index,
-                index,
-                src[there.group],
-                dst[here.group],
-                length=count * step,
-                src_offset=src_start * step,
-                dst_offset=dst_start * step,
-                repeat=repeat,
-                src_stride=there.form.size // repeat,
-                dst_stride=here.form.size // repeat,
-            )
-        )
-    return plan
-
-
 def chunks(plan: Plan, limit: int) -> Iterator[Plan]:
     """Splits a plan into plans of at most `limit` bytes, which move the same bytes in the same order."""
     chunk: list[Copy] = []
@@ -181,22 +144,3 @@ def _require_pairs(layout: Layout, src: Groups, dst: Groups) -> None:
         )
     for theirs, ours in zip(src, dst, strict=True):
         require_equal_counts(len(theirs), len(ours))
-
-
-def _cut(layout: Layout, axis: int, start: int, count: int) -> Layout:
-    """The layout that the slice would have if it were a cache of its own."""
-    cut = []
-    for index, region in enumerate(layout):
-        form = region.form
-        if not (0 <= axis < len(form.shape) and 0 <= start < start + count <= form.shape[axis]):
-            raise LayoutError(
-                f"cache {index} has blocks of shape {form.shape}: no entries {start} to "
-                f"{start + count - 1} on axis {axis}"
-            )
-        entries, step = form.shape[axis], form.strides[axis]
-        strides = [stride // entries * count if stride > step else stride for stride in form.strides]
-        strides[axis] = step if count > 1 else 0
-        shape = (*form.shape[:axis], count, *form.shape[axis + 1 :])
-        sliced = BlockFormat(form.dtype, shape, tuple(strides), form.size // entries * count)
-        cut.append(replace(region, form=sliced))
-    return tuple(cut)

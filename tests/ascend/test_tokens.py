@@ -3,7 +3,6 @@
 import pytest
 
 from tests.connector.trio import CACHED, COMPUTED, new_salt
-from tests.support import eventually
 
 from .setups import REFUSED, SETUPS, TOKENS, Pair
 
@@ -77,15 +76,14 @@ def test_a_fault_costs_at_most_its_own_request(pair, fault):
     elif fault == "failed pull":
         pair.d.in_workers("fail_next_pull", pair.setup.ranks[1] - 1)
 
+    failures = pair.d.metrics()["ascend_kv_failures:device"]
     decoded = pair.decode(prompt, params, salt, **sampling)
     if fault == "failed pull":
         assert (decoded.tokens, decoded.reason) == ([], "error")
-        assert eventually(
-            lambda: pair.d.metrics()["ascend_kv_failures:device"] == 1
-        )  # once all ranks have ended
     elif pair.prefills:
         assert (decoded.tokens, decoded.counted[REFUSED]) == (expected, 0)
     else:
         assert (decoded.tokens, decoded.reason, decoded.counted[REFUSED]) == ([], "error", 1)
     pair.trio.await_empty()
     pair.hand_over(length, salt)  # which also shows that nothing wrong was cached
+    assert pair.d.metrics()["ascend_kv_failures:device"] - failures == (fault == "failed pull")

@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import pytest
-from ascend_kv.tools.bench.ours import NodeContender
 
 from ascend_kv import KVError
 from ascend_kv.tools.bench import workloads
+from ascend_kv.tools.bench.backends import NodeBackend
 from ascend_kv.tools.bench.harness import measure
 from ascend_kv.transports.datadist import profiles
 from tests.rigs import CANN_MODES
@@ -76,7 +76,7 @@ def test_bench_writes_a_profile_that_a_node_reads(tmp_path):
     assert list(profiles.load(str(tmp_path / "link.json")).gb_per_s) == measured
 
 
-class _Careless(NodeContender):
+class _Careless(NodeBackend):
     def pull(self, offered, blocks):
         super().pull(offered, blocks)
         self._node._agent.store.caches.tensors[-1][blocks[-1], -1] ^= 1

@@ -1,5 +1,7 @@
 """Plans, and both ways of carrying them out, against torch's own indexing."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from ascend_kv import empty
 from ascend_kv.errors import BlockError, LayoutError
 from ascend_kv.memory import tensors
-from ascend_kv.memory.plan import Copy, as_blocks, axis_slice, chunks
+from ascend_kv.memory.plan import Copy, as_blocks, chunks
 from ascend_kv.memory.tensors import Memory
 
 BLOCKS = 6
@@ -44,10 +46,18 @@ def test_a_slice_moves_exactly_its_elements_however_it_is_chunked(data):
 
     device, limit = data.draw(st.sampled_from([None, BY_TENSOR_OPS])), data.draw(st.integers(16, 20000))
     theirs, ours = Memory([source], device), Memory([destination], device)
-    lists = [as_blocks(src)], [as_blocks(dst)]
-    plan = axis_slice(
-        theirs.layout, ours.layout, *lists, axis=axis, count=count, src_start=src_start, dst_start=dst_start
+    # All that lies inside `axis` is one piece, and all that lies outside it repeats.
+    step = math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) * source.itemsize
+    repeat = math.prod(shape[outer] for outer in order[: order.index(axis)])
+    pieces = (
+        count * step,
+        src_start * step,
+        dst_start * step,
+        repeat,
+        shape[axis] * step,
+        other_shape[axis] * step,
     )
+    plan = [Copy(0, 0, as_blocks(src), as_blocks(dst), *pieces)]
     for chunk in chunks(plan, limit):
         assert 0 < sum(copy.size for copy in chunk) <= limit
         tensors.copy(chunk, theirs, ours, threads=1)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -12,19 +12,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from ascend_kv.core.agent import Read
 from ascend_kv.core.node import Node
 from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import KVError
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
-from ascend_kv.memory.plan import Blocks, Plan, axis_slice
+from ascend_kv.memory.plan import Blocks, Groups, Plan
 from ascend_kv.pipe.pipe import AscendPipe
+from ascend_kv.sharding.caches import WorkerLayout, describe
+from ascend_kv.sharding.planner import ReshardPlanner
+from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity
 from ascend_kv.tools.bench import tensors
 from ascend_kv.tools.bench.job import Job, RankInfo
 from ascend_kv.tools.bench.topology import Flow, Wave
-from ascend_kv.tools.bench.workloads import MIB
+from ascend_kv.tools.bench.workloads import MIB, Workload
 
-_HEAD_AXIS = 1  # a block is [token, head, channel], as in vllm-ascend
 _LONG_TIMEOUTS = {"timeout_s": 120, "lease_s": 600}
 
 
@@ -78,16 +81,14 @@ class RankDriver(ABC):
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]: ...
 
 
-class _ShardNode(Node):
-    def pull_heads(self, ticket: Mapping[str, Any], blocks: Blocks, flow: Flow) -> "Future[None]":
-        """`pull` for some heads of each token, as the vLLM connector reads under unequal TP."""
+class _ReshardingNode(Node):
+    """A Node that can also pull as the vLLM connector does under unequal TP."""
 
-        def planner(source: RemoteStore) -> tuple[Plan, None]:
-            theirs, leased = source.metadata.layout, source.leased.groups
-            heads = {"count": flow.heads, "src_start": flow.src_head, "dst_start": flow.dst_head}
-            return axis_slice(theirs, self._layout, leased, [blocks], axis=_HEAD_AXIS, **heads), None
-
-        return self._agent.pull(Ticket.parse(ticket, self._settings.secret_bytes), planner)
+    def pull_share(self, ticket: Mapping[str, Any], make_plan: Callable[[Groups], Plan]) -> "Future[None]":
+        return self._agent.pull(
+            Ticket.parse(ticket, self._settings.secret_bytes),
+            lambda leased: [Read(RemoteStore.of(leased), make_plan(leased.groups))],
+        )
 
 
 class NodeDriver(RankDriver):
@@ -98,7 +99,7 @@ class NodeDriver(RankDriver):
         self._heads = job.workload.heads_of(self._role.tp_rank, self._role.tp)
         tps = job.topology.prefill_tp, job.topology.decode_tp
         self._takes_whole_blocks = len({len(job.workload.heads_of(0, tp)) for tp in tps}) == 1
-        self._blocks = max(job.workload.blocks, *map(_most_blocks_for_one_decode, job.waves))
+        self._blocks = 1 + max(job.workload.blocks, *map(_most_blocks_for_one_decode, job.waves))
         self._requests: dict[int, tuple[Blocks, Blocks, int]] = {}  # source, destination, prefill instance
 
     @property
@@ -112,14 +113,24 @@ class NodeDriver(RankDriver):
             self._caches.stamp(self._role.instance)
         shape = self._blocks, workload.tokens_per_block, len(self._heads), -1
         caches = [tensor.view(shape) for tensor in self._caches.tensors]
-        self._node = _ShardNode(caches, transport=choice.transport, **{**_LONG_TIMEOUTS, **choice.settings})
+        topology = self._job.topology
+        theirs, ours = (_layout_at(workload, tp) for tp in (topology.prefill_tp, self._role.tp))
+        self._planner = ReshardPlanner([theirs], ours, self._role.tp_rank)
+        self._node = _ReshardingNode(
+            caches, transport=choice.transport, **{**_LONG_TIMEOUTS, **choice.settings}
+        )
 
     def receive(self, flow: Flow, offered: dict[str, Any]) -> None:
         _, blocks, _ = self._requests[flow.request]
-        if self._takes_whole_blocks:
-            self._node.pull(offered, blocks).result()
-        else:
-            self._node.pull_heads(offered, blocks, flow).result()
+        store = self._job.topology.role(flow.src).tp_rank
+
+        def make_plan(leased: Groups) -> Plan:
+            return self._planner.plans(leased, [blocks], flow.request)[store]
+
+        node = self._node
+        (
+            node.pull(offered, blocks) if self._takes_whole_blocks else node.pull_share(offered, make_plan)
+        ).result()
 
     def verify(self) -> None:
         for request in {flow.request for flow in self.incoming.values()}:
@@ -130,10 +141,11 @@ class NodeDriver(RankDriver):
 
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
         random = np.random.default_rng(number)  # so that every rank picks the same blocks
-        free = [random.permutation(self._blocks) for _ in range(self._job.topology.decodes)]
+        ids = np.arange(1, self._blocks)  # block 0 is vLLM's null block, which the planner skips
+        free = [random.permutation(ids) for _ in range(self._job.topology.decodes)]
         for index, request in enumerate(wave.requests):
             destination, free[request.decode] = np.split(free[request.decode], [request.blocks])
-            source = random.permutation(self._blocks)[: request.blocks]
+            source = random.permutation(ids)[: request.blocks]
             self._requests[index] = source, destination, request.prefill
         return {
             index: self._node.offer(self._requests[flow.request][0]).ticket
@@ -214,6 +226,17 @@ class PipeDriver(RankDriver):
     def _desc_and_key(self, flow: Flow, cluster_id: int) -> tuple[SimpleNamespace, SimpleNamespace]:
         desc = SimpleNamespace(shape=(1, flow.size // 4), data_type=torch.int32)
         return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._req_ids[flow])
+
+
+def _layout_at(workload: Workload, tp: int) -> WorkerLayout:
+    """One rank's layout, with a layer for each cache. A block is [token, head, channel], as in vllm-ascend."""
+    heads, tokens = len(workload.heads_of(0, tp)), workload.tokens_per_block
+    caches = {
+        str(index): torch.empty(1, size // 4, dtype=torch.int32).view(1, tokens, heads, -1)
+        for index, size in enumerate(workload.with_heads(heads).block_bytes)
+    }
+    layers = dict.fromkeys(caches, Attention(0, heads, tokens))
+    return describe(EngineSpec(Identity(), (Group("all", tokens),), {**layers}, tp), caches)[0]
 
 
 def _most_blocks_for_one_decode(wave: Wave) -> int:
