@@ -9,12 +9,12 @@
 namespace ascend_kv {
 namespace {
 
-// Threads take chunks as they come free, so one that has lost its core delays little.
+// Threads take the next chunk when they are free, so a descheduled thread delays the copy by only one chunk.
 constexpr uint64_t kChunk = 1 << 20;
-// A shorter span is over before the hardware prefetcher has found its stride.
+// A span this short ends before the hardware prefetcher has detected the access pattern.
 constexpr uint64_t kShortSpan = 4096;
 
-void put(const std::byte* from, Walk& to, uint64_t size, bool streaming, const std::byte* ahead) {
+void write_spans(const std::byte* from, Cursor& to, uint64_t size, bool streaming, const std::byte* ahead) {
   while (size) {
     const Span span = to.next(size);
     if (streaming) {
@@ -29,10 +29,10 @@ void put(const std::byte* from, Walk& to, uint64_t size, bool streaming, const s
 }
 
 // Hardware prefetchers cannot guess where the next block lies.
-Span next_and_prefetch(Walk& walk, uint64_t at_most) {
-  const Span span = walk.next(at_most);
-  if (walk.remaining()) {
-    const std::byte* upcoming = walk.position();
+Span next_and_prefetch(Cursor& cursor, uint64_t at_most) {
+  const Span span = cursor.next(at_most);
+  if (cursor.remaining()) {
+    const std::byte* upcoming = cursor.position();
     for (int line = 0; line < 4; ++line) __builtin_prefetch(upcoming + 64 * line);
   }
   return span;
@@ -49,14 +49,14 @@ void copy_while_prefetching(std::byte* to, Span from, const std::byte* ahead) {
 
 }  // namespace
 
-void gather(Walk& from, std::byte* to, uint64_t size) {
-  // Runs a few short spans ahead, so that their addresses are translated by the time that they are needed.
-  Walk scout = from;
-  for (int lead = 0; lead < 3 && scout.remaining(); ++lead) scout.next(kShortSpan);
+void gather(Cursor& from, std::byte* to, uint64_t size) {
+  // Prefetches a few short spans ahead, so that their addresses are in the TLB when they are needed.
+  Cursor lookahead = from;
+  for (int lead = 0; lead < 3 && lookahead.remaining(); ++lead) lookahead.next(kShortSpan);
   while (size) {
     const Span span = next_and_prefetch(from, size);
     if (span.size <= kShortSpan && from.remaining()) {
-      if (scout.remaining()) __builtin_prefetch(scout.next(kShortSpan).data);
+      if (lookahead.remaining()) __builtin_prefetch(lookahead.next(kShortSpan).data);
       copy_while_prefetching(to, span, from.position());
     } else {
       std::memcpy(to, span.data, span.size);
@@ -66,8 +66,8 @@ void gather(Walk& from, std::byte* to, uint64_t size) {
   }
 }
 
-void scatter(const std::byte* from, Walk& to, uint64_t size, bool streaming) {
-  put(from, to, size, streaming, from);
+void scatter(const std::byte* from, Cursor& to, uint64_t size, bool streaming) {
+  write_spans(from, to, size, streaming, from);
   if (streaming) streaming_fence();
 }
 
@@ -86,11 +86,12 @@ void copy(const Plan& plan, const Regions& from, const Regions& to, unsigned thr
     for (uint64_t begin; (begin = taken.fetch_add(kChunk)) < size;) {
       if (stop.load(std::memory_order_relaxed)) throw Error(Fault::Closed, "the link was closed");
       const Range chunk{begin, std::min(begin + kChunk, size)};
-      Walk source(plan.source, from, chunk), destination(plan.destination, to, chunk);
+      Cursor source(plan.source, from, chunk), destination(plan.destination, to, chunk);
       while (source.remaining()) {
         const Span span = next_and_prefetch(source, kChunk);
         const bool looks_ahead = span.size <= kShortSpan && source.remaining();
-        put(span.data, destination, span.size, streaming, looks_ahead ? source.position() : span.data);
+        write_spans(span.data, destination, span.size, streaming,
+                    looks_ahead ? source.position() : span.data);
       }
       if (streaming) streaming_fence();
     }

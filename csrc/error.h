@@ -8,9 +8,11 @@
 
 namespace ascend_kv {
 
-// Each kind becomes one class of ascend_kv.errors. The numbers travel in replies.
+// The kind of an Error. Each becomes one class of ascend_kv.errors. The numbers are sent in replies, so they
+// must not change.
 enum class Fault : uint32_t { Block = 1, Lease, Protocol, Peer, Deadline, Closed, Capacity };
 
+// The exception that the native code throws. The binding translates it for Python.
 struct Error : std::runtime_error {
   Error(Fault kind, const std::string& message) : std::runtime_error(message), fault(kind) {}
   Fault fault;

@@ -6,11 +6,11 @@
 namespace ascend_kv {
 namespace {
 
-// Up to here one trip through the socket beats waking both ends of a ring.
+// Up to this size, one trip through the socket is faster than waking both ends of a ring.
 constexpr uint64_t kRingFrom = 32 << 10;
 
-// The share of its time that a stream spends on a core.
-constexpr double kCrowdedBelow = 0.65;
+// A stream that runs on a core for less than this share of its time is short of CPU.
+constexpr double kShortOfCpuBelow = 0.65;
 
 int64_t thread_cpu_ns() {
   timespec used;
@@ -18,18 +18,19 @@ int64_t thread_cpu_ns() {
   return int64_t{used.tv_sec} * 1'000'000'000 + used.tv_nsec;
 }
 
-struct Counted {
-  explicit Counted(std::atomic<unsigned>& counter) : count(counter) { ++count; }
-  ~Counted() { --count; }
+// Increments a counter for as long as it lives.
+struct ScopedCount {
+  explicit ScopedCount(std::atomic<unsigned>& counter) : count(counter) { ++count; }
+  ~ScopedCount() { --count; }
 
   std::atomic<unsigned>& count;
 };
 
 }  // namespace
 
-bool Link::View::covers(const Selection& selection) const {
-  return std::all_of(selection.strips.begin(), selection.strips.end(),
-                     [this](const Strip& strip) { return regions[strip.region].base != nullptr; });
+bool Link::MappedRegions::covers(const Selection& selection) const {
+  return std::all_of(selection.slices.begin(), selection.slices.end(),
+                     [this](const Slice& slice) { return regions[slice.region].base != nullptr; });
 }
 
 Link::Link(std::string host, uint16_t port, Regions remote, unsigned threads, double stall_s,
@@ -44,36 +45,36 @@ Link::Link(std::string host, uint16_t port, Regions remote, unsigned threads, do
 // A connection that failed is in an unknown state, so only success returns it to the pool.
 template <class Use>
 void Link::with_connection(const Use& use) {
-  Patience patience(stall_s_, closed_, Fault::Closed);
-  patience.require_wanted();
+  StallGuard guard(stall_s_, closed_, Fault::Closed);
+  guard.throw_if_stopped();
   std::optional<Connection> connection = take_idle();
   try {
-    if (connection) use(*connection, patience);
+    if (connection) use(*connection, guard);
   } catch (const Error& error) {
-    // A firewall or the server may have dropped it while it was idle, and reading again is harmless.
+    // A firewall or the server may have dropped the idle connection. A read is safe to repeat on a new one.
     if (error.fault != Fault::Peer) throw;
     connection.reset();
-    patience.progressed();
+    guard.record_progress();
   }
   if (!connection) {
-    connection = Connection{Socket::connect(host_, port_, patience), nullptr};
-    use(*connection, patience);
+    connection = Connection{Socket::connect(host_, port_, guard), nullptr};
+    use(*connection, guard);
   }
   const std::lock_guard lock(mutex_);
   if (!closed_) idle_.push_back(std::move(*connection));
 }
 
 void Link::read(const Key& key, const Plan& plan, const Regions& into) {
-  const Counted in_use(reads_);
+  const ScopedCount in_use(reads_);
   const uint64_t size = measure(plan, remote_, into);
   if (is_local()) {
     const auto shared = view(key);
     if (shared->covers(plan.source)) return copy(plan, shared->regions, into, threads_, closed_);
   }
-  // On one host each stream keeps a core busy at both ends, and stalls whenever either end loses its core.
-  // So where cores are short, a second stream fills the gaps; elsewhere it only gets in the way.
+  // On one host each stream keeps a core busy at both ends, and stalls whenever either end is descheduled.
+  // When CPU is short, more streams fill those gaps. Otherwise they only add contention.
   const unsigned usual = threads_for(size, on_this_host_ ? threads_ / 2 : threads_);
-  const unsigned streams = is_crowded_ ? threads_for(size, threads_) : usual;
+  const unsigned streams = is_short_of_cpu_ ? threads_for(size, threads_) : usual;
   const uint64_t share = (size / streams + 4095) / 4096 * 4096;
   const auto began = Clock::now();
   std::atomic<int64_t> busy_ns{0};
@@ -83,7 +84,7 @@ void Link::read(const Key& key, const Plan& plan, const Regions& into) {
     busy_ns += thread_cpu_ns();
   });
   if (threads_for(size, threads_) > usual) {
-    is_crowded_ = std::chrono::nanoseconds(busy_ns) < kCrowdedBelow * usual * (Clock::now() - began);
+    is_short_of_cpu_ = std::chrono::nanoseconds(busy_ns) < kShortOfCpuBelow * usual * (Clock::now() - began);
   }
 }
 
@@ -110,29 +111,29 @@ std::optional<Link::Connection> Link::take_idle() {
   return std::nullopt;
 }
 
-std::shared_ptr<const Link::View> Link::view(const Key& key) {
+std::shared_ptr<const Link::MappedRegions> Link::view(const Key& key) {
   if (const std::lock_guard lock(mutex_); view_) return view_;
-  std::shared_ptr<const View> fresh;
-  with_connection([&](Connection& connection, Patience& patience) {
-    ask(connection.socket, Verb::Map, key, {0, 0}, {}, patience);
-    fresh = receive_view(connection.socket, patience);
+  std::shared_ptr<const MappedRegions> fresh;
+  with_connection([&](Connection& connection, StallGuard& guard) {
+    send_request(connection.socket, RequestKind::Map, key, {0, 0}, {}, guard);
+    fresh = receive_view(connection.socket, guard);
   });
   const std::lock_guard lock(mutex_);
   if (!closed_) view_ = fresh;
   return fresh;
 }
 
-std::shared_ptr<const Link::View> Link::receive_view(Socket& socket, Patience& patience) const {
+std::shared_ptr<const Link::MappedRegions> Link::receive_view(Socket& socket, StallGuard& guard) const {
   uint64_t count;
   std::vector<Placement> placements(remote_.size());
-  socket.receive(&count, sizeof count, patience);
-  socket.receive(placements.data(), placements.size() * sizeof(Placement), patience);
+  socket.receive(&count, sizeof count, guard);
+  socket.receive(placements.data(), placements.size() * sizeof(Placement), guard);
   if (count > remote_.size()) throw Error(Fault::Protocol, "the peer has more shared files than caches");
 
-  auto view = std::make_shared<View>();
+  auto view = std::make_shared<MappedRegions>();
   std::vector<const Mapping*> files;
   while (files.size() < count) {
-    files.push_back(&view->mappings.emplace_back(socket.receive_file(patience), Access::ReadOnly));
+    files.push_back(&view->mappings.emplace_back(socket.receive_file(guard), Access::ReadOnly));
   }
   for (size_t index = 0; index < remote_.size(); ++index) {
     Region& region = view->regions.emplace_back(remote_[index]);
@@ -147,14 +148,15 @@ std::shared_ptr<const Link::View> Link::receive_view(Socket& socket, Patience& p
 }
 
 void Link::stream(const Key& key, const Plan& plan, const Regions& into, Range range) {
-  with_connection([&](Connection& connection, Patience& patience) {
+  with_connection([&](Connection& connection, StallGuard& guard) {
     Socket& socket = connection.socket;
-    const Verb verb = is_local() && range.size() > kRingFrom ? Verb::ReadByRing : Verb::ReadBySocket;
-    ask(socket, verb, key, range, plan.source, patience);
-    Walk walk(plan.destination, into, range);
-    if (verb == Verb::ReadBySocket) return socket.receive(walk, patience);
-    if (!connection.ring) connection.ring = std::make_unique<Ring>(socket.receive_file(patience));
-    connection.ring->receive(walk, socket, patience);
+    const RequestKind kind =
+        is_local() && range.size() > kRingFrom ? RequestKind::ReadByRing : RequestKind::ReadBySocket;
+    send_request(socket, kind, key, range, plan.source, guard);
+    Cursor cursor(plan.destination, into, range);
+    if (kind == RequestKind::ReadBySocket) return socket.receive(cursor, guard);
+    if (!connection.ring) connection.ring = std::make_unique<Ring>(socket.receive_file(guard));
+    connection.ring->receive(cursor, socket, guard);
   });
 }
 

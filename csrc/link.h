@@ -1,4 +1,4 @@
-// A reader's way to one server: pooled connections, and on one host a mapping of its shared caches.
+// The reader's side of the data path.
 #pragma once
 
 #include <list>
@@ -10,27 +10,30 @@
 
 namespace ascend_kv {
 
+// Reads from one server. It pools connections, and maps the shared caches of a server on the same host.
 class Link {
  public:
-  // Takes an address as Socket::connect does, and the shapes of the server's regions.
+  // `host` and `port` are as for Socket::connect. `remote` gives the shapes of the server's regions.
   Link(std::string host, uint16_t port, Regions remote, unsigned threads, double stall_s,
        bool on_this_host = false);
 
-  // Returns or throws only once no more bytes can land. Many threads may call it at once.
+  // Copies the plan's bytes into `into`, and returns or throws only once no more bytes can land. It is
+  // thread-safe.
   void read(const Key& key, const Plan& plan, const Regions& into);
-  // Drops the connections that the server has closed, and says whether any is left or in use.
+  // Drops the connections that the server has closed, and returns whether any is left or in use.
   bool alive();
-  // Makes every read, present or future, fail soon.
+  // Makes current and future reads fail promptly.
   void close();
 
  private:
+  // A pooled connection, with its ring once a large local read has needed one.
   struct Connection {
     Socket socket;
     std::unique_ptr<Ring> ring;
   };
 
-  // The server's regions as we see them; those in its private memory have no base.
-  struct View {
+  // The server's regions as mapped into this process. A region in its private memory has a null base.
+  struct MappedRegions {
     std::list<Mapping> mappings;
     Regions regions;
 
@@ -40,8 +43,8 @@ class Link {
   template <class Use>
   void with_connection(const Use& use);
   std::optional<Connection> take_idle();
-  std::shared_ptr<const View> view(const Key& key);
-  std::shared_ptr<const View> receive_view(Socket& socket, Patience& patience) const;
+  std::shared_ptr<const MappedRegions> view(const Key& key);
+  std::shared_ptr<const MappedRegions> receive_view(Socket& socket, StallGuard& guard) const;
   void stream(const Key& key, const Plan& plan, const Regions& into, Range range);
   bool is_local() const { return port_ == 0; }
 
@@ -51,12 +54,12 @@ class Link {
   const unsigned threads_;
   const double stall_s_;
   const bool on_this_host_;
-  std::atomic<bool> is_crowded_{false};  // during the last large read
+  std::atomic<bool> is_short_of_cpu_{false};  // during the last large read
   std::atomic<bool> closed_{false};
   std::atomic<unsigned> reads_{0};
   std::mutex mutex_;
   std::list<Connection> idle_;
-  std::shared_ptr<const View> view_;
+  std::shared_ptr<const MappedRegions> view_;
 };
 
 }  // namespace ascend_kv

@@ -1,4 +1,4 @@
-// The Python binding: the only file that knows Python objects. ascend_kv/_native.pyi describes it.
+// The Python binding, and the only file that handles Python objects. Its stub is memory/_native.pyi.
 #include <fcntl.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -19,7 +19,7 @@ namespace {
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 using IdArray = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
 
-// Opaque to Python, so that a store's table is converted once and not on each read.
+// A store's regions. It is opaque to Python, so that they are converted once and not on each read.
 struct RegionTable {
   Regions regions;
 };
@@ -42,11 +42,11 @@ BlockList to_list(const IdArray& ids) { return BlockList(ids.data(), ids.data() 
 // Collects one side of a plan, converting each distinct array once.
 class SelectionBuilder {
  public:
-  void add(py::handle blocks, Strip strip) {
+  void add(py::handle blocks, Slice slice) {
     const auto [entry, is_new] = list_of_.emplace(blocks.ptr(), selection.lists.size());
     if (is_new) selection.lists.push_back(to_list(blocks.cast<IdArray>()));
-    strip.list = entry->second;
-    selection.strips.push_back(strip);
+    slice.list = entry->second;
+    selection.slices.push_back(slice);
   }
 
   Selection selection;
@@ -145,6 +145,7 @@ void bind_memory(py::module_& module) {
   });
 }
 
+// Deletes a Server, except in a forked child, where its threads do not exist and cannot be joined.
 struct DeleteUnlessInherited {
   void operator()(Server* server) const {
     if (!server->is_inherited()) delete server;
@@ -162,13 +163,14 @@ void bind_server(py::module_& module) {
         }
         return new Server(table.regions, std::move(groups), std::move(owned), stall_s);
       }))
-      .def("admit",
+      .def("grant_access",
            [](Server& server, const std::string& key, const std::map<uint64_t, IdArray>& groups) {
              std::map<uint64_t, BlockList> blocks;
              for (const auto& [group, ids] : groups) blocks[group] = to_list(ids);
-             server.grants().admit(to_key(key), std::move(blocks));
+             server.access_table().grant_access(to_key(key), std::move(blocks));
            })
-      .def("dismiss", [](Server& server, const std::string& key) { server.grants().dismiss(to_key(key)); })
+      .def("revoke_access",
+           [](Server& server, const std::string& key) { server.access_table().revoke_access(to_key(key)); })
       .def("close", &Server::close, WithoutGil());
 }
 

@@ -10,9 +10,9 @@ constexpr std::array<char, 4> kMagic{'A', 'K', 'V', '1'};  // the digit is the v
 constexpr uint64_t kMaxWords = 8 << 20;                    // 64 MiB of block ids
 constexpr uint64_t kWordsAtOnce = 1 << 16;
 constexpr uint32_t kMaxErrorBytes = 1024;
-constexpr uint64_t kStripWords = sizeof(Strip) / sizeof(uint64_t);
+constexpr uint64_t kSliceWords = sizeof(Slice) / sizeof(uint64_t);
 
-// Followed by the error's text, unless `fault` is 0.
+// The start of every reply. The error's text follows, unless `fault` is 0.
 struct ReplyHeader {
   uint32_t fault, text_bytes;
 };
@@ -23,7 +23,7 @@ std::vector<uint64_t> encode(const Selection& selection) {
     words.push_back(list.size());
     words.insert(words.end(), list.begin(), list.end());
   }
-  for (const Strip& s : selection.strips) {
+  for (const Slice& s : selection.slices) {
     words.insert(words.end(), {s.region, s.list, s.offset, s.length, s.repeat, s.stride});
   }
   return words;
@@ -42,8 +42,8 @@ Selection decode(const std::vector<uint64_t>& words) {
     selection.lists.emplace_back(ids, ids + count);
   }
   while (next != end) {
-    const uint64_t* s = take(kStripWords);
-    selection.strips.push_back({s[0], s[1], s[2], s[3], s[4], s[5]});
+    const uint64_t* s = take(kSliceWords);
+    selection.slices.push_back({s[0], s[1], s[2], s[3], s[4], s[5]});
   }
   return selection;
 }
@@ -63,68 +63,68 @@ void check_version(const std::array<char, 4>& magic) {
                                    ", the other " + kMagic.back());
 }
 
-void receive_consent(Socket& socket, Patience& patience) {
+void receive_reply(Socket& socket, StallGuard& guard) {
   ReplyHeader header;
-  socket.receive(&header, sizeof header, patience);
+  socket.receive(&header, sizeof header, guard);
   if (header.fault == 0) return;
   if (header.fault > static_cast<uint32_t>(Fault::Capacity) || header.text_bytes > kMaxErrorBytes) {
     throw Error(Fault::Protocol, "the peer's reply is not in the data protocol");
   }
   std::string text(header.text_bytes, ' ');
-  socket.receive(text.data(), text.size(), patience);
+  socket.receive(text.data(), text.size(), guard);
   std::replace_if(text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
   throw Error(static_cast<Fault>(header.fault), text);
 }
 
 }  // namespace
 
-void ask(Socket& socket, Verb verb, const Key& key, Range range, const Selection& selection,
-         Patience& patience) {
+void send_request(Socket& socket, RequestKind kind, const Key& key, Range range, const Selection& selection,
+                  StallGuard& guard) {
   const std::vector<uint64_t> words = encode(selection);
   check_size(words.size());
-  const Request request{kMagic, verb, key, range, words.size()};
+  const Request request{kMagic, kind, key, range, words.size()};
   Batch batch(&request, sizeof request);
   batch.add(words.data(), words.size() * sizeof(uint64_t));
   try {
-    socket.send(std::move(batch), patience);
+    socket.send(std::move(batch), guard);
   } catch (const Error& error) {
-    // A server may refuse and hang up before it has the whole request.
-    if (error.fault == Fault::Peer) receive_consent(socket, patience);
+    // The server may have sent an error and closed before it had the whole request. Prefer that error.
+    if (error.fault == Fault::Peer) receive_reply(socket, guard);
     throw;
   }
-  receive_consent(socket, patience);
+  receive_reply(socket, guard);
 }
 
-Request receive_request(Socket& socket, Patience& patience) {
+Request receive_request(Socket& socket, StallGuard& guard) {
   Request request;
-  socket.receive(&request, sizeof request, patience);
+  socket.receive(&request, sizeof request, guard);
   check_version(request.magic);
   check_size(request.words);
   return request;
 }
 
-Selection receive_selection(Socket& socket, const Request& request, Patience& patience) {
-  // Grown as the words arrive, so that a header alone cannot claim much memory.
+Selection receive_selection(Socket& socket, const Request& request, StallGuard& guard) {
+  // The buffer grows as words arrive, so that a header alone cannot make us allocate much memory.
   std::vector<uint64_t> words;
   while (words.size() < request.words) {
     const uint64_t had = words.size(), more = std::min(request.words - had, kWordsAtOnce);
     words.resize(had + more);
-    socket.receive(&words[had], more * sizeof(uint64_t), patience);
+    socket.receive(&words[had], more * sizeof(uint64_t), guard);
   }
   return decode(words);
 }
 
-Batch consent() {
-  static constexpr ReplyHeader kConsent{0, 0};
-  return Batch(&kConsent, sizeof kConsent);
+Batch ok_reply() {
+  static constexpr ReplyHeader kOk{0, 0};
+  return Batch(&kOk, sizeof kOk);
 }
 
-void send_refusal(Socket& socket, const Error& error, Patience& patience) {
+void send_error_reply(Socket& socket, const Error& error, StallGuard& guard) {
   const ReplyHeader header{static_cast<uint32_t>(error.fault),
                            static_cast<uint32_t>(strnlen(error.what(), kMaxErrorBytes))};
   Batch batch(&header, sizeof header);
   batch.add(error.what(), header.text_bytes);
-  socket.send(std::move(batch), patience);
+  socket.send(std::move(batch), guard);
 }
 
 }  // namespace ascend_kv

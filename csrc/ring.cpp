@@ -11,14 +11,14 @@
 namespace ascend_kv {
 namespace {
 
-// Small enough to stay in the caches between the two copies.
+// The ring is small enough to stay in the CPU's caches between the sender's copy and the receiver's.
 constexpr uint32_t kSlots = 8;
 constexpr uint64_t kSlotBytes = 256 << 10;
 constexpr uint64_t kHeaderBytes = 4096;
-// About two slots' time. A longer spin would only keep the other end off a busy core.
+// About the time to copy two slots. A longer spin would only keep the other end off a busy core.
 constexpr std::chrono::microseconds kSpin{40};
 
-void relax() {
+void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #else
@@ -28,7 +28,7 @@ void relax() {
 
 }  // namespace
 
-// Counts slots. One end raises it and the other waits on it.
+// A count of slots in shared memory. One end increments it and the other waits on it.
 struct alignas(128) Ring::Counter {
   std::atomic<uint32_t> value, has_sleeper;
 
@@ -37,22 +37,22 @@ struct alignas(128) Ring::Counter {
     if (has_sleeper.load()) syscall(SYS_futex, &value, FUTEX_WAKE, 1, nullptr, nullptr, 0);
   }
 
-  void wait_while(uint32_t count, const Socket& peer, Patience& patience) {
+  void wait_while(uint32_t count, const Socket& peer, StallGuard& guard) {
     const auto spin_until = Clock::now() + kSpin;
-    while (value.load() == count && Clock::now() < spin_until) relax();
+    while (value.load() == count && Clock::now() < spin_until) cpu_relax();
     while (value.load() == count) {
-      const timespec nap{0, kNapMs * 1000 * 1000};
+      const timespec interval{0, kPollIntervalMs * 1000 * 1000};
       has_sleeper.store(1);
-      syscall(SYS_futex, &value, FUTEX_WAIT, count, &nap, nullptr, 0);
+      syscall(SYS_futex, &value, FUTEX_WAIT, count, &interval, nullptr, 0);
       has_sleeper.store(0);
       if (value.load() != count) break;
       if (peer.readable(0) && value.load() == count)
         throw Error(Fault::Peer, "the peer closed the connection");
-      patience.waited();
+      guard.throw_if_stopped_or_stalled();
     }
     if (value.load() - count > kSlots) throw Error(Fault::Protocol, "the peer has overwritten the ring");
-    patience.require_wanted();
-    patience.progressed();
+    guard.throw_if_stopped();
+    guard.record_progress();
   }
 };
 
@@ -65,19 +65,19 @@ Ring::Ring(const Fd& file)
   if (mapping_.size() != kBytes) throw Error(Fault::Protocol, "the peer's ring has another size");
 }
 
-void Ring::send(Walk& walk, const Socket& peer, Patience& patience) {
-  while (walk.remaining()) {
-    drained_->wait_while(position_ - kSlots, peer, patience);
-    gather(walk, slot(), std::min(walk.remaining(), kSlotBytes));
+void Ring::send(Cursor& cursor, const Socket& peer, StallGuard& guard) {
+  while (cursor.remaining()) {
+    drained_->wait_while(position_ - kSlots, peer, guard);
+    gather(cursor, slot(), std::min(cursor.remaining(), kSlotBytes));
     filled_->publish(++position_);
   }
 }
 
-void Ring::receive(Walk& walk, const Socket& peer, Patience& patience) {
-  const bool streaming = walk.remaining() >= kStreamingFrom;
-  while (walk.remaining()) {
-    filled_->wait_while(position_, peer, patience);
-    scatter(slot(), walk, std::min(walk.remaining(), kSlotBytes), streaming);
+void Ring::receive(Cursor& cursor, const Socket& peer, StallGuard& guard) {
+  const bool streaming = cursor.remaining() >= kStreamingFrom;
+  while (cursor.remaining()) {
+    filled_->wait_while(position_, peer, guard);
+    scatter(slot(), cursor, std::min(cursor.remaining(), kSlotBytes), streaming);
     drained_->publish(++position_);
   }
 }

@@ -1,4 +1,4 @@
-// A one-way pipeline in shared memory: the owner of a cache fills slots while its reader drains them.
+// The same-host data path for caches that are not in shared memory.
 #pragma once
 
 #include <atomic>
@@ -8,16 +8,17 @@
 
 namespace ascend_kv {
 
-// Each end keeps its own position, so whatever the other writes here, it stays inside the ring.
+// A one-way ring buffer in shared memory: the server fills slots while the reader drains them. Each end keeps
+// its position in private memory, so nothing that the other end writes can move it outside the ring.
 class Ring {
  public:
   static const uint64_t kBytes;
 
   explicit Ring(const Fd& file);
 
-  // `peer` carries nothing meanwhile; it turns readable when the other end has gone.
-  void send(Walk& walk, const Socket& peer, Patience& patience);
-  void receive(Walk& walk, const Socket& peer, Patience& patience);
+  // `peer` carries no data during the transfer. It becomes readable only when the other end has gone.
+  void send(Cursor& cursor, const Socket& peer, StallGuard& guard);
+  void receive(Cursor& cursor, const Socket& peer, StallGuard& guard);
 
  private:
   struct Counter;

@@ -1,4 +1,4 @@
-// Block lists in, merged byte spans out.
+// Describes bytes by block lists, and expands them into contiguous spans.
 #pragma once
 
 #include <cstddef>
@@ -16,57 +16,61 @@ struct Region {
 };
 using Regions = std::vector<Region>;
 
-// From each block of one list: `repeat` pieces of `length` bytes, `stride` apart, the first at `offset`.
-struct Strip {
+// The same bytes from each block of one list: `repeat` pieces of `length` bytes, `stride` apart, the first at
+// `offset`.
+struct Slice {
   uint64_t region, list, offset, length, repeat, stride;
 };
 
 using BlockList = std::vector<uint64_t>;
 
-// One side of a plan: a sequence of bytes picked from regions. Strips share lists, as layers do.
+// One side of a plan: a sequence of bytes picked from regions. Slices share block lists, because a model's
+// layers do.
 struct Selection {
   std::vector<BlockList> lists;
-  std::vector<Strip> strips;
+  std::vector<Slice> slices;
 };
 
-// Both sides pick the same number of bytes, which pair up in order.
+// What to copy and where to. Both sides select the same number of bytes, which pair up in order.
 struct Plan {
   Selection source, destination;
 };
 
-// The size of a selection in bytes. Throws unless all of them lie inside the regions' blocks.
+// Returns the size of a selection in bytes. Throws unless all of them lie inside the regions' blocks.
 uint64_t measure(const Selection& selection, const Regions& regions);
 
+// A half-open range of byte positions within a selection.
 struct Range {
   uint64_t begin, end;
 
   uint64_t size() const { return end - begin; }
 };
 
+// Contiguous bytes in memory.
 struct Span {
   std::byte* data;
   uint64_t size;
 };
 
-// Yields a range of a measured selection as spans, joining those that touch. It expands as it
-// goes, because a head slice of a long prompt has millions of pieces.
-class Walk {
+// Iterates over a range of a selection as spans, merging adjacent ones. The selection must have passed
+// measure(). It is expanded lazily, because a head slice of a long prompt has millions of pieces.
+class Cursor {
  public:
-  Walk(const Selection& selection, const Regions& regions, Range range);
+  Cursor(const Selection& selection, const Regions& regions, Range range);
 
   uint64_t remaining() const { return remaining_; }
-  // Where the next span starts. Like next(), it needs remaining() > 0.
+  // Returns where the next span starts. Like next(), it needs remaining() > 0.
   std::byte* position() const;
   Span next(uint64_t at_most);
 
  private:
-  uint64_t size_of(const Strip& strip) const;
+  uint64_t size_of(const Slice& slice) const;
   void advance(uint64_t bytes);
 
   const Selection& selection_;
   const Regions& regions_;
   uint64_t remaining_;
-  const Strip* strip_;
+  const Slice* slice_;
   uint64_t block_ = 0, piece_ = 0, byte_ = 0;
 };
 

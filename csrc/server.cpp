@@ -11,7 +11,7 @@
 namespace ascend_kv {
 namespace {
 
-// Time for a new reader's first request to arrive, however many others are connecting.
+// A new connection is not evicted for this long, so that its first request has time to arrive.
 constexpr std::chrono::milliseconds kGrace{100};
 constexpr Clock::time_point kNotIdle = Clock::time_point::max();
 
@@ -52,7 +52,7 @@ void Server::close() {
   if (closed_.exchange(true)) return;
   wake();
   acceptor_.join();
-  // A forked child may hold them open.
+  // Closing is not enough, because a forked child may hold the listeners open.
   for (const Fd& listener : listeners_) shutdown(listener.get(), SHUT_RDWR);
   listeners_.clear();
   shared_.clear();
@@ -86,9 +86,10 @@ void Server::accept_until_closed() {
 void Server::accept_from(const Fd& listener) {
   Fd fd(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
   if (!fd) {
-    // Out of descriptors, the listener stays readable; do not spin on it.
+    // When descriptors run out, the listener stays readable. Free one or sleep, so as not to spin.
     const bool is_starved = errno != EAGAIN && errno != ECONNABORTED;
-    if (is_starved && !evict_longest_idle()) std::this_thread::sleep_for(std::chrono::milliseconds(kNapMs));
+    if (is_starved && !evict_longest_idle())
+      std::this_thread::sleep_for(std::chrono::milliseconds(kPollIntervalMs));
     return;
   }
   if (!make_room()) return refuse(Socket(std::move(fd)));
@@ -101,40 +102,45 @@ void Server::accept_from(const Fd& listener) {
 }
 
 bool Server::make_room() {
-  const auto strangers = [this] {
-    return static_cast<size_t>(std::count_if(connections_.begin(), connections_.end(),
-                                             [](const Connection& c) { return c.is_stranger.load(); }));
+  const auto unauthenticated = [this] {
+    return static_cast<size_t>(
+        std::count_if(connections_.begin(), connections_.end(),
+                      [](const Connection& c) { return c.is_unauthenticated.load(); }));
   };
-  while (!closed_ && (connections_.size() >= max_connections_ || strangers() >= kMaxStrangers)) {
+  while (!closed_ && (connections_.size() >= max_connections_ || unauthenticated() >= kMaxUnauthenticated)) {
     if (!evict_longest_idle()) return false;
   }
   return true;
 }
 
-// Strangers go first. One that is still new is only waited for. Returns false if all are being served.
+// Evicts one connection: the oldest unauthenticated one, or else the longest idle. It only waits if that
+// connection is still within kGrace. Returns false if every connection is being served.
 bool Server::evict_longest_idle() {
-  const auto claim = [](const Connection& c) { return std::pair(!c.is_stranger, c.idle_since.load()); };
-  const auto weakest = std::min_element(connections_.begin(), connections_.end(),
-                                        [&](const auto& a, const auto& b) { return claim(a) < claim(b); });
-  if (weakest == connections_.end()) return false;
-  const auto [has_shown_lease, idle_since] = claim(*weakest);
-  if (idle_since == kNotIdle) return !has_shown_lease;  // then it is just showing one
-  if (!has_shown_lease && Clock::now() < idle_since + kGrace) {
+  const auto priority = [](const Connection& c) {
+    return std::pair(!c.is_unauthenticated, c.idle_since.load());
+  };
+  const auto victim =
+      std::min_element(connections_.begin(), connections_.end(),
+                       [&](const auto& a, const auto& b) { return priority(a) < priority(b); });
+  if (victim == connections_.end()) return false;
+  const auto [is_authenticated, idle_since] = priority(*victim);
+  if (idle_since == kNotIdle) return !is_authenticated;  // it is being authenticated, so try again
+  if (!is_authenticated && Clock::now() < idle_since + kGrace) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return true;
   }
-  weakest->socket.shut_down();
-  weakest->thread.join();
-  connections_.erase(weakest);
+  victim->socket.shut_down();
+  victim->thread.join();
+  connections_.erase(victim);
   return true;
 }
 
 void Server::refuse(Socket socket) const {
   const std::string text =
       "the store is serving " + std::to_string(max_connections_) + " connections, which is the limit";
-  Patience none(0, closed_, Fault::Closed);
+  StallGuard no_wait(0, closed_, Fault::Closed);
   try {
-    send_refusal(socket, Error(Fault::Capacity, text), none);
+    send_error_reply(socket, Error(Fault::Capacity, text), no_wait);
   } catch (const Error&) {
     // The reader has left already.
   }
@@ -142,14 +148,14 @@ void Server::refuse(Socket socket) const {
 
 void Server::serve(Connection& connection) {
   try {
-    // Only a connection that has shown a lease may sit idle.
+    // The first request has a deadline, so only an authenticated connection can stay idle.
     do {
       answer(connection);
       connection.idle_since = Clock::now();
       while (!connection.socket.readable(-1)) continue;
     } while (!closed_);
   } catch (const std::exception&) {
-    // The reader learns of it from the closed connection, and asks the book for the cause.
+    // The reader sees the connection close, and asks the lease server for the cause.
   }
   connection.socket.shut_down();
   connection.finished = true;
@@ -158,37 +164,37 @@ void Server::serve(Connection& connection) {
 
 void Server::answer(Connection& connection) {
   Socket& socket = connection.socket;
-  Patience for_request(stall_s_, closed_, Fault::Closed);
+  StallGuard request_guard(stall_s_, closed_, Fault::Closed);
   Request request;
   Selection selection;
-  std::shared_ptr<const Grant> grant;
+  std::shared_ptr<const AccessGrant> grant;
   try {
-    request = receive_request(socket, for_request);
-    grant = grants_.find(request.key);
+    request = receive_request(socket, request_guard);
+    grant = access_table_.find(request.key);
     connection.idle_since = kNotIdle;
-    connection.is_stranger = false;
-    selection = receive_selection(socket, request, for_request);
+    connection.is_unauthenticated = false;
+    selection = receive_selection(socket, request, request_guard);
     check(request, selection, socket);
     grant->check(selection, group_of_region_);
   } catch (const Error& error) {
-    send_refusal(socket, error, for_request);
+    send_error_reply(socket, error, request_guard);
     throw;
   }
-  Patience patience(stall_s_, grant->ended, Fault::Lease);
-  Walk walk(selection, regions_, request.range);
-  switch (request.verb) {
-    case Verb::ReadBySocket:
-      return socket.send(consent(), walk, patience);
-    case Verb::ReadByRing:
-      return send_by_ring(connection, walk, patience);
-    case Verb::Map:
-      return send_shared_memory(socket, patience);
+  StallGuard guard(stall_s_, grant->ended, Fault::Lease);
+  Cursor cursor(selection, regions_, request.range);
+  switch (request.kind) {
+    case RequestKind::ReadBySocket:
+      return socket.send(ok_reply(), cursor, guard);
+    case RequestKind::ReadByRing:
+      return send_by_ring(connection, cursor, guard);
+    case RequestKind::Map:
+      return send_shared_memory(socket, guard);
   }
 }
 
 void Server::check(const Request& request, const Selection& selection, const Socket& socket) const {
-  const bool needs_local = request.verb == Verb::ReadByRing || request.verb == Verb::Map;
-  if (request.verb != Verb::ReadBySocket && !(needs_local && socket.is_local())) {
+  const bool needs_local = request.kind == RequestKind::ReadByRing || request.kind == RequestKind::Map;
+  if (request.kind != RequestKind::ReadBySocket && !(needs_local && socket.is_local())) {
     throw Error(Fault::Protocol, "this connection does not take that request");
   }
   const uint64_t size = measure(selection, regions_);
@@ -197,23 +203,23 @@ void Server::check(const Request& request, const Selection& selection, const Soc
   }
 }
 
-void Server::send_by_ring(Connection& connection, Walk& walk, Patience& patience) {
-  connection.socket.send(consent(), patience);
+void Server::send_by_ring(Connection& connection, Cursor& cursor, StallGuard& guard) {
+  connection.socket.send(ok_reply(), guard);
   if (!connection.ring) {
     const auto memory = SharedMemory::create(Ring::kBytes, Access::ReadWrite);
     connection.ring.emplace(memory->file());
-    connection.socket.send_file(memory->file(), patience);
+    connection.socket.send_file(memory->file(), guard);
   }
-  connection.ring->send(walk, connection.socket, patience);
+  connection.ring->send(cursor, connection.socket, guard);
 }
 
-void Server::send_shared_memory(Socket& socket, Patience& patience) {
+void Server::send_shared_memory(Socket& socket, StallGuard& guard) {
   const uint64_t files = shared_.size();
-  Batch reply = consent();
+  Batch reply = ok_reply();
   reply.add(&files, sizeof files);
   reply.add(placements_.data(), placements_.size() * sizeof(Placement));
-  socket.send(std::move(reply), patience);
-  for (const auto& memory : shared_) socket.send_file(memory->file(), patience);
+  socket.send(std::move(reply), guard);
+  for (const auto& memory : shared_) socket.send_file(memory->file(), guard);
 }
 
 }  // namespace ascend_kv

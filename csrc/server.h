@@ -1,41 +1,44 @@
-// Serves one store's leased blocks, with a thread for each connection and no Python.
+// The owner's side of the data path.
 #pragma once
 
 #include <list>
 #include <optional>
 #include <thread>
 
-#include "grants.h"
+#include "access_table.h"
 #include "ring.h"
 
 namespace ascend_kv {
 
+// Serves one store's leased blocks, with a thread for each connection. It never takes the GIL.
 class Server {
  public:
   static constexpr size_t kMaxConnections = 16384;
-  // Connections that have not yet shown a lease. Few, so that they cannot use up the process's descriptors.
-  static constexpr size_t kMaxStrangers = 256;
+  // The limit on connections that have not yet presented a lease's key. It is low, so that they cannot use up
+  // the process's descriptors.
+  static constexpr size_t kMaxUnauthenticated = 256;
 
   // `listeners` are listening sockets, TCP or Unix. The regions must outlive close().
   Server(Regions regions, std::vector<uint64_t> group_of_region, std::vector<Fd> listeners, double stall_s,
          size_t max_connections = kMaxConnections);
   ~Server() { close(); }
 
-  Grants& grants() { return grants_; }
-  // Returns once no thread touches the regions.
+  AccessTable& access_table() { return access_table_; }
+  // Stops serving, and returns once no thread touches the regions.
   void close();
   // Whether this is a forked child's copy, which has none of the threads and must not be destroyed.
   bool is_inherited() const { return getpid() != owner_; }
 
  private:
+  // An accepted connection and the thread that serves it.
   struct Connection {
     explicit Connection(Fd fd) : socket(std::move(fd)) {}
 
     Socket socket;
     std::optional<Ring> ring;
     std::thread thread;
-    std::atomic<bool> finished{false}, is_stranger{true};
-    std::atomic<Clock::time_point> idle_since{Clock::now()};  // in the far future while it is served
+    std::atomic<bool> finished{false}, is_unauthenticated{true};
+    std::atomic<Clock::time_point> idle_since{Clock::now()};  // kNotIdle while it is being served
   };
 
   void accept_until_closed();
@@ -46,8 +49,8 @@ class Server {
   void serve(Connection& connection);
   void answer(Connection& connection);
   void check(const Request& request, const Selection& selection, const Socket& socket) const;
-  void send_by_ring(Connection& connection, Walk& walk, Patience& patience);
-  void send_shared_memory(Socket& socket, Patience& patience);
+  void send_by_ring(Connection& connection, Cursor& cursor, StallGuard& guard);
+  void send_shared_memory(Socket& socket, StallGuard& guard);
   void wake();
 
   const Regions regions_;
@@ -58,10 +61,10 @@ class Server {
   std::vector<Fd> listeners_;
   std::vector<std::shared_ptr<SharedMemory>> shared_;
   std::vector<Placement> placements_;
-  Grants grants_;
+  AccessTable access_table_;
   std::atomic<bool> closed_{false};
   Fd wakeup_;
-  std::list<Connection> connections_;  // the acceptor's alone
+  std::list<Connection> connections_;  // only the acceptor thread uses it
   std::thread acceptor_;
 };
 

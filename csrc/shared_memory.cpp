@@ -18,6 +18,7 @@ namespace {
 constexpr int kSealFutureWrite = 0x10;  // F_SEAL_FUTURE_WRITE, which older headers lack
 constexpr uint64_t kHugePage = 2 << 20;
 
+// Every live SharedMemory of this process, by start address.
 struct Registry {
   std::mutex mutex;
   std::map<const std::byte*, std::weak_ptr<SharedMemory>> by_address;
@@ -29,13 +30,15 @@ Registry& registry() {
   return *instance;
 }
 
-// A forked child frees its tensors too, and has no thread that would unlock the registry for it.
+// A forked child frees its tensors too. Holding the lock across fork() keeps it from inheriting a lock that
+// another thread held.
 void lock_registry() { registry().mutex.lock(); }
 void unlock_registry() { registry().mutex.unlock(); }
 [[maybe_unused]] const int fork_handlers = pthread_atfork(lock_registry, unlock_registry, unlock_registry);
 
-// Touching a page that has been cut off is a SIGBUS. So is touching a hole in a file of huge pages.
-bool keeps_its_pages(const Fd& file) {
+// Returns whether the file is safe to map. Touching a truncated page raises SIGBUS, and so does touching a
+// hole in a file of huge pages.
+bool is_safe_to_map(const Fd& file) {
   const int seals = fcntl(file.get(), F_GET_SEALS);
   struct statfs system;
   return seals >= 0 && seals & F_SEAL_SHRINK && fstatfs(file.get(), &system) == 0 &&
@@ -51,7 +54,7 @@ Fd create_file(uint64_t size) {
   return file;
 }
 
-// Before Linux 5.1 no seal spares the owner's mapping, so peers get a read-only descriptor instead.
+// Before Linux 5.1 no write seal exempts the owner's mapping, so peers get a read-only descriptor instead.
 void forbid_new_writers(Fd& file) {
   if (fcntl(file.get(), F_ADD_SEALS, kSealFutureWrite | F_SEAL_SEAL) == 0) return;
   Fd read_only(open(("/proc/self/fd/" + std::to_string(file.get())).c_str(), O_RDONLY | O_CLOEXEC));
@@ -83,7 +86,7 @@ std::byte* map_aligned(const Fd& file, uint64_t size, int protection) {
 
 Mapping::Mapping(const Fd& file, Access access) {
   struct stat status;
-  if (!keeps_its_pages(file) || fstat(file.get(), &status) < 0 || status.st_size <= 0) {
+  if (!is_safe_to_map(file) || fstat(file.get(), &status) < 0 || status.st_size <= 0) {
     throw Error(Fault::Protocol, "the peer's shared memory is empty, or could lose pages");
   }
   size_ = static_cast<uint64_t>(status.st_size);

@@ -1,4 +1,4 @@
-// Memory that another process can map. It has no name in any file system, so nothing outlives its users.
+// Memory that another process can map. It has no name in any file system, so it is freed with its last user.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +11,10 @@ namespace ascend_kv {
 
 enum class Access { ReadOnly, ReadWrite };
 
+// Owns a mapping of a whole shared-memory file.
 class Mapping {
  public:
-  // Refuses a file from which its owner could take pages away.
+  // Throws if the file's owner could truncate it or otherwise remove its pages.
   Mapping(const Fd& file, Access access);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
@@ -27,11 +28,11 @@ class Mapping {
   uint64_t size_;
 };
 
-// A memfd of a fixed size, with the only mapping through which its owner writes.
+// A memfd of a fixed size, and its owner's writable mapping of it.
 class SharedMemory {
  public:
   static std::shared_ptr<SharedMemory> create(uint64_t size, Access for_peers);
-  // The memory from create() that holds all of these bytes, or null.
+  // Returns the memory from create() that holds all of these bytes, or null.
   static std::shared_ptr<SharedMemory> containing(const std::byte* data, uint64_t size);
 
   ~SharedMemory();

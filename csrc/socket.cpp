@@ -23,11 +23,12 @@ constexpr uint64_t kSpliceFrom = 16 << 10;
 // The kernel scatters spans smaller than this more slowly than we do from a buffer.
 constexpr uint64_t kBufferBelow = 4 << 10;
 constexpr uint64_t kBufferBytes = 256 << 10;
-// A queue of several packets is sent from timers and acknowledgements, which on one host take the
-// reader's core. A shorter one keeps that work on the sending thread. It does not limit the bytes in flight.
+// Limits the unsent bytes that the kernel queues, but not the bytes in flight. A longer queue is sent from
+// timers and acknowledgements, which on one host run on the reader's core. A short one keeps that work on the
+// sending thread.
 constexpr int kUnsentBytes = 16 << 10;
-// About the gap between two packets of a stream. It does not yield, which would give a busy
-// neighbour a whole time slice for each gap.
+// How long to poll before sleeping: about the gap between two packets of a stream. The spin does not yield,
+// because that would give another busy thread a whole time slice for each gap.
 constexpr std::chrono::microseconds kSpin{20};
 
 template <class Value>
@@ -40,14 +41,15 @@ bool is_ready(int fd, short event, int within_ms) {
   return poll(&watched, 1, within_ms) > 0;
 }
 
-// Repeats a system call until it moves some bytes, and returns how many. It can go on after `event`.
+// Repeats a non-blocking system call until it moves some bytes, and returns how many. Between attempts it
+// polls for `event`.
 template <class Call>
-uint64_t move_some(int fd, short event, Patience& patience, const Call& call) {
-  patience.require_wanted();
+uint64_t move_some(int fd, short event, StallGuard& guard, const Call& call) {
+  guard.throw_if_stopped();
   for (const auto spin_until = Clock::now() + kSpin;;) {
     const ssize_t moved = call();
     if (moved > 0) {
-      patience.progressed();
+      guard.record_progress();
       return static_cast<uint64_t>(moved);
     }
     if (moved == 0) throw Error(Fault::Peer, "the peer closed the connection");
@@ -55,8 +57,9 @@ uint64_t move_some(int fd, short event, Patience& patience, const Call& call) {
     // splice() can leave a part of a packet corked, which would count as unsent until the reader's
     // delayed acknowledgement, 40 ms later. Setting this option again sends it now.
     if (event == POLLOUT) set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    // Polling takes no lock, whereas repeating the call would hold up the packets that it waits for.
-    while (!is_ready(fd, event, Clock::now() < spin_until ? 0 : kNapMs)) patience.waited();
+    // Polling takes no lock, whereas repeating the call would lock the socket and delay incoming packets.
+    while (!is_ready(fd, event, Clock::now() < spin_until ? 0 : kPollIntervalMs))
+      guard.throw_if_stopped_or_stalled();
   }
 }
 
@@ -67,7 +70,7 @@ msghdr message_of(Batch& batch) {
   return message;
 }
 
-// One byte of data, with room for one descriptor beside it.
+// A message of one data byte, with room to pass one file descriptor.
 struct FileMessage {
   FileMessage() {
     header.msg_iov = &span;
@@ -82,6 +85,7 @@ struct FileMessage {
   msghdr header{};
 };
 
+// A TCP or Unix address, in the form that connect() takes.
 struct SocketAddress {
   sockaddr_storage storage{};
   socklen_t size = 0;
@@ -115,9 +119,9 @@ void Batch::add(const void* data, uint64_t size) {
   bytes_ += size;
 }
 
-void Batch::fill(Walk& walk) {
-  while (walk.remaining() && count() < kBatchSpans && bytes_ < kBatchBytes) {
-    const Span span = walk.next(kBatchBytes - bytes_);
+void Batch::fill(Cursor& cursor) {
+  while (cursor.remaining() && count() < kBatchSpans && bytes_ < kBatchBytes) {
+    const Span span = cursor.next(kBatchBytes - bytes_);
     add(span.data, span.size);
   }
 }
@@ -147,12 +151,12 @@ Socket::Socket(Fd fd) : fd_(std::move(fd)) {
   set_option(fd_.get(), IPPROTO_TCP, TCP_KEEPINTVL, 5);
 }
 
-Socket Socket::connect(const std::string& host, uint16_t port, Patience& patience) {
+Socket Socket::connect(const std::string& host, uint16_t port, StallGuard& guard) {
   const SocketAddress address = address_of(host, port);
   Fd fd(::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!fd) throw_errno(Fault::Capacity, "cannot open a socket");
   Socket socket(std::move(fd));
-  // Calling again reports how the same attempt is going.
+  // Calling connect() again reports the state of the same attempt.
   while (::connect(socket.fd(), reinterpret_cast<const sockaddr*>(&address.storage), address.size) < 0) {
     if (errno == EISCONN) break;
     if (errno != EINPROGRESS && errno != EALREADY && errno != EAGAIN && errno != EINTR) {
@@ -160,8 +164,8 @@ Socket Socket::connect(const std::string& host, uint16_t port, Patience& patienc
     }
     // A Unix socket whose listener's backlog is full has nothing to poll for.
     if (errno == EAGAIN) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    is_ready(socket.fd(), POLLOUT, kNapMs);
-    patience.waited();
+    is_ready(socket.fd(), POLLOUT, kPollIntervalMs);
+    guard.throw_if_stopped_or_stalled();
   }
   return socket;
 }
@@ -170,36 +174,36 @@ bool Socket::readable(int within_ms) const { return is_ready(fd(), POLLIN, withi
 
 void Socket::shut_down() const { shutdown(fd(), SHUT_RDWR); }
 
-void Socket::send(Batch batch, Patience& patience) { send_all(batch, patience); }
+void Socket::send(Batch batch, StallGuard& guard) { send_all(batch, guard); }
 
-void Socket::send(Batch batch, Walk& walk, Patience& patience) {
+void Socket::send(Batch batch, Cursor& cursor, StallGuard& guard) {
   // The head's memory does not outlive this call, so it is never spliced.
-  if (walk.remaining() >= kBatchBytes) send_all(batch, patience);
+  if (cursor.remaining() >= kBatchBytes) send_all(batch, guard);
   const bool may_splice = batch.count() == 0;
   do {
-    batch.fill(walk);
-    if (may_splice && batch.bytes() >= kSpliceFrom * batch.count()) splice_while_possible(batch, patience);
-    send_all(batch, patience);
-  } while (walk.remaining());
+    batch.fill(cursor);
+    if (may_splice && batch.bytes() >= kSpliceFrom * batch.count()) splice_while_possible(batch, guard);
+    send_all(batch, guard);
+  } while (cursor.remaining());
 }
 
-void Socket::receive(void* data, uint64_t size, Patience& patience) {
+void Socket::receive(void* data, uint64_t size, StallGuard& guard) {
   Batch batch(data, size);
-  receive_all(batch, patience);
+  receive_all(batch, guard);
 }
 
-void Socket::receive(Walk& walk, Patience& patience) {
-  if (walk.remaining() >= kBatchBytes && Walk(walk).next(kBufferBelow).size < kBufferBelow) {
+void Socket::receive(Cursor& cursor, StallGuard& guard) {
+  if (cursor.remaining() >= kBatchBytes && Cursor(cursor).next(kBufferBelow).size < kBufferBelow) {
     std::vector<std::byte> buffer(kBufferBytes);
-    while (const uint64_t size = std::min(walk.remaining(), kBufferBytes)) {
-      receive(buffer.data(), size, patience);
-      scatter(buffer.data(), walk, size, true);
+    while (const uint64_t size = std::min(cursor.remaining(), kBufferBytes)) {
+      receive(buffer.data(), size, guard);
+      scatter(buffer.data(), cursor, size, true);
     }
   }
-  for (Batch batch; walk.remaining(); receive_all(batch, patience)) batch.fill(walk);
+  for (Batch batch; cursor.remaining(); receive_all(batch, guard)) batch.fill(cursor);
 }
 
-void Socket::send_file(const Fd& file, Patience& patience) {
+void Socket::send_file(const Fd& file, StallGuard& guard) {
   FileMessage message;
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;
@@ -207,12 +211,12 @@ void Socket::send_file(const Fd& file, Patience& patience) {
   rights->cmsg_len = CMSG_LEN(sizeof(int));
   const int number = file.get();
   std::memcpy(CMSG_DATA(rights), &number, sizeof number);
-  move_some(fd(), POLLOUT, patience, [&] { return sendmsg(fd(), &message.header, MSG_NOSIGNAL); });
+  move_some(fd(), POLLOUT, guard, [&] { return sendmsg(fd(), &message.header, MSG_NOSIGNAL); });
 }
 
-Fd Socket::receive_file(Patience& patience) {
+Fd Socket::receive_file(StallGuard& guard) {
   FileMessage message;
-  move_some(fd(), POLLIN, patience, [&] { return recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC); });
+  move_some(fd(), POLLIN, guard, [&] { return recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC); });
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (!rights || rights->cmsg_type != SCM_RIGHTS || rights->cmsg_len != CMSG_LEN(sizeof(int))) {
     throw Error(Fault::Capacity, "the peer's shared memory did not arrive; is `ulimit -n` too low?");
@@ -222,22 +226,23 @@ Fd Socket::receive_file(Patience& patience) {
   return Fd(number);
 }
 
-void Socket::send_all(Batch& batch, Patience& patience) {
+void Socket::send_all(Batch& batch, StallGuard& guard) {
   while (batch.count()) {
     const msghdr message = message_of(batch);
-    batch.consume(move_some(fd(), POLLOUT, patience, [&] { return sendmsg(fd(), &message, MSG_NOSIGNAL); }));
+    batch.consume(move_some(fd(), POLLOUT, guard, [&] { return sendmsg(fd(), &message, MSG_NOSIGNAL); }));
   }
 }
 
-void Socket::receive_all(Batch& batch, Patience& patience) {
+void Socket::receive_all(Batch& batch, StallGuard& guard) {
   while (batch.count()) {
     msghdr message = message_of(batch);
-    batch.consume(move_some(fd(), POLLIN, patience, [&] { return recvmsg(fd(), &message, 0); }));
+    batch.consume(move_some(fd(), POLLIN, guard, [&] { return recvmsg(fd(), &message, 0); }));
   }
 }
 
-// What cannot be spliced stays in the batch: some sandboxes lack the calls, and some memory cannot be pinned.
-void Socket::splice_while_possible(Batch& batch, Patience& patience) {
+// Sends the batch without copying it, as far as it can. The rest stays in the batch, because some sandboxes
+// lack these system calls and some memory cannot be pinned.
+void Socket::splice_while_possible(Batch& batch, StallGuard& guard) {
   if (!pipe_in_) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0) return;
@@ -246,11 +251,11 @@ void Socket::splice_while_possible(Batch& batch, Patience& patience) {
     fcntl(pipe_in_.get(), F_SETPIPE_SZ, static_cast<int>(kBatchBytes));
   }
   while (batch.count()) {
-    const ssize_t lent = vmsplice(pipe_in_.get(), batch.spans(), batch.count(), SPLICE_F_NONBLOCK);
-    if (lent <= 0) return;
-    batch.consume(static_cast<uint64_t>(lent));
-    for (auto left = static_cast<uint64_t>(lent); left;) {
-      left -= move_some(fd(), POLLOUT, patience,
+    const ssize_t spliced = vmsplice(pipe_in_.get(), batch.spans(), batch.count(), SPLICE_F_NONBLOCK);
+    if (spliced <= 0) return;
+    batch.consume(static_cast<uint64_t>(spliced));
+    for (auto left = static_cast<uint64_t>(spliced); left;) {
+      left -= move_some(fd(), POLLOUT, guard,
                         [&] { return splice(pipe_out_.get(), nullptr, fd(), nullptr, left, 0); });
     }
   }

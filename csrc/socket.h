@@ -1,4 +1,4 @@
-// A connected stream socket, TCP or Unix, on which every wait is bounded.
+// Socket I/O for the data path.
 #pragma once
 
 #include <sys/uio.h>
@@ -7,20 +7,20 @@
 #include <vector>
 
 #include "fd.h"
-#include "patience.h"
 #include "selection.h"
+#include "stall_guard.h"
 
 namespace ascend_kv {
 
-// The next spans of a walk, in the form that vectored system calls take.
+// A list of spans to send or receive, in the form that vectored system calls take.
 class Batch {
  public:
   Batch() = default;
   Batch(const void* data, uint64_t size) { add(data, size); }
 
   void add(const void* data, uint64_t size);
-  void fill(Walk& walk);
-  // The kernel may stop anywhere, so resume from the byte count that it returned.
+  void fill(Cursor& cursor);
+  // Drops the first `bytes` bytes. A system call may stop anywhere, even within a span.
   void consume(uint64_t bytes);
 
   iovec* spans() { return spans_.data() + first_; }
@@ -33,31 +33,32 @@ class Batch {
   uint64_t bytes_ = 0;
 };
 
+// A connected stream socket, TCP or Unix. A StallGuard bounds the waits of every send and receive.
 class Socket {
  public:
   explicit Socket(Fd fd);
   // `host` is a numeric address, or with port 0 the name of an abstract Unix socket.
-  static Socket connect(const std::string& host, uint16_t port, Patience& patience);
+  static Socket connect(const std::string& host, uint16_t port, StallGuard& guard);
 
   int fd() const { return fd_.get(); }
   bool is_local() const { return local_; }
-  // Whether anything, the end of the stream included, can be read within that time.
+  // Returns whether data or the end of the stream can be read within that time.
   bool readable(int within_ms) const;
   void shut_down() const;
 
-  void send(Batch batch, Patience& patience);
-  // Sends `head`, then all of the walk. Large spans leave as references to their pages.
-  void send(Batch head, Walk& walk, Patience& patience);
-  void receive(void* data, uint64_t size, Patience& patience);
-  void receive(Walk& walk, Patience& patience);
+  void send(Batch batch, StallGuard& guard);
+  // Sends `head`, then the cursor's remaining bytes. Large spans are spliced instead of copied.
+  void send(Batch head, Cursor& cursor, StallGuard& guard);
+  void receive(void* data, uint64_t size, StallGuard& guard);
+  void receive(Cursor& cursor, StallGuard& guard);
 
-  void send_file(const Fd& file, Patience& patience);
-  Fd receive_file(Patience& patience);
+  void send_file(const Fd& file, StallGuard& guard);
+  Fd receive_file(StallGuard& guard);
 
  private:
-  void send_all(Batch& batch, Patience& patience);
-  void receive_all(Batch& batch, Patience& patience);
-  void splice_while_possible(Batch& batch, Patience& patience);
+  void send_all(Batch& batch, StallGuard& guard);
+  void receive_all(Batch& batch, StallGuard& guard);
+  void splice_while_possible(Batch& batch, StallGuard& guard);
 
   Fd fd_;
   bool local_;

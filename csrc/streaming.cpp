@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kLine = 64;
 
-// Copies whole cache lines to an aligned destination.
+// A routine that copies whole cache lines to an aligned destination.
 struct Kernel {
   const char* name;
   void (*copy)(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead);

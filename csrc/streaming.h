@@ -9,8 +9,8 @@ namespace ascend_kv {
 // Below this size a transfer fits in the caches, where plain stores are faster.
 inline constexpr uint64_t kStreamingFrom = 1 << 20;
 
-// Other threads may not see the bytes until this one has called streaming_fence().
-// As many bytes are prefetched from `ahead`, which need not be readable.
+// Copies `size` bytes, and prefetches as many from `ahead`, which need not be readable. Other threads may not
+// see the bytes until this one has called streaming_fence().
 void streaming_copy(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead);
 void streaming_fence();
 

@@ -5,22 +5,30 @@ from collections.abc import Mapping, Sequence
 from ascend_kv.memory.plan import Blocks, Plan
 
 class Regions:
+    """The addresses and shapes of a store's caches, converted once for native calls."""
+
     def __init__(self, rows: Sequence[tuple[int, int, int, int]], /) -> None:
-        """Each row is an address, a block count, a block's bytes and the stride between blocks."""
+        """Each row holds a region's address, block count, bytes per block and stride between blocks."""
 
 class SharedMemory:
+    """A buffer that readers on this host can map read-only."""
+
     def __init__(self, size: int, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Server:
+    """Serves leased blocks on the listening sockets, from native threads."""
+
     def __init__(
         self, regions: Regions, groups: Sequence[int], listeners: Sequence[int], stall_s: float, /
     ) -> None: ...
-    def admit(self, key: bytes, blocks_by_group: Mapping[int, Blocks], /) -> None: ...
-    def dismiss(self, key: bytes, /) -> None: ...
+    def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks], /) -> None: ...
+    def revoke_access(self, key: bytes, /) -> None: ...
     def close(self) -> None: ...
 
 class Link:
+    """Reads from one Server over pooled connections."""
+
     def __init__(
         self, host: str, port: int, remote: Regions, threads: int, stall_s: float, on_this_host: bool, /
     ) -> None:
@@ -30,7 +38,7 @@ class Link:
     def close(self) -> None: ...
 
 def measure(plan: Plan, source: Regions, destination: Regions, /) -> int:
-    """The size of a plan in bytes. Raises BlockError if it leaves either side's blocks."""
+    """Returns the size of a plan in bytes. Raises BlockError if either side is out of bounds."""
 
 def copy(plan: Plan, source: Regions, destination: Regions, threads: int, /) -> None: ...
 def streaming_kernel() -> str: ...

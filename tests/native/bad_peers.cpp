@@ -1,4 +1,4 @@
-// Peers that die, or shrink or scribble on shared memory.
+// Peers that die, or that shrink or corrupt shared memory.
 #include <fcntl.h>
 #include <sys/mman.h>
 
@@ -12,17 +12,18 @@ namespace {
 
 constexpr uint64_t kBlock = 4 << 20;  // twice the ring
 
-using Script = std::function<void(Socket&, Patience&)>;
+using Script = std::function<void(Socket&, StallGuard&)>;
 
-// How a read of one block ends, if the server takes its first request and then follows `script`.
+// Returns the fault, if any, of reading one block from a server that receives the first request and then
+// follows `script`.
 std::optional<Fault> read_from(const Script& script, double stall_s = kStallS) {
-  const Listener listener(Way::Ring);
+  const Listener listener(DataPath::Ring);
   auto server = std::async(std::launch::async, fault_of, [&] {
     Socket socket = listener.accept();
     shutdown(listener.fd.get(), SHUT_RDWR);
-    Patience patience = patient();
-    take_request(socket, patience);
-    script(socket, patience);
+    StallGuard guard = make_guard();
+    receive_whole_request(socket, guard);
+    script(socket, guard);
   });
   const Cache into(1, kBlock);
   return fault_of([&] {
@@ -38,31 +39,31 @@ Fd file_of(uint64_t size, int seals, unsigned flags = 0) {
   return file;
 }
 
-void send_view(Socket& socket, uint64_t files, Placement placement, Patience& patience) {
-  Batch reply = consent();
+void send_view(Socket& socket, uint64_t files, Placement placement, StallGuard& guard) {
+  Batch reply = ok_reply();
   reply.add(&files, sizeof files);
   reply.add(&placement, sizeof placement);
-  socket.send(std::move(reply), patience);
+  socket.send(std::move(reply), guard);
 }
 
 Script sharing(const Fd& file, Placement placement = {0, 0}) {
-  return [&file, placement](Socket& socket, Patience& patience) {
-    send_view(socket, 1, placement, patience);
-    socket.send_file(file, patience);
+  return [&file, placement](Socket& socket, StallGuard& guard) {
+    send_view(socket, 1, placement, guard);
+    socket.send_file(file, guard);
   };
 }
 
 Script with_ring(const Fd& file, const Script& afterwards) {
-  return [&file, afterwards](Socket& socket, Patience& patience) {
-    send_view(socket, 0, {Placement::kPrivate, 0}, patience);
-    CHECK(take_request(socket, patience).verb == Verb::ReadByRing);
-    socket.send(consent(), patience);
-    socket.send_file(file, patience);
-    afterwards(socket, patience);
+  return [&file, afterwards](Socket& socket, StallGuard& guard) {
+    send_view(socket, 0, {Placement::kPrivate, 0}, guard);
+    CHECK(receive_whole_request(socket, guard).kind == RequestKind::ReadByRing);
+    socket.send(ok_reply(), guard);
+    socket.send_file(file, guard);
+    afterwards(socket, guard);
   };
 }
 
-void wait_for_hang_up(Socket& socket, Patience&) { socket.readable(-1); }
+void wait_for_hang_up(Socket& socket, StallGuard&) { socket.readable(-1); }
 
 void scribble(const Fd& file) {
   std::mt19937 random(1);
@@ -91,19 +92,20 @@ TEST(a_reader_survives_a_bad_ring) {
   const Fd ring = file_of(Ring::kBytes, F_SEAL_SHRINK);
   CHECK(read_from(with_ring(file_of(Ring::kBytes, 0), wait_for_hang_up)) == Fault::Protocol);
   CHECK(read_from(with_ring(file_of(4096, F_SEAL_SHRINK), wait_for_hang_up)) == Fault::Protocol);
-  CHECK(read_from(with_ring(ring, [](Socket&, Patience&) {})) == Fault::Peer);
+  CHECK(read_from(with_ring(ring, [](Socket&, StallGuard&) {})) == Fault::Peer);
   CHECK(read_from(with_ring(ring, wait_for_hang_up), 0.5) == Fault::Deadline);
   scribble(ring);
   CHECK(read_from(with_ring(ring, wait_for_hang_up)) == Fault::Protocol);
 }
 
 TEST(a_server_survives_what_a_reader_does_to_the_ring) {
-  const Owner owner(Way::Ring, kBlock);
+  const Owner owner(DataPath::Ring, kBlock);
   for (const bool scribbles : {true, false}) {
     Socket socket = owner.listener.connect();
-    Patience patience = patient();
-    ask(socket, Verb::ReadByRing, kKey, {0, kBlock}, whole_blocks({1}, {}, kBlock).source, patience);
-    const Fd file = socket.receive_file(patience);
+    StallGuard guard = make_guard();
+    send_request(socket, RequestKind::ReadByRing, kKey, {0, kBlock}, whole_blocks({1}, {}, kBlock).source,
+                 guard);
+    const Fd file = socket.receive_file(guard);
     CHECK(ftruncate(file.get(), 0) < 0);
     fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(Ring::kBytes));
     if (!scribbles) continue;  // it dies instead
@@ -115,13 +117,13 @@ TEST(a_server_survives_what_a_reader_does_to_the_ring) {
 }
 
 TEST(a_reader_cannot_change_a_shared_cache) {
-  const Owner owner(Way::Mapped, 4096);
+  const Owner owner(DataPath::Mapped, 4096);
   Socket socket = owner.listener.connect();
-  Patience patience = patient();
-  ask(socket, Verb::Map, kKey, {0, 0}, {}, patience);
+  StallGuard guard = make_guard();
+  send_request(socket, RequestKind::Map, kKey, {0, 0}, {}, guard);
   uint64_t count_and_placement[3];
-  socket.receive(count_and_placement, sizeof count_and_placement, patience);
-  const Fd file = socket.receive_file(patience);
+  socket.receive(count_and_placement, sizeof count_and_placement, guard);
+  const Fd file = socket.receive_file(guard);
   CHECK(ftruncate(file.get(), 0) < 0);
   CHECK(pwrite(file.get(), "x", 1, 0) < 0);
   CHECK(fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 4096) < 0);
@@ -129,15 +131,15 @@ TEST(a_reader_cannot_change_a_shared_cache) {
 }
 
 TEST(a_pooled_connection_that_has_died_unnoticed_is_replaced) {
-  const Listener listener(Way::Tcp);
+  const Listener listener(DataPath::Tcp);
   auto server = std::async(std::launch::async, [&] {
     for (const char* byte : {"a", "b"}) {
       Socket socket = listener.accept();
-      Patience patience = patient();
-      take_request(socket, patience);
-      Batch reply = consent();
+      StallGuard guard = make_guard();
+      receive_whole_request(socket, guard);
+      Batch reply = ok_reply();
       reply.add(byte, 1);
-      socket.send(std::move(reply), patience);
+      socket.send(std::move(reply), guard);
       socket.readable(-1);  // hangs up only once the next request comes
     }
   });

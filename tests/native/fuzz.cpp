@@ -16,6 +16,7 @@ uint64_t setting(const char* name, uint64_t otherwise) {
 
 const uint64_t kRounds = setting("FUZZ_ROUNDS", 5000);
 
+// Makes random changes to a valid frame.
 class Mutator {
  public:
   std::string mutate(Words words) {
@@ -40,12 +41,12 @@ class Mutator {
 };
 
 void send_and_finish(Socket& socket, const std::string& frame) {
-  Patience patience = patient();
-  fault_of([&] { socket.send(Batch(frame.data(), frame.size()), patience); });
+  StallGuard guard = make_guard();
+  fault_of([&] { socket.send(Batch(frame.data(), frame.size()), guard); });
   shutdown(socket.fd(), SHUT_WR);
 }
 
-std::string all_that_comes(const Socket& socket) {
+std::string receive_until_closed(const Socket& socket) {
   std::string received;
   char buffer[4096];
   while (true) {
@@ -59,7 +60,7 @@ std::string all_that_comes(const Socket& socket) {
 // Whole blocks 1 and 3, then four pieces of block 7.
 Words good_request() {
   const Words selection{2, 2, 1, 3, 1, 7, 0, 0, 0, 64, 1, 0, 0, 1, 2, 6, 4, 16};
-  const Request request{{'A', 'K', 'V', '1'}, Verb::ReadBySocket, kKey, {0, 152}, selection.size()};
+  const Request request{{'A', 'K', 'V', '1'}, RequestKind::ReadBySocket, kKey, {0, 152}, selection.size()};
   Words words(sizeof request / sizeof(uint64_t));
   std::memcpy(words.data(), &request, sizeof request);
   words.insert(words.end(), selection.begin(), selection.end());
@@ -70,7 +71,7 @@ Words good_request() {
 
 TEST(no_request_gets_a_byte_that_is_not_leased) {
   constexpr char kLeased = '\xAA', kOthers = '\xBB';
-  Owner owner(Way::Ring, 64);
+  Owner owner(DataPath::Ring, 64);
   for (uint64_t block = 0; block < 8; ++block) {
     std::memset(owner.cache.block(block), block % 2 ? kLeased : kOthers, 64);
   }
@@ -79,10 +80,10 @@ TEST(no_request_gets_a_byte_that_is_not_leased) {
   for (uint64_t round = 0; round < kRounds; ++round) {
     Socket socket = owner.listener.connect();
     send_and_finish(socket, mutator.mutate(good_request()));
-    const std::string reply = all_that_comes(socket);
-    const bool consented = reply.size() > 8 && reply[0] == 0;
-    CHECK(!consented || reply.find(kOthers) == std::string::npos);
-    served += consented && reply[8] == kLeased;
+    const std::string reply = receive_until_closed(socket);
+    const bool is_ok = reply.size() > 8 && reply[0] == 0;
+    CHECK(!is_ok || reply.find(kOthers) == std::string::npos);
+    served += is_ok && reply[8] == kLeased;
   }
   CHECK(served > kRounds / 50 && served < kRounds / 2);  // both outcomes were explored
   Link link = owner.link();
@@ -100,16 +101,16 @@ TEST(no_reply_makes_a_reader_write_outside_its_destination) {
   for (uint64_t round = 0; round < kRounds; ++round) {
     const size_t kind = mutator.below(good.size());
     const std::string frame = mutator.mutate(good[kind]);
-    const Listener listener(Way::Ring);
+    const Listener listener(DataPath::Ring);
     auto server = std::async(std::launch::async, fault_of, [&] {
       Socket socket = listener.accept();
       shutdown(listener.fd.get(), SHUT_RDWR);
-      Patience patience = patient();
+      StallGuard guard = make_guard();
       const size_t view_bytes = std::min<size_t>(frame.size(), 32);
-      take_request(socket, patience);
-      socket.send(Batch(frame.data(), view_bytes), patience);
-      if (kind == 1) socket.send_file(memory->file(), patience);
-      if (kind == 2 && socket.readable(5)) take_request(socket, patience);
+      receive_whole_request(socket, guard);
+      socket.send(Batch(frame.data(), view_bytes), guard);
+      if (kind == 1) socket.send_file(memory->file(), guard);
+      if (kind == 2 && socket.readable(5)) receive_whole_request(socket, guard);
       send_and_finish(socket, frame.substr(view_bytes));
     });
     const Cache into(3, 16);

@@ -1,4 +1,4 @@
-// A real link and a real server.
+// Reads between a real link and a real server.
 #include <future>
 
 #include "parallel.h"
@@ -23,10 +23,10 @@ TEST(streaming_copies_are_exact_at_any_alignment) {
   }
 }
 
-TEST(every_way_brings_its_blocks_and_touches_nothing_else) {
-  for (const Way way : kWays) {
+TEST(every_data_path_brings_its_blocks_and_touches_nothing_else) {
+  for (const DataPath path : kDataPaths) {
     for (const uint64_t block_bytes : {uint64_t{7}, uint64_t{40'000}, kLarge}) {
-      const Owner owner(way, block_bytes);
+      const Owner owner(path, block_bytes);
       Link link = owner.link(6);
       in_parallel(3, [&](unsigned) { CHECK(owner.serves(link) && owner.serves(link)); });
     }
@@ -34,8 +34,8 @@ TEST(every_way_brings_its_blocks_and_touches_nothing_else) {
 }
 
 TEST(slices_of_blocks_land_where_the_plan_says) {
-  for (const Way way : kWays) {
-    const Owner owner(way, 100'000);
+  for (const DataPath path : kDataPaths) {
+    const Owner owner(path, 100'000);
     const Cache into(1, 35'000);
     const Plan plan{{{{3}}, {{0, 0, 4, 7, 5000, 20}}}, {{{0}}, {{0, 0, 0, 7, 5000, 7}}}};
     owner.link().read(kKey, plan, into.regions);
@@ -46,16 +46,16 @@ TEST(slices_of_blocks_land_where_the_plan_says) {
 }
 
 TEST(leases_may_come_and_go_during_reads) {
-  for (const Way way : {Way::Ring, Way::Tcp}) {
-    Owner owner(way, 300'000);
+  for (const DataPath path : {DataPath::Ring, DataPath::Tcp}) {
+    Owner owner(path, 300'000);
     Link link = owner.link();
     in_parallel(3, [&](unsigned thread) {
       for (char turn = 0; turn < 30; ++turn) {
         const Key key{static_cast<char>(thread), turn};
-        owner.server.grants().admit(key, {{0, {5, 1}}});
+        owner.server.access_table().grant_access(key, {{0, {5, 1}}});
         auto read = std::async(std::launch::async, fault_of, [&] { CHECK(owner.serves(link, key)); });
         std::this_thread::sleep_for(std::chrono::microseconds(50 * turn));
-        owner.server.grants().dismiss(key);
+        owner.server.access_table().revoke_access(key);
         const auto fault = read.get();
         CHECK(!fault || fault == Fault::Lease || fault == Fault::Peer);
       }
@@ -65,9 +65,9 @@ TEST(leases_may_come_and_go_during_reads) {
 }
 
 TEST(either_end_may_close_during_reads) {
-  for (const Way way : {Way::Ring, Way::Tcp}) {
+  for (const DataPath path : {DataPath::Ring, DataPath::Tcp}) {
     for (const Fault expected : {Fault::Closed, Fault::Peer}) {
-      Owner owner(way, kLarge);
+      Owner owner(path, kLarge);
       Link link = owner.link(4);
       CHECK(owner.serves(link));
       auto reads = std::async(std::launch::async, fault_of, [&] {
@@ -81,8 +81,8 @@ TEST(either_end_may_close_during_reads) {
 }
 
 TEST(a_refusal_reaches_a_reader_that_is_still_sending) {
-  for (const Way way : {Way::Ring, Way::Tcp}) {
-    const Owner owner(way, 1);
+  for (const DataPath path : {DataPath::Ring, DataPath::Tcp}) {
+    const Owner owner(path, 1);
     const Cache into(1, 1);
     const Plan plan = whole_blocks(BlockList(1 << 21, 1), BlockList(1 << 21, 0), 1);
     CHECK(fault_of([&] { owner.link().read({}, plan, into.regions); }) == Fault::Lease);
@@ -90,12 +90,12 @@ TEST(a_refusal_reaches_a_reader_that_is_still_sending) {
 }
 
 TEST(silent_connections_give_way_to_readers) {
-  for (const Way way : {Way::Ring, Way::Tcp}) {
-    const Owner owner(way, 64);
+  for (const DataPath path : {DataPath::Ring, DataPath::Tcp}) {
+    const Owner owner(path, 64);
     Link known = owner.link(), newcomer = owner.link();
     CHECK(owner.serves(known));
     std::list<Socket> silent;
-    while (silent.size() < Server::kMaxStrangers + 50) silent.push_back(owner.listener.connect());
+    while (silent.size() < Server::kMaxUnauthenticated + 50) silent.push_back(owner.listener.connect());
     CHECK(owner.serves(newcomer));
     CHECK(known.alive());
     CHECK(silent.front().readable(1000) && !silent.back().readable(0));
@@ -103,8 +103,8 @@ TEST(silent_connections_give_way_to_readers) {
 }
 
 TEST(at_the_limit_idle_connections_go_and_busy_ones_stay) {
-  for (const Way way : {Way::Ring, Way::Tcp}) {
-    const Owner owner(way, 64, 2);
+  for (const DataPath path : {DataPath::Ring, DataPath::Tcp}) {
+    const Owner owner(path, 64, 2);
     Link first = owner.link(), second = owner.link(), third = owner.link();
     CHECK(owner.serves(first) && owner.serves(second));
     // A connection turns idle a moment after its last byte has left.
@@ -117,9 +117,9 @@ TEST(at_the_limit_idle_connections_go_and_busy_ones_stay) {
     const Plan endless = whole_blocks(BlockList(1 << 19, 1), {}, 64);
     for (int count = 0; count < 2; ++count) {
       eventually([&] {
-        Patience patience = patient();
+        StallGuard guard = make_guard();
         Socket socket = owner.listener.connect();
-        ask(socket, Verb::ReadBySocket, kKey, {0, 64 << 19}, endless.source, patience);
+        send_request(socket, RequestKind::ReadBySocket, kKey, {0, 64 << 19}, endless.source, guard);
         busy.push_back(std::move(socket));
       });
     }

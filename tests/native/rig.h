@@ -38,7 +38,7 @@ inline constexpr Key kKey{'l', 'e', 'a', 's', 'e'};
 inline constexpr double kStallS = 30;
 inline const std::atomic<bool> never{false};
 
-inline Patience patient() { return Patience(kStallS, never, Fault::Closed); }
+inline StallGuard make_guard() { return StallGuard(kStallS, never, Fault::Closed); }
 
 inline std::optional<Fault> fault_of(const std::function<void()>& action) {
   try {
@@ -49,8 +49,8 @@ inline std::optional<Fault> fault_of(const std::function<void()>& action) {
   }
 }
 
-enum class Way { Mapped, Ring, Tcp };
-inline constexpr Way kWays[] = {Way::Mapped, Way::Ring, Way::Tcp};
+enum class DataPath { Mapped, Ring, Tcp };
+inline constexpr DataPath kDataPaths[] = {DataPath::Mapped, DataPath::Ring, DataPath::Tcp};
 
 // One region, all zero. Private memory is allocated exactly, so that a sanitizer sees any overrun.
 struct Cache {
@@ -82,14 +82,14 @@ struct Cache {
 };
 
 inline Plan whole_blocks(BlockList from, BlockList to, uint64_t block_bytes) {
-  const Strip strip{0, 0, 0, block_bytes, 1, 0};
-  return {{{std::move(from)}, {strip}}, {{std::move(to)}, {strip}}};
+  const Slice slice{0, 0, 0, block_bytes, 1, 0};
+  return {{{std::move(from)}, {slice}}, {{std::move(to)}, {slice}}};
 }
 
-// A listening socket on loopback, or an abstract one.
+// A listening socket: TCP on loopback, or an abstract Unix socket.
 struct Listener {
-  explicit Listener(Way way) : fd(::socket(way == Way::Tcp ? AF_INET : AF_UNIX, SOCK_STREAM, 0)) {
-    if (way == Way::Tcp) {
+  explicit Listener(DataPath path) : fd(::socket(path == DataPath::Tcp ? AF_INET : AF_UNIX, SOCK_STREAM, 0)) {
+    if (path == DataPath::Tcp) {
       sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
       socklen_t size = sizeof address;
       CHECK(bind(fd.get(), reinterpret_cast<sockaddr*>(&address), size) == 0);
@@ -105,15 +105,15 @@ struct Listener {
     CHECK(listen(fd.get(), SOMAXCONN) == 0);
   }
 
-  std::vector<Fd> hand_over() {
+  std::vector<Fd> release() {
     std::vector<Fd> all;
     all.push_back(std::move(fd));
     return all;
   }
 
   Socket connect() const {
-    Patience patience = patient();
-    return Socket::connect(host, port, patience);
+    StallGuard guard = make_guard();
+    return Socket::connect(host, port, guard);
   }
 
   Socket accept() const { return Socket(Fd(::accept(fd.get(), nullptr, nullptr))); }
@@ -125,19 +125,19 @@ struct Listener {
 
 // A real server over 8 stamped blocks, whose odd ones are leased under kKey.
 struct Owner {
-  Owner(Way way, uint64_t block_bytes, size_t max_connections = Server::kMaxConnections)
-      : cache(8, block_bytes, way == Way::Mapped),
-        listener(way),
-        server(cache.regions, {0}, listener.hand_over(), kStallS, max_connections) {
+  Owner(DataPath path, uint64_t block_bytes, size_t max_connections = Server::kMaxConnections)
+      : cache(8, block_bytes, path == DataPath::Mapped),
+        listener(path),
+        server(cache.regions, {0}, listener.release(), kStallS, max_connections) {
     cache.stamp();
-    server.grants().admit(kKey, {{0, {1, 3, 5, 7}}});
+    server.access_table().grant_access(kKey, {{0, {1, 3, 5, 7}}});
   }
 
   Link link(unsigned threads = 1) const {
     return Link(listener.host, listener.port, cache.shapes(), threads, kStallS);
   }
 
-  // Whether a read brings two leased blocks, and leaves the block between them alone.
+  // Returns whether a read brings two leased blocks, and leaves the block between them alone.
   bool serves(Link& link, const Key& key = kKey) const {
     const uint64_t size = cache.block_bytes();
     const Cache into(3, size);
@@ -151,10 +151,10 @@ struct Owner {
   Server server;
 };
 
-// Takes one whole request from a reader, as a scripted server does before it misbehaves.
-inline Request take_request(Socket& socket, Patience& patience) {
-  const Request request = receive_request(socket, patience);
-  receive_selection(socket, request, patience);
+// Receives one whole request from a reader, as a scripted server does before it misbehaves.
+inline Request receive_whole_request(Socket& socket, StallGuard& guard) {
+  const Request request = receive_request(socket, guard);
+  receive_selection(socket, request, guard);
   return request;
 }
 

@@ -27,13 +27,18 @@ _SWEEP_S = 0.5
 
 
 class _ConnectionInfo(Struct):
+    """Where a store's native server listens. It travels in StoreMetadata."""
+
     port: Annotated[int, Meta(ge=0, le=65535)]  # 0 for the Unix socket
     serves_caches: bool
-    # Random: were it in the ticket, anyone on the reader's host could listen there, and serve other bytes.
+    # The name is random. If a ticket revealed it, anyone on the reader's host could listen there and serve
+    # other bytes.
     socket_name: Annotated[str, Meta(pattern=r"^ascend_kv-[0-9a-f]{32}\Z")] | None = None
 
 
 class HostLink:
+    """A link to one store over a Unix socket (`local`) or TCP."""
+
     def __init__(self, name: str, native: _native.Link, serves_caches: bool) -> None:
         self.name = name
         self.native = native
@@ -52,6 +57,8 @@ class HostLink:
 
 
 class HostTransport:
+    """Serves one store's host memory with the native server, and keeps a link to each peer that it reads."""
+
     def __init__(self, endpoint: Endpoint, caches: Memory, arena: Memory) -> None:
         self._settings = settings = endpoint.settings
         self._names = ["local", "tcp"] if settings.transport == "auto" else [settings.transport]
@@ -66,26 +73,26 @@ class HostTransport:
             listeners = []
             for name in self._names:
                 if name == "local":
-                    contact = _ConnectionInfo(0, serves_caches, f"ascend_kv-{secrets.token_hex(16)}")
-                    opened = [_listen_locally(contact)]
+                    info = _ConnectionInfo(0, serves_caches, f"ascend_kv-{secrets.token_hex(16)}")
+                    opened = [_listen_locally(info)]
                 else:
                     opened = net.listen(endpoint.ips, settings.free_ports)
-                    contact = _ConnectionInfo(opened[0].getsockname()[1], serves_caches)
+                    info = _ConnectionInfo(opened[0].getsockname()[1], serves_caches)
                 listeners += [originals.enter_context(listener) for listener in opened]
-                self.connection_info[name] = wire.encode(contact)
+                self.connection_info[name] = wire.encode(info)
             self._server = _native.Server(
                 native_regions(served, caches.addresses + arena.addresses),
                 [region.group for region in served],
                 [listener.fileno() for listener in listeners],
                 settings.timeout_s,
             )
-        endpoint.loop.every(_SWEEP_S, self._forget_the_dead)
+        endpoint.loop.every(_SWEEP_S, self._drop_dead_links)
 
     def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
-        self._server.admit(key, blocks_by_group)
+        self._server.grant_access(key, blocks_by_group)
 
     def revoke_access(self, key: bytes) -> None:
-        self._server.dismiss(key)
+        self._server.revoke_access(key)
 
     def link(self, metadata: StoreMetadata) -> HostLink:
         link = self._links.get(metadata.boot) or self._connect(metadata)
@@ -106,13 +113,13 @@ class HostTransport:
 
     def _connect(self, metadata: StoreMetadata) -> HostLink:
         name = self._choose(metadata)
-        contact = wire.decode(metadata.connection_info[name], _ConnectionInfo)
-        host = contact.socket_name or net.resolve(metadata.address.host)
+        info = wire.decode(metadata.connection_info[name], _ConnectionInfo)
+        host = info.socket_name or net.resolve(metadata.address.host)
         remote = native_regions((*metadata.layout, metadata.arena))
         settings, is_here = self._settings, name == "local" or net.is_ours(host)
-        native = _native.Link(host, contact.port, remote, settings.threads, settings.timeout_s, is_here)
+        native = _native.Link(host, info.port, remote, settings.threads, settings.timeout_s, is_here)
         log.info("reading from %s over %s", metadata.address, name)
-        return HostLink(name, native, contact.serves_caches)
+        return HostLink(name, native, info.serves_caches)
 
     def _choose(self, metadata: StoreMetadata) -> str:
         common = [name for name in self._names if name in metadata.connection_info]
@@ -121,7 +128,7 @@ class HostTransport:
                 f"the peer at {metadata.address} serves over {' and '.join(metadata.connection_info)}, "
                 f"but our transport is {' or '.join(self._names)}"
             )
-        if "local" in common and _answers_locally(
+        if "local" in common and _is_listening_locally(
             wire.decode(metadata.connection_info["local"], _ConnectionInfo)
         ):
             return "local"
@@ -132,7 +139,7 @@ class HostTransport:
             "another network namespace; use the transport tcp or auto between hosts"
         )
 
-    def _forget_the_dead(self) -> None:
+    def _drop_dead_links(self) -> None:
         # Our mapping would keep a dead peer's whole cache in memory.
         with self._lock:
             self._links = {boot: link for boot, link in self._links.items() if link.native.alive()}
@@ -142,20 +149,20 @@ def _without_blocks(layout: Layout) -> Layout:
     return tuple(replace(region, blocks=0) for region in layout)
 
 
-def _listen_locally(contact: _ConnectionInfo) -> socket.socket:
-    """At an abstract name: it needs no file, and goes with its process."""
+def _listen_locally(info: _ConnectionInfo) -> socket.socket:
+    """Listens on an abstract Unix socket, which needs no file and disappears with its process."""
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0{contact.socket_name}")
+    listener.bind(f"\0{info.socket_name}")
     listener.listen(socket.SOMAXCONN)
     listener.setblocking(False)
     return listener
 
 
-def _answers_locally(contact: _ConnectionInfo) -> bool:
+def _is_listening_locally(info: _ConnectionInfo) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
-            probe.connect(f"\0{contact.socket_name}")
+            probe.connect(f"\0{info.socket_name}")
         except OSError as error:
-            return isinstance(error, BlockingIOError)  # there, but with a full backlog
+            return isinstance(error, BlockingIOError)  # it listens, but its backlog is full
     return True

@@ -9,25 +9,26 @@ namespace ascend_kv {
 
 using Clock = std::chrono::steady_clock;
 
-// No transfer sleeps longer than this before it looks at its Patience again.
-inline constexpr int kNapMs = 50;
+// The longest that a transfer sleeps between two checks of its StallGuard.
+inline constexpr int kPollIntervalMs = 50;
 
-// Ends a transfer that has stalled, or whose reason to run has gone. A slow one may take any time.
-class Patience {
+// Aborts a transfer when no bytes have moved for `stall_s`, or when `stop` is set. A slow transfer that keeps
+// moving has no time limit.
+class StallGuard {
  public:
-  Patience(double stall_s, const std::atomic<bool>& stop, Fault stop_fault)
+  StallGuard(double stall_s, const std::atomic<bool>& stop, Fault stop_fault)
       : stall_(stall_s), stop_(stop), stop_fault_(stop_fault) {}
 
-  // Call before moving bytes, not after: a reader that has its last byte may release the lease at once.
-  void require_wanted() const {
+  // Call it before moving bytes, not after: a reader that has its last byte may release the lease at once.
+  void throw_if_stopped() const {
     if (!stop_.load(std::memory_order_relaxed)) return;
     throw Error(stop_fault_, stop_fault_ == Fault::Lease ? "the lease has ended" : "the link was closed");
   }
 
-  void progressed() { last_progress_ = Clock::now(); }
+  void record_progress() { last_progress_ = Clock::now(); }
 
-  void waited() const {
-    require_wanted();
+  void throw_if_stopped_or_stalled() const {
+    throw_if_stopped();
     if (Clock::now() - last_progress_ <= stall_) return;
     const auto stall_ms = std::chrono::duration_cast<std::chrono::milliseconds>(stall_).count();
     throw Error(Fault::Deadline, "timed out: no data moved for " + std::to_string(stall_ms) + " ms");

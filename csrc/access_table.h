@@ -1,0 +1,35 @@
+// Records which blocks each live lease allows a reader to read.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "protocol.h"
+
+namespace ascend_kv {
+
+// The blocks of one lease. Reads in progress share it, and stop when `ended` is set.
+struct AccessGrant {
+  std::map<uint64_t, BlockList> sorted_blocks_by_group;
+  std::atomic<bool> ended{false};
+
+  // Throws if the selection has a block outside the lease. The selection must have passed measure().
+  void check(const Selection& selection, const std::vector<uint64_t>& group_of_region) const;
+};
+
+// A thread-safe map from a lease's key to its blocks.
+class AccessTable {
+ public:
+  void grant_access(const Key& key, std::map<uint64_t, BlockList> blocks_by_group);
+  // Removes the key, and stops the reads in progress under it.
+  void revoke_access(const Key& key);
+  std::shared_ptr<const AccessGrant> find(const Key& key) const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<Key, std::shared_ptr<AccessGrant>> by_key_;
+};
+
+}  // namespace ascend_kv
