@@ -9,7 +9,6 @@
 #include "copy.h"
 #include "link.h"
 #include "server.h"
-#include "streaming.h"
 
 namespace py = pybind11;
 
@@ -131,7 +130,6 @@ void bind_memory(py::module_& module) {
                                static_cast<py::ssize_t>(memory.size()));
       });
 
-  module.def("streaming_kernel", &streaming_kernel);
   module.def("measure",
              [](const std::vector<py::tuple>& copies, const RegionTable& from, const RegionTable& to) {
                return measure(to_plan(copies), from.regions, to.regions);

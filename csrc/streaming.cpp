@@ -12,10 +12,7 @@ namespace {
 constexpr size_t kLine = 64;
 
 // A routine that copies whole cache lines to an aligned destination.
-struct Kernel {
-  const char* name;
-  void (*copy)(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead);
-};
+using Kernel = void (*)(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead);
 
 #if defined(__x86_64__)
 
@@ -46,9 +43,9 @@ void copy_sse2(std::byte* to, const std::byte* from, size_t size, const std::byt
 
 Kernel choose_kernel() {
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512f")) return {"avx512", copy_avx512};
-  if (__builtin_cpu_supports("avx2")) return {"avx2", copy_avx2};
-  return {"sse2", copy_sse2};
+  if (__builtin_cpu_supports("avx512f")) return copy_avx512;
+  if (__builtin_cpu_supports("avx2")) return copy_avx2;
+  return copy_sse2;
 }
 
 #elif defined(__aarch64__)
@@ -68,7 +65,7 @@ void copy_neon(std::byte* to, const std::byte* from, size_t size, const std::byt
   }
 }
 
-Kernel choose_kernel() { return {"neon", copy_neon}; }
+Kernel choose_kernel() { return copy_neon; }
 
 #else
 #error "ascend_kv supports x86-64 and aarch64"
@@ -87,7 +84,7 @@ void streaming_copy(std::byte* to, const std::byte* from, size_t size, const std
   const size_t body = (size - head) / kLine * kLine;
   const size_t tail = size - head - body;
   if (head) std::memcpy(to, from, head);
-  kernel.copy(to + head, from + head, body, ahead + head);
+  kernel(to + head, from + head, body, ahead + head);
   if (tail) std::memcpy(to + head + body, from + head + body, tail);
 }
 
@@ -98,7 +95,5 @@ void streaming_fence() {
   asm volatile("dmb ish" ::: "memory");
 #endif
 }
-
-const char* streaming_kernel() { return kernel.name; }
 
 }  // namespace ascend_kv

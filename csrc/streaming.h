@@ -14,7 +14,4 @@ inline constexpr uint64_t kStreamingFrom = 1 << 20;
 void streaming_copy(std::byte* to, const std::byte* from, size_t size, const std::byte* ahead);
 void streaming_fence();
 
-// The instructions that were chosen for this CPU.
-const char* streaming_kernel();
-
 }  // namespace ascend_kv
