@@ -10,14 +10,17 @@ _TAG_SHIFT = 48
 _PRODUCER_TAG = 0x4B56
 
 
-class Identify(Message):
+class GetClusterId(Message):
     """Asks a producer for its cluster id."""
 
     kind = "Identify"
 
 
 def producer_id(at: Address) -> int:
-    """Holds the IPv4 address and port, so whoever has the id can find the producer."""
+    """Returns a producer's cluster id.
+
+    It encodes an IPv4 address and port, so that the id locates the producer. With IPv6 it is random.
+    """
     ip = ip_address(at.host)
     if isinstance(ip, IPv4Address):
         return _PRODUCER_TAG << _TAG_SHIFT | int(ip) << 16 | at.port
@@ -25,13 +28,16 @@ def producer_id(at: Address) -> int:
 
 
 def consumer_id(at: Address) -> int:
-    """Differs at each start, because a producer refuses a second link from a crashed consumer's id."""
+    """Returns a new cluster id for a consumer.
+
+    It differs at each start, because a producer refuses a second link from a crashed consumer's id.
+    """
     address_bits = producer_id(at) % (1 << _TAG_SHIFT)
     return secrets.randbits(14) << _TAG_SHIFT | address_bits
 
 
 def address_in(cluster_id: int) -> Address | None:
-    """The inverse of `producer_id`. Any other id, 0 and a consumer's own included, has no address."""
+    """Returns the address that `producer_id` encoded, or None for any other id, such as 0 or a consumer's."""
     if cluster_id >> _TAG_SHIFT != _PRODUCER_TAG:
         return None
     return Address(str(IPv4Address(cluster_id >> 16 & 0xFFFFFFFF)), cluster_id & 0xFFFF)

@@ -31,7 +31,7 @@ VLLM_BUFFER_SIZE = 10**9
 
 
 def _whole_bytes(value: object) -> object:
-    """vLLM's field is a float, and people type 1e9."""
+    """Converts a size such as 1e9 to an int. vLLM's field is a float."""
     try:
         return int(float(value)) if isinstance(value, str | float) else value
     except (ValueError, OverflowError):
@@ -42,6 +42,8 @@ DeviceIps = Annotated[tuple[IPv4Address, ...], CommaSeparated]
 
 
 class PipeConfig(Registration):
+    """The fields of KVTransferConfig that a pipe uses, and its keys in kv_connector_extra_config."""
+
     kv_role: Annotated[Literal["kv_producer", "kv_consumer", "kv_both"], AnyCase]
     kv_rank: int | None = None
     kv_ip: str = "127.0.0.1"
@@ -58,7 +60,7 @@ class PipeConfig(Registration):
 
     @property
     def producer_ips(self) -> tuple[IPv4Address, ...]:
-        """vllm-ascend's example scripts use the second spelling."""
+        """The producers' device IPs. vllm-ascend's example scripts call them prompt_device_ips."""
         return self.prefill_device_ips or self.prompt_device_ips
 
     def producer_address(self, rank: int) -> Address:

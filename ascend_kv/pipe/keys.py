@@ -1,4 +1,4 @@
-"""Reading objects that have the fields of LLMDataDist's CacheDesc and CacheKey."""
+"""Parses objects that have the fields of LLMDataDist's CacheDesc and CacheKey."""
 
 import math
 import operator
@@ -32,7 +32,9 @@ _DTYPES: dict[object, torch.dtype] = {
 
 
 class Key(NamedTuple):
-    cluster_id: int  # picks the producer, and is no part of the name
+    """A parsed CacheKey."""
+
+    cluster_id: int  # picks the producer, and is not part of the name
     name: str
 
     @classmethod
@@ -48,6 +50,8 @@ class Key(NamedTuple):
 
 
 class Desc(NamedTuple):
+    """A parsed CacheDesc: the shape and dtype that the caller declares."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None if we do not know the declared type
 
@@ -67,8 +71,8 @@ class Desc(NamedTuple):
         )
         return cls(tuple(desc.shape), dtype)
 
-    def shaped(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
-        """The tensor to send, in the declared shape."""
+    def reshape(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        """Returns the tensor in the declared shape. Raises LayoutError if its size or dtype differs."""
         if tensor is None:
             return None
         tensor = require_plain(tensor, "the tensor")
@@ -77,7 +81,7 @@ class Desc(NamedTuple):
         self._require_dtype(tensor.dtype)
         return tensor.reshape(self.shape)
 
-    def accept(self, meta: TensorMeta) -> None:
+    def validate(self, meta: TensorMeta) -> None:
         if meta.dtype_name is None:
             return
         if meta.shape != self.shape:

@@ -21,7 +21,10 @@ _PARTS = "keys", "values", "hidden states", "roi"
 
 
 class AscendLookupBuffer(KVLookupBufferBase):
-    """An entry is found only with the tokens that it was inserted with, so no id can fetch other KV."""
+    """vLLM's V0 lookup buffer on an AscendPipe.
+
+    An entry's key includes its tokens, so a request id alone cannot fetch another prompt's KV.
+    """
 
     def __init__(self, data_pipe: AscendPipe) -> None:
         self.data_pipe = data_pipe
@@ -35,27 +38,27 @@ class AscendLookupBuffer(KVLookupBufferBase):
         hidden: torch.Tensor,
         req_id: str | None = None,
     ) -> None:
-        """If there is no room, the entry is dropped with a warning, and the consumer will prefill."""
+        """Sends a request's KV. If there is no room, it logs a warning, and the consumer will prefill."""
         entry = _Entry.of(input_tokens, req_id)
         try:
             for part, tensor in zip(_PARTS, (key, value, hidden, roi), strict=True):
                 # A retry sends the same KV again, and the first copy will do.
                 with suppress(DuplicateError):
-                    self.data_pipe.carrier.put(tensor, entry.key(part))
+                    self.data_pipe.backend.put(tensor, entry.key(part))
         except (CapacityError, DeadlineError) as error:
             log.warning("the KV of request %r was not sent: %s", req_id, error)
 
     def drop_select(
         self, input_tokens: torch.Tensor | None, roi: torch.Tensor | None, req_id: str | None = None
     ) -> list[torch.Tensor | None]:
-        """Takes `[key, value, hidden, roi]` as they were inserted, or gives four Nones for a miss."""
+        """Receives `[key, value, hidden, roi]` as they were inserted, or returns four Nones for a miss."""
         if input_tokens is None:
             raise LayoutError("drop_select needs input_tokens: entries are found by their tokens")
         entry = _Entry.of(input_tokens, req_id)
         producer = self._producer(entry)
         try:
             *found, sent_roi = (
-                self.data_pipe.carrier.get(producer, entry.key(part), None) for part in _PARTS
+                self.data_pipe.backend.get(producer, entry.key(part), None) for part in _PARTS
             )
         except KVError as error:
             log.warning("the KV of request %r did not arrive: %s", req_id, error)
@@ -63,7 +66,7 @@ class AscendLookupBuffer(KVLookupBufferBase):
         return [*found, roi if sent_roi is None else sent_roi]
 
     def close(self) -> None:
-        """The pipe is its creator's to close."""
+        """Does nothing, because the pipe's creator closes it."""
 
     def _producer(self, entry: "_Entry") -> int:
         if entry.producer:
@@ -76,6 +79,8 @@ class AscendLookupBuffer(KVLookupBufferBase):
 
 
 class _Entry(NamedTuple):
+    """Identifies one request's KV: a digest of its id and tokens, and the producer that its id names."""
+
     digest: str
     producer: str | None
 

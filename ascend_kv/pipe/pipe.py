@@ -1,4 +1,4 @@
-"""AscendPipe: tensors from a prefill worker to a decode worker."""
+"""AscendPipe, which sends tensors from a prefill worker to a decode worker."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.discovery.registration import Beat
 from ascend_kv.errors import ClosedError, ConfigError
 from ascend_kv.pipe import config as pipe_config
-from ascend_kv.pipe.by_mailbox import MailboxCarrier
-from ascend_kv.pipe.carrier import Carrier
+from ascend_kv.pipe.backend import PipeBackend
 from ascend_kv.pipe.keys import Desc, Key
+from ascend_kv.pipe.mailbox_backend import MailboxBackend
 from ascend_kv.pipe.pool.consumer import PoolConsumer
 from ascend_kv.pipe.pool.producer import PoolProducer
 from ascend_kv.pipe.vllm_bases import KVPipeBase
@@ -23,15 +23,16 @@ from ascend_kv.pipe.vllm_bases import KVPipeBase
 
 @dataclass
 class Buffer:
-    """Stands where LLMDataDist's KvCache would. The caller owns each received tensor, so it pins nothing."""
+    """A stand-in for LLMDataDist's KvCache. It holds no memory, because the caller owns each tensor."""
 
     key: str
 
 
 class AscendPipe(KVPipeBase):
-    """First in, first out; or by key, with `desc` and `key`. Neither side waits for the other to start.
+    """vLLM's V0 tensor pipe. Tensors arrive first in, first out, or by key if given a desc and a key.
 
-    The producer listens at `kv_port + port_offset`, and the consumer finds it at `kv_ip`.
+    The producer listens at `kv_port + port_offset`, and the consumer finds it at `kv_ip`. Neither side waits
+    for the other to start.
     """
 
     def __init__(
@@ -51,14 +52,14 @@ class AscendPipe(KVPipeBase):
         settings = settings.model_copy(update={"host": hosts[0], "port": port})
 
         with ExitStack() as parts:
-            self._carrier: Carrier
+            self._backend: PipeBackend
             if not config.uses_pool:
-                self._carrier = MailboxCarrier(config, settings, local_rank, hosts)
+                self._backend = MailboxBackend(config, settings, local_rank, hosts)
             elif config.listens:
-                self._carrier = PoolProducer(config, settings, rank, local_rank, hosts)
+                self._backend = PoolProducer(config, settings, rank, local_rank, hosts)
             else:
-                self._carrier = PoolConsumer(config, settings, rank, local_rank)
-            parts.callback(self._carrier.close)
+                self._backend = PoolConsumer(config, settings, rank, local_rank)
+            parts.callback(self._backend.close)
             if config.proxy and config.http_port and port_offset == 0:
                 http, control = Address(hostname, config.http_port), Address(hostname, port)
                 has_lease_server = config.listens and not config.uses_pool
@@ -67,7 +68,7 @@ class AscendPipe(KVPipeBase):
                 )
                 parts.callback(Heartbeat(config.proxy, [beat], settings.secret_bytes).close)
             self._close = Closer(parts.pop_all().close)
-        self.cluster_id: int = self._carrier.cluster_id
+        self.cluster_id: int = self._backend.cluster_id
 
     @overload
     def send_tensor(self, tensor: torch.Tensor | None) -> None: ...
@@ -76,12 +77,12 @@ class AscendPipe(KVPipeBase):
     def send_tensor(
         self, tensor: torch.Tensor | None, tensor_desc: Any = None, tensor_key: Any = None
     ) -> Buffer | None:
-        """Copies the tensor, so it may be overwritten at once. Waits while the buffer is full."""
+        """Sends a copy of the tensor, which may then be overwritten. Waits while the buffer is full."""
         if tensor_desc is None and tensor_key is None:
-            self.carrier.put(tensor, None)
+            self.backend.put(tensor, None)
             return None
         key = Key.read(tensor_key)
-        self.carrier.put(Desc.read(tensor_desc).shaped(tensor), key.name)
+        self.backend.put(Desc.read(tensor_desc).reshape(tensor), key.name)
         return Buffer(key.name)
 
     @overload
@@ -93,17 +94,17 @@ class AscendPipe(KVPipeBase):
     ) -> torch.Tensor | tuple[Buffer, torch.Tensor | None] | None:
         """Waits up to `timeout_s` for a tensor, which the caller then owns."""
         if tensor_desc is None and tensor_key is None:
-            return self.carrier.get(self.cluster_id, None, None)
+            return self.backend.get(self.cluster_id, None, None)
         key = Key.read(tensor_key)
-        return Buffer(key.name), self.carrier.get(key.cluster_id, key.name, Desc.read(tensor_desc).accept)
+        return Buffer(key.name), self.backend.get(key.cluster_id, key.name, Desc.read(tensor_desc).validate)
 
     def deallocate_buffer(self, buffer: Buffer) -> None:
-        """Has nothing to free: a received tensor goes with its last reference."""
+        """Does nothing, because a received tensor is freed with its last reference."""
 
     def cluster_id_at(self, zmq_address: str) -> int:
-        """For xPyD: the id by which a key names our counterpart in the instance at that address."""
+        """Returns the cluster id of this rank's producer in the instance at that address, for xPyD."""
         instance = Address.parse(zmq_address)
-        return self.carrier.identify(instance._replace(port=instance.port + self._port_offset))
+        return self.backend.cluster_id_at(instance._replace(port=instance.port + self._port_offset))
 
     def close(self) -> None:
         self._close()
@@ -115,16 +116,20 @@ class AscendPipe(KVPipeBase):
         self.close()
 
     @property
-    def carrier(self) -> Carrier:
+    def backend(self) -> PipeBackend:
         if self._close.was_called:
             raise ClosedError("the pipe has been closed")
-        return self._carrier
+        return self._backend
 
 
 SimplePipe = AscendPipe
 
 
 def _own_hosts(hostname: str, kv_ip: str) -> list[str]:
-    """Consumers come by kv_ip, or through a proxy by hostname. Either may be a service's, not ours."""
+    """Returns the hosts to bind.
+
+    Consumers connect to kv_ip, or to hostname through a proxy, but either may be a service's address rather
+    than this machine's.
+    """
     named = [host for host in (hostname, kv_ip.strip("[]")) if host and net.is_ours(host)]
     return named or [net.default_host()]

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 
 def register() -> None:
-    """vLLM calls this in every process, perhaps twice, whatever its version."""
+    """Registers the connector if vLLM has V0. vLLM calls this in every process, perhaps twice."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     if hasattr(KVConnectorFactory, "create_connector_v0"):

@@ -1,4 +1,4 @@
-"""vllm-ascend 0.9.1's SimpleConnector on our pipe. That class hard-codes its own, so we subclass it."""
+"""vllm-ascend 0.9.1's SimpleConnector on our pipe."""
 
 from typing import Any
 
@@ -10,6 +10,11 @@ from ascend_kv.pipe.pipe import AscendPipe
 
 
 class AscendPipeConnector(SimpleConnector):  # type: ignore[misc]
+    """A SimpleConnector that uses AscendPipe.
+
+    It is a subclass because SimpleConnector hard-codes its pipe.
+    """
+
     def __init__(self, rank: int, local_rank: int, config: Any) -> None:
         # The base constructor would start its own LLMDataDist, so we set what its other methods read.
         self.config = config

@@ -66,6 +66,8 @@ def base_classes():
 
 
 class BufferHost:
+    """vllm-ascend's SimpleBuffer on our pipe, in a child process."""
+
     def __init__(self, role, port):
         emulate()
         from vllm_ascend.distributed.kv_transfer.simple_buffer import SimpleBuffer

@@ -1,4 +1,4 @@
-"""Pipes in child processes, on each carrier."""
+"""Pipes in child processes, on each backend."""
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -13,22 +13,24 @@ from tests.support import Hosted, free_port
 
 
 @dataclass(frozen=True)
-class Wiring:
+class BackendCase:
+    """A backend to test: its config keys, and the CANN release to emulate."""
+
     name: str
     extra: dict = field(default_factory=dict)
     cann: str | None = None
 
 
 def pool(cann="9.1"):
-    return Wiring(f"pool-{cann}", {}, cann)
+    return BackendCase(f"pool-{cann}", {}, cann)
 
 
-TCP = Wiring("tcp", {"transport": "tcp"})
+TCP = BackendCase("tcp", {"transport": "tcp"})
 MAILBOXES = [
-    Wiring("local", {"transport": "local"}),
+    BackendCase("local", {"transport": "local"}),
     TCP,
     *(
-        Wiring(
+        BackendCase(
             f"datadist-{cann}-{mode}",
             {"transport": "datadist", "datadist_mode": mode, "staging_bytes": 1 << 20},
             cann,
@@ -39,8 +41,8 @@ MAILBOXES = [
 POOLS = [pool(cann) for cann in ("8.5", "9.0", "9.1")]
 
 
-def over(wirings):
-    return pytest.mark.parametrize("wiring", wirings, ids=lambda wiring: wiring.name)
+def over(backends):
+    return pytest.mark.parametrize("backend", backends, ids=lambda backend: backend.name)
 
 
 def make_config(role, port, size=16 << 20, **extra):
@@ -49,13 +51,13 @@ def make_config(role, port, size=16 << 20, **extra):
     )
 
 
-class Site:
+class PipePair:
     """Starts the two ends of one pipe, in any order."""
 
-    def __init__(self, spawn, wiring, number=0):
-        self.spawn, self.wiring, self.port = spawn, wiring, free_port()
-        self.extra = dict(wiring.extra)
-        if wiring in POOLS:  # to the emulator, device IPs are only names
+    def __init__(self, spawn, backend, number=0):
+        self.spawn, self.backend, self.port = spawn, backend, free_port()
+        self.extra = dict(backend.extra)
+        if backend in POOLS:  # to the emulator, device IPs are only names
             self.extra |= {
                 "prefill_device_ips": [f"198.51.100.{10 + number}"],
                 "decode_device_ips": [f"198.51.100.{20 + number}"],
@@ -70,12 +72,12 @@ class Site:
 
     def _start(self, role, device, options):
         return self.spawn(
-            PipeHost, self.wiring.cann, device, make_config(role, self.port, **self.extra | options)
+            PipeHost, self.backend.cann, device, make_config(role, self.port, **self.extra | options)
         )
 
 
 def samples():
-    """The same tensors in every process."""
+    """Returns tensors of many dtypes and layouts. They are the same in every process."""
     random = torch.Generator().manual_seed(0)
     noise = torch.randint(-128, 128, (3 << 20,), dtype=torch.int8, generator=random)
     dtypes = "uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 float8_e4m3fn uint16"
@@ -121,6 +123,8 @@ def value_of(tensor):
 
 
 class PipeHost(Hosted):
+    """One end of a pipe, with its lookup buffer, in a child process."""
+
     def __init__(self, cann, device, config):
         torch.set_num_threads(1)
         if cann:
@@ -150,7 +154,7 @@ class PipeHost(Hosted):
         return [fingerprint(tensor) for tensor in received]
 
     def send(self, *values, shape=(1, 4, 8)):
-        """From one tensor, which is overwritten after each send."""
+        """Sends each value from one tensor, which is overwritten after each send."""
         tensor = torch.empty(shape)
         for value in values:
             self.pipe.send_tensor(tensor.fill_(value))

@@ -1,4 +1,4 @@
-"""What a pipe must do over every carrier."""
+"""What a pipe must do on every backend."""
 
 import time
 
@@ -12,7 +12,7 @@ from ascend_kv.errors import (
     LayoutError,
     LeaseError,
 )
-from tests.pipe.pipes import MAILBOXES, POOLS, TCP, Site, desc, fingerprint, key, over, samples
+from tests.pipe.pipes import MAILBOXES, POOLS, TCP, PipePair, desc, fingerprint, key, over, samples
 from tests.support import eventually, free_port, resources
 
 MIB_OF_FLOATS = (1, 1 << 18)
@@ -20,28 +20,28 @@ everywhere = over(MAILBOXES + POOLS)
 
 
 @pytest.fixture
-def site(spawn, wiring):
-    return Site(spawn, wiring)
+def pair(spawn, backend):
+    return PipePair(spawn, backend)
 
 
 @everywhere
-def test_any_tensor_arrives_in_order(site):
-    producer, consumer = site.producer(), site.consumer()
+def test_any_tensor_arrives_in_order(pair):
+    producer, consumer = pair.producer(), pair.consumer()
     producer.send_samples()
     assert consumer.receive_samples() == [fingerprint(tensor) for tensor in samples().values()]
 
 
 @everywhere
-def test_the_consumer_may_start_and_wait_first(site):
-    consumer = site.consumer()
+def test_the_consumer_may_start_and_wait_first(pair):
+    consumer = pair.consumer()
     consumer.begin("receive", 2)
-    site.producer().send(1, 2)
+    pair.producer().send(1, 2)
     assert consumer.finish() == [1, 2]
 
 
 @everywhere
-def test_keys_are_read_in_any_order_and_once(site):
-    producer, consumer = site.producer(), site.consumer(timeout_s=0.5)
+def test_keys_are_read_in_any_order_and_once(pair):
+    producer, consumer = pair.producer(), pair.consumer(timeout_s=0.5)
     for value, its_key in enumerate([key(7, 1), key(7, 2), key(2**64 - 2, 1)]):
         producer.send_keyed(value, its_key)
     with pytest.raises(DuplicateError, match="request 7 of model 1"):
@@ -56,8 +56,8 @@ def test_keys_are_read_in_any_order_and_once(site):
 
 
 @everywhere
-def test_another_layout_is_refused_and_the_tensor_kept(site):
-    producer, consumer = site.producer(), site.consumer()
+def test_another_layout_is_refused_and_the_tensor_kept(pair):
+    producer, consumer = pair.producer(), pair.consumer()
     with pytest.raises(LayoutError, match="its desc"):
         producer.send_keyed(1, key(1), desc((1, 4, 9)))
     producer.send_keyed(1, key(1))
@@ -69,8 +69,8 @@ def test_another_layout_is_refused_and_the_tensor_kept(site):
 
 
 @everywhere
-def test_a_full_buffer_holds_the_sender_back(site):
-    producer, consumer = site.producer(size=2 << 20, timeout_s=1), site.consumer()
+def test_a_full_buffer_holds_the_sender_back(pair):
+    producer, consumer = pair.producer(size=2 << 20, timeout_s=1), pair.consumer()
     with pytest.raises(CapacityError, match="kv_buffer_size"):
         producer.send(0, shape=(3, 1 << 18))
     with pytest.raises(DeadlineError, match="stayed full"):
@@ -79,16 +79,16 @@ def test_a_full_buffer_holds_the_sender_back(site):
 
 
 @everywhere
-def test_twenty_tensors_pass_through_room_for_two(site):
-    producer, consumer = site.producer(size=2 << 20), site.consumer()
+def test_twenty_tensors_pass_through_room_for_two(pair):
+    producer, consumer = pair.producer(size=2 << 20), pair.consumer()
     producer.begin("send", *range(20), shape=MIB_OF_FLOATS)
     assert consumer.receive(20) == list(range(20))
     producer.finish()
 
 
 @everywhere
-def test_unread_tensors_expire_and_the_gap_is_reported(site):
-    producer, consumer = site.producer(size=2 << 20, expiry_s=1), site.consumer()
+def test_unread_tensors_expire_and_the_gap_is_reported(pair):
+    producer, consumer = pair.producer(size=2 << 20, expiry_s=1), pair.consumer()
     producer.send(1, 2, shape=(2, 1 << 18))  # the second fits only once the first has expired
     with pytest.raises(LeaseError, match="expired before"):
         consumer.receive()
@@ -96,18 +96,18 @@ def test_unread_tensors_expire_and_the_gap_is_reported(site):
 
 
 @everywhere
-def test_a_restarted_producer_is_found_again(site):
-    producer, consumer = site.producer(), site.consumer()
+def test_a_restarted_producer_is_found_again(pair):
+    producer, consumer = pair.producer(), pair.consumer()
     producer.send(1, 2)
     assert consumer.receive(2) == [1, 2]
     producer.kill()
-    site.producer().send(3, 4, 5)
+    pair.producer().send(3, 4, 5)
     assert consumer.receive(3) == [3, 4, 5]
 
 
 @everywhere
-def test_closing_waits_for_the_reader_and_leaves_nothing(site):
-    both = producer, consumer = site.producer(), site.consumer()
+def test_closing_waits_for_the_reader_and_leaves_nothing(pair):
+    both = producer, consumer = pair.producer(), pair.consumer()
     for host in both:
         host.close()
     time.sleep(0.1)  # a joined thread lingers briefly in /proc
@@ -127,30 +127,30 @@ def test_closing_waits_for_the_reader_and_leaves_nothing(site):
 
 
 @over(MAILBOXES)
-def test_tensors_can_go_back_too(site):
-    producer, consumer = site.producer(), site.consumer()
+def test_tensors_can_go_back_too(pair):
+    producer, consumer = pair.producer(), pair.consumer()
     consumer.send(7, 8)
     producer.send(9)
     assert (producer.receive(2), consumer.receive()) == ([7, 8], [9])
 
 
 @everywhere
-def test_two_producers_serve_two_consumers(spawn, wiring):
-    sites = [Site(spawn, wiring, number) for number in range(2)]
-    producers, consumers = [site.producer() for site in sites], [site.consumer() for site in sites]
+def test_two_producers_serve_two_consumers(spawn, backend):
+    pairs = [PipePair(spawn, backend, number) for number in range(2)]
+    producers, consumers = [pair.producer() for pair in pairs], [pair.consumer() for pair in pairs]
     assert len({host.cluster_id() for host in producers + consumers}) == 4
-    for p, (site, producer) in enumerate(zip(sites, producers, strict=True)):
+    for p, (pair, producer) in enumerate(zip(pairs, producers, strict=True)):
         for d, consumer in enumerate(consumers):
-            request = f"cmpl-___prefill_addr_127.0.0.1:{site.port}___decode_addr_127.0.0.1:{d}_{'ab' * 16}-0"
+            request = f"cmpl-___prefill_addr_127.0.0.1:{pair.port}___decode_addr_127.0.0.1:{d}_{'ab' * 16}-0"
             producer.insert([1, 2, 3], 10 * p + d, f"{request}-0123abcd")
             assert consumer.drop_select([1, 2, 3], f"{request}-9f8e7d6c")[0] == 10 * p + d
             producer.send_keyed(p, key(d))
-            assert consumer.receive_keyed(key(d, 0, consumer.cluster_id_at(f"127.0.0.1:{site.port}"))) == p
+            assert consumer.receive_keyed(key(d, 0, consumer.cluster_id_at(f"127.0.0.1:{pair.port}"))) == p
 
 
 @everywhere
-def test_a_lookup_needs_the_same_request_and_tokens(site):
-    producer, consumer = site.producer(), site.consumer(timeout_s=0.3)
+def test_a_lookup_needs_the_same_request_and_tokens(pair):
+    producer, consumer = pair.producer(), pair.consumer(timeout_s=0.3)
     # These two ids have one Adler-32 sum, which is what vllm-ascend keys by.
     for value, request in [(10, ["aca"]), (20, ["bab"]), (20, ["bab"]), (30, [])]:
         producer.insert([5, 6], value, *request)
@@ -162,26 +162,26 @@ def test_a_lookup_needs_the_same_request_and_tokens(site):
 
 
 @over([TCP, POOLS[-1]])
-def test_an_id_that_names_no_producer_means_the_default_one(site):
+def test_an_id_that_names_no_producer_means_the_default_one(pair):
     request = f"___prefill_addr_127.0.0.1:{free_port()}___decode_addr_127.0.0.1:1_{'ab' * 16}"
-    site.producer().insert([1], 4, request)
-    assert site.consumer().drop_select([1], request) == [4, 5, 6]
+    pair.producer().insert([1], 4, request)
+    assert pair.consumer().drop_select([1], request) == [4, 5, 6]
 
 
 def _lose_the_next_confirmation(host):
-    claims = host.pipe.carrier._mailbox._agent._claims
+    client = host.pipe.backend._mailbox._agent._claims
 
-    def release_unheard(hold):
-        del claims.release
-        claims.release(hold).result()
+    def release_and_lose_the_reply(claim):
+        del client.release
+        client.release(claim).result()
         raise DeadlineError("the answer was lost")
 
-    claims.release = release_unheard
+    client.release = release_and_lose_the_reply
 
 
 @over([TCP])
-def test_a_tensor_whose_confirmation_was_lost_is_not_skipped_silently(site):
-    producer, consumer = site.producer(), site.consumer()
+def test_a_tensor_whose_confirmation_was_lost_is_not_skipped_silently(pair):
+    producer, consumer = pair.producer(), pair.consumer()
     producer.send(1, 2)
     consumer.run(_lose_the_next_confirmation)
     with pytest.raises(LeaseError, match="was lost"):

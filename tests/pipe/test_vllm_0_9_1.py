@@ -18,7 +18,7 @@ NEEDED_TO_IMPORT = (
 
 @pytest.fixture(scope="session")
 def python():
-    """Borrows torch and ascend_kv from the environment that runs the tests."""
+    """An interpreter with vLLM 0.9.1. It borrows torch and ascend_kv from the tests' own environment."""
     home = ROOT / ".venv-vllm-0.9.1"
     interpreter, finished = home / "bin" / "python", home / "finished"
     if not finished.exists():

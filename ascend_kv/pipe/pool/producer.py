@@ -1,4 +1,4 @@
-"""The producer's end of a pool pipe: publishes rows, and withdraws those that nobody pulls."""
+"""The producer's end of a pool pipe."""
 
 import logging
 import secrets
@@ -22,9 +22,9 @@ from ascend_kv.errors import (
 )
 from ascend_kv.memory.tensor_meta import wrap
 from ascend_kv.pipe import clusters
-from ascend_kv.pipe.carrier import Accept
+from ascend_kv.pipe.backend import Validator
 from ascend_kv.pipe.config import PipeConfig
-from ascend_kv.pipe.pool.rows import BUSY, SMALL, Header, numbered, open_pool, retry
+from ascend_kv.pipe.pool.rows import BUSY, SMALL_ROW, Header, fifo_name, open_pool, retry
 from ascend_kv.transports.datadist.library import StatusError
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,8 @@ _LINGER_S = 2.0
 
 
 class _Sent(NamedTuple):
+    """A published tensor, which is tracked until it expires."""
+
     name: str
     nonce: str
     in_order: bool
@@ -42,25 +44,27 @@ class _Sent(NamedTuple):
 
 
 class PoolProducer:
+    """The sending PipeBackend on the pool. It publishes rows, and withdraws those that nobody pulls."""
+
     def __init__(
         self, config: PipeConfig, settings: Settings, rank: int, device: int, hosts: list[str]
     ) -> None:
-        """Only xPyD needs `hosts` and `settings.port`, where consumers ask for our cluster id."""
+        """Consumers ask for our cluster id at `hosts` and `settings.port`, which only xPyD needs."""
         here = config.producer_address(rank)
         self.cluster_id = clusters.producer_id(here)
         self._config = config
         self._timeout_s = settings.timeout_s
         self._pool = open_pool(self.cluster_id, here, config, settings, device)
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         self._sent_in_order = 0
-        self._records = threading.Lock()
+        self._records_lock = threading.Lock()
         self._sent: deque[_Sent] = deque()
         self._latest: dict[str, str] = {}  # the nonce that each name was last sent with
         self._tombstones: deque[_Sent] = deque()
         self._endpoint: Endpoint | None = None
         try:
             self._endpoint = Endpoint(settings, hosts[1:])
-            self._endpoint.server.handle(clusters.Identify, lambda _: self.cluster_id)
+            self._endpoint.server.handle(clusters.GetClusterId, lambda _: self.cluster_id)
         except ConfigError as error:
             if config.proxy:
                 self._pool.close()
@@ -77,8 +81,8 @@ class PoolProducer:
                 f"a tensor of {meta.size} bytes cannot fit the pool of {self._config.kv_buffer_size}; "
                 "raise kv_buffer_size on both sides"
             )
-        with self._sending:
-            name = numbered(self._sent_in_order) if key is None else key
+        with self._send_lock:
+            name = fifo_name(self._sent_in_order) if key is None else key
             header = Header(meta, secrets.token_hex(16))
             try:
                 retry(partial(self._publish, name, header, data, in_order=key is None), self._timeout_s, BUSY)
@@ -91,21 +95,21 @@ class PoolProducer:
                 raise error.explained(f"sending from {self._pool.description}") from error
             self._sent_in_order += key is None
 
-    def get(self, producer: int, key: str | None, accept: Accept | None) -> None:
+    def get(self, producer: int, key: str | None, validate: Validator | None) -> None:
         raise ConfigError("a kv_producer cannot receive: LLMDataDist's pool carries one way only")
 
-    def identify(self, producer: Address) -> int:
+    def cluster_id_at(self, producer: Address) -> int:
         raise ConfigError("a kv_producer has no use for another's cluster id")
 
     def close(self) -> None:
-        """Gives the consumer a moment to take what is still waiting, for as long as it keeps taking."""
+        """Closes the pool, after waiting up to `_LINGER_S` for the consumer to take each unread tensor."""
         self._closing.set()
         self._sweeper.join()
-        with self._sending, suppress(StatusError):
+        with self._send_lock, suppress(StatusError):
             for sent in self._sent:
                 # Publishing is the only way to ask whether a key is still there.
                 seal = f"seal {sent.nonce}"
-                retry(partial(self._pool.publish, seal, SMALL, None), _LINGER_S, BUSY | {"FAILED"})
+                retry(partial(self._pool.publish, seal, SMALL_ROW, None), _LINGER_S, BUSY | {"FAILED"})
                 self._pool.withdraw(seal)
         if self._endpoint:
             self._endpoint.close()
@@ -113,13 +117,13 @@ class PoolProducer:
 
     def _publish(self, name: str, header: Header, data: torch.Tensor, *, in_order: bool) -> None:
         rows = [
-            (f"seal {header.nonce}", SMALL, None),
+            (f"seal {header.nonce}", SMALL_ROW, None),
             (f"data {header.nonce}", header.meta, data),
-            (f"header {name}", SMALL, header.as_row(name)),
-            (f"ready {name}", SMALL, None),
+            (f"header {name}", SMALL_ROW, header.as_row(name)),
+            (f"ready {name}", SMALL_ROW, None),
         ]
         published = []
-        with self._records:
+        with self._records_lock:
             try:
                 for row_name, meta, content in rows:
                     if meta.size:
@@ -137,7 +141,7 @@ class PoolProducer:
     def _sweep(self) -> None:
         while not self._closing.wait(_SWEEP_S):
             try:
-                with self._records:
+                with self._records_lock:
                     while self._sent and self._sent[0].expires_at <= time.monotonic():
                         self._expire(self._sent[0])
                         self._sent.popleft()
@@ -145,7 +149,7 @@ class PoolProducer:
                 log.warning("%s", error.explained("expiring a key"))
 
     def _expire(self, sent: _Sent) -> None:
-        """Withdrawing a row that was pulled does nothing."""
+        """Withdraws an expired tensor's rows. Withdrawing a row that was already pulled does nothing."""
         self._pool.withdraw(f"seal {sent.nonce}")
         self._pool.withdraw(f"data {sent.nonce}")
         if sent.in_order:

@@ -1,4 +1,4 @@
-"""What the two ends of a pool pipe agree on."""
+"""The row formats and helpers that the two ends of a pool pipe share."""
 
 import hashlib
 import time
@@ -22,23 +22,25 @@ from ascend_kv.transports.datadist.pool import Pool
 
 T = TypeVar("T")
 
-SMALL = TensorMeta("int8", (1, 512))  # the pool's alignment
+SMALL_ROW = TensorMeta("int8", (1, 512))  # the pool's alignment
 BUSY = frozenset(
     {"LINK_FAILED", "LINK_BUSY", "PROCESSING_LINK", "DEVICE_OUT_OF_MEMORY", "WAIT_PROCESS_TIMEOUT"}
 )
-"""Statuses that may pass by themselves."""
+"""Statuses that may clear by themselves, and so are retried."""
 
 _DIGEST_BYTES = 16
 
 
 class Header(Struct):
+    """The content of a header row: the tensor's metadata, and the nonce that names its data and seal rows."""
+
     meta: TensorMeta = field(name="parcel")
     nonce: str
 
     def as_row(self, name: str) -> torch.Tensor:
         body = wire.encode(self)
-        text = (len(body).to_bytes(2, "little") + body).ljust(SMALL.size - _DIGEST_BYTES, b"\0")
-        if len(text) + _DIGEST_BYTES > SMALL.size:
+        text = (len(body).to_bytes(2, "little") + body).ljust(SMALL_ROW.size - _DIGEST_BYTES, b"\0")
+        if len(text) + _DIGEST_BYTES > SMALL_ROW.size:
             raise LayoutError(f"a tensor of {len(self.meta.shape)} dimensions is too many for the pool")
         return torch.frombuffer(bytearray(_digest(name, text) + text), dtype=torch.int8)
 
@@ -64,7 +66,10 @@ def open_pool(cluster_id: int, here: Address, config: PipeConfig, settings: Sett
 
 
 def retry(attempt: Callable[[], T], timeout_s: float, statuses: frozenset[str]) -> T:
-    """The library never waits, for a key, a producer or room in the pool."""
+    """Repeats `attempt` while it fails with one of `statuses`, for up to `timeout_s`.
+
+    The library itself never waits for a key, a producer or room in the pool.
+    """
     deadline, pause_s = time.monotonic() + timeout_s, 0.0005
     while True:
         try:
@@ -76,7 +81,7 @@ def retry(attempt: Callable[[], T], timeout_s: float, statuses: frozenset[str]) 
         pause_s = min(2 * pause_s, 0.02)
 
 
-def numbered(position: int) -> str:
+def fifo_name(position: int) -> str:
     return f"tensor {position} in order"
 
 

@@ -1,4 +1,4 @@
-"""Direct or packed? A model of each route's time, from run lengths and a link profile. Pure."""
+"""Estimates the time of the direct and the packed route from run lengths and a link profile."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from ascend_kv.memory.plan import Plan
 from ascend_kv.transports.datadist.profiles import Profile
 from ascend_kv.transports.datadist.pulls import run_starts
 
-# Assumed, not measured on an NPU. They err high, so that a close call goes direct.
+# Assumed, not measured on an NPU. They overestimate the cost of packing, so that a close call goes direct.
 PACKING_BYTES_PER_S = 200e9  # a gather and a scatter together
 CHUNK_OVERHEAD_S = 300e-6  # control messages, kernel launches and waits
 
@@ -20,12 +20,14 @@ Runs = Mapping[int, int]
 
 
 class Estimate(NamedTuple):
+    """The estimated seconds of each route. The packed route takes `packed_link_s + packing_s`."""
+
     direct_s: float
     packed_link_s: float
     packing_s: float
 
     @property
-    def packs(self) -> bool:
+    def prefers_packed(self) -> bool:
         return self.packed_link_s + self.packing_s < self.direct_s
 
 
@@ -38,13 +40,18 @@ def estimate(runs: Runs, profile: Profile, slot_bytes: int) -> Estimate:
 
 
 def link_seconds(runs: Runs, profile: Profile) -> float:
-    """Below the profile, a run takes as long as its smallest; above it, the bandwidth is its largest's."""
+    """Returns the time that these runs take on the link.
+
+    A run below the profile's range takes as long as its smallest segment, and one above it has the largest
+    segment's bandwidth.
+    """
     lengths = np.maximum(list(runs), profile.segment_bytes[0])
     gb_per_s = np.interp(np.log(lengths), np.log(profile.segment_bytes), profile.gb_per_s)
     return float((lengths / (gb_per_s * 1e9) * list(runs.values())).sum())
 
 
 def runs_of(plan: Plan, source: Layout, destination: Layout) -> Runs:
+    """Counts a plan's runs by length, merging blocks that are adjacent on both sides."""
     runs: Counter[int] = Counter()
     by_lists: dict[tuple[int, int], Counter[int]] = {}
     for copy in plan:

@@ -1,4 +1,4 @@
-"""Which physical NPU a process's device index stands for, so that errors name the one to look at."""
+"""Maps a process's device index to the physical NPU and its IP, so that errors can name the device."""
 
 import os
 import re
@@ -12,7 +12,10 @@ HCCN_CONF = Path("/etc/hccn.conf")
 
 
 def physical_id(index: int) -> int:
-    """A process picks among its container's devices, which are some of the machine's."""
+    """Returns the physical id for a device index.
+
+    A process sees some of its container's devices, and the container sees some of the machine's.
+    """
     ours = _numbers(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))
     in_container = ours[index] if index < len(ours) else index
     mounted = sorted(_numbers(os.environ.get("ASCEND_VISIBLE_DEVICES", ""))) or sorted(
@@ -22,7 +25,7 @@ def physical_id(index: int) -> int:
 
 
 def device_ips(conf: Path) -> dict[int, str]:
-    """By physical device. As in LLMDataDist, an IPv4 address comes before an IPv6 one."""
+    """Reads each physical device's IP from hccn.conf. IPv4 is preferred to IPv6, as in LLMDataDist."""
     try:
         lines = conf.read_text(encoding="utf-8-sig").splitlines()
     except OSError as error:
@@ -60,7 +63,7 @@ def name(physical: int, ip: str | None, host: str) -> str:
 
 
 def _numbers(text: str) -> list[int]:
-    """From `4,6`, `0-3` or `Ascend910-4,Ascend910-6`."""
+    """Parses a device list such as `4,6`, `0-3` or `Ascend910-4,Ascend910-6`."""
     numbers: list[int] = []
     for item in text.replace(" ", "").split(","):
         if span := re.fullmatch(r"(\d+)-(\d+)", item):

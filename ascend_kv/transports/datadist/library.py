@@ -1,4 +1,4 @@
-"""The llm_datadist package: loading it, its one instance a process, and its status codes."""
+"""Wraps the llm_datadist package: its import, its one instance per process, and its status codes."""
 
 import importlib
 import threading
@@ -14,7 +14,7 @@ _CHECK_THE_LINK = (
     "check that the peer is up, that `hccn_tool -i <device> -ping -g address <peer's device IP>` answers, "
     "and that TLS is set alike on both devices"
 )
-_MEANINGS: dict[str, tuple[type[KVError], str]] = {
+_ERRORS: dict[str, tuple[type[KVError], str]] = {
     "TIMEOUT": (errors.DeadlineError, f"raise timeout_s, or {_CHECK_THE_LINK}"),
     "WAIT_PROCESS_TIMEOUT": (errors.DeadlineError, f"raise timeout_s, or {_CHECK_THE_LINK}"),
     "LINK_FAILED": (errors.PeerError, _CHECK_THE_LINK),
@@ -26,30 +26,35 @@ _MEANINGS: dict[str, tuple[type[KVError], str]] = {
     "SUSPECT_REMOTE_ERROR": (errors.DeviceError, "the peer's device memory faulted; restart the peer"),
     "DEVICE_MEM_ERROR": (errors.DeviceError, "this device's memory faulted; restart this worker"),
 }
-_OTHERWISE = errors.DeviceError, "the peer may have died; CANN's log has more (ASCEND_GLOBAL_LOG_LEVEL=1)"
+_DEFAULT_ERROR = errors.DeviceError, "the peer may have died; CANN's log has more (ASCEND_GLOBAL_LOG_LEVEL=1)"
 
 TIMEOUTS = frozenset({"TIMEOUT", "WAIT_PROCESS_TIMEOUT"})
 LINK_LOST = TIMEOUTS | {"FAILED", "NOT_YET_LINK", "SUSPECT_REMOTE_ERROR", "UNKNOWN_ERROR"}
-"""After one of these a link is of no use until it has been unlinked by force and made again."""
+"""After one of these statuses a link is unusable until it has been force-unlinked and linked again."""
 
 _one_instance = threading.Lock()
 
 
 class StatusError(Exception):
-    """A status other than SUCCESS, by name: its number and its class both differ between releases."""
+    """An LLMDataDist status other than SUCCESS.
+
+    It is identified by name, because its number and its class differ between CANN releases.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.name = name
 
     def explained(self, action: str) -> KVError:
-        kind, remedy = _MEANINGS.get(self.name, _OTHERWISE)
+        """Returns the KVError for this status, with the action that failed and a remedy."""
+        kind, remedy = _ERRORS.get(self.name, _DEFAULT_ERROR)
         return kind(f"LLMDataDist gave {self.name} while {action}: {remedy}")
 
 
 @contextmanager
 def statuses() -> Iterator[None]:
     # From CANN 9.1 the pool's manager raises another package's LLMException. Both are RuntimeErrors.
+    """Turns LLMDataDist's exceptions into StatusError."""
     try:
         yield
     except RuntimeError as error:
@@ -110,7 +115,10 @@ class Instance:
             raise StatusError(failures[0])
 
     def unlink(self, cluster: Any, timeout_s: float, *, force: bool = True) -> bool:
-        """By force, it drops only this end, and needs no live peer."""
+        """Drops a link, and returns whether that succeeded.
+
+        With `force` it drops only this end, and needs no live peer.
+        """
         try:
             with statuses():
                 overall, each = self.datadist.unlink_clusters([cluster], milliseconds(timeout_s), force)
@@ -119,11 +127,14 @@ class Instance:
         return set(_names([*each, overall])) == {"SUCCESS"}
 
     def bytes_desc(self, tensors: int, rows: int, row_bytes: int) -> Any:
-        """All data is declared as int8: the library has no fp8, and needs only the sizes."""
+        """Returns a CacheDesc of raw bytes.
+
+        It declares int8, because the library has no fp8 and needs only the sizes.
+        """
         return self.api.CacheDesc(tensors, [rows, row_bytes], self.api.DataType.DT_INT8)
 
     def finalize(self) -> None:
-        """No other call may be under way."""
+        """Shuts LLMDataDist down. No other call may be in progress."""
         try:
             self.datadist.finalize()
         finally:

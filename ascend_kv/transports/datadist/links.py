@@ -1,4 +1,4 @@
-"""This process's LLMDataDist links: made on first use, kept while their peer lives, and remade unaided."""
+"""This process's LLMDataDist links: made on first use, kept while the peer lives, and remade on failure."""
 
 import random
 import threading
@@ -18,11 +18,11 @@ from ascend_kv.transports.datadist.library import LINK_LOST, TIMEOUTS, Instance,
 
 MAX_LINKS = 512
 _ATTEMPTS = 6
-_PASSING = LINK_LOST | {"LINK_FAILED", "LINK_BUSY", "PROCESSING_LINK"}
+_RETRYABLE = LINK_LOST | {"LINK_FAILED", "LINK_BUSY", "PROCESSING_LINK"}
 
 
 class Cluster(Struct, frozen=True):
-    """One process, as LLMDataDist knows it."""
+    """One process's identity and address in LLMDataDist, which calls it a cluster."""
 
     id: Natural
     address: Address
@@ -31,7 +31,11 @@ class Cluster(Struct, frozen=True):
 
 
 class Generations(Struct, frozen=True):
-    """How many registrations, at each end, a link has bound or a transfer needs."""
+    """The number of memory registrations at each end of a link.
+
+    A link reaches only memory that was registered before it was made, so a transfer compares the generations
+    that it needs with the link's.
+    """
 
     ours: int
     theirs: int
@@ -42,21 +46,26 @@ class Generations(Struct, frozen=True):
 
 @dataclass
 class _Link:
+    """The state of the link to one peer."""
+
     info: Any
-    control: Address  # where to ask whether the peer is still there
-    was_used: bool = True  # since the last look for idle links
-    bound: Generations | None = None  # at least; None until both ends have dropped any older link
-    dialled: bool = False
+    control: Address  # the peer's control address, for pings
+    was_used: bool = True  # since the last call of `idle`
+    bound: Generations | None = None  # a lower bound; None until both ends have dropped any older link
+    connected: bool = False
     users: int = 0
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Links:
-    """In listen mode one link serves both directions, and counts towards the limit at both ends."""
+    """The links to all peers. At the limit, the least recently used one is dropped.
 
-    def __init__(self, instance: Instance, us: Cluster, timeout_s: float, limit: int | None) -> None:
+    In listen mode one link serves both directions, and counts towards the limit at both ends.
+    """
+
+    def __init__(self, instance: Instance, local: Cluster, timeout_s: float, limit: int | None) -> None:
         self._instance = instance
-        self._us = us
+        self._local = local
         self._timeout_s = timeout_s
         self._limit = limit
         self._lock = threading.Lock()
@@ -70,44 +79,49 @@ class Links:
         announce: Callable[[], Generations],
         action: Callable[[], object],
     ) -> None:
-        """Runs `action`, which must be safe to repeat, over a link that has bound the `needed` memory.
+        """Runs `action` over a link that reaches the `needed` memory, linking and retrying as necessary.
 
-        `announce` calls the peer's `expect`. After a failure the link is down, so no more bytes can land.
+        `action` must be safe to repeat. `announce` calls the peer's `handle_announce`. After a failure the
+        link is down, so no more bytes can land.
         """
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 with self._using(peer, control) as link:
                     if not (link.bound and link.bound.cover(needed)):
-                        with self._turn(link):
+                        with self._locked(link):
                             self._drop(link)
-                        # Not during our turn: the peer may be announcing itself to us at this moment.
+                        # Without the link's lock: the peer may be announcing to us now, which needs it.
                         link.bound = announce()
-                    with self._turn(link):
+                    with self._locked(link):
                         self._run(link, needed, action)
                 return
             except StatusError as error:
-                if error.name not in _PASSING or error.name in TIMEOUTS or attempt == _ATTEMPTS:
+                if error.name not in _RETRYABLE or error.name in TIMEOUTS or attempt == _ATTEMPTS:
                     raise
-            # Two peers that dial each other both fail. vLLM may have seeded their `random` alike.
+            # Two peers that connect to each other at once both fail, so back off at random. vLLM may have
+            # given their `random` the same seed.
             time.sleep(random.SystemRandom().uniform(0, 0.01 * 2**attempt))
 
-    def expect(self, peer: Cluster, control: Address, generations: Generations) -> None:
-        """`peer` has dropped its end and is about to dial."""
-        if self._us.mode == "listen":  # a hixl listener has no end of its own
-            with self._using(peer, control) as link, self._turn(link):
+    def handle_announce(self, peer: Cluster, control: Address, generations: Generations) -> None:
+        """Drops our end of the link, because `peer` has dropped its own and is about to connect."""
+        if self._local.mode == "listen":  # a hixl listener has no end of its own
+            with self._using(peer, control) as link, self._locked(link):
                 self._drop(link)
                 link.bound = generations
 
     def idle(self) -> dict[int, Address]:
-        """The peers whose links we have not used since the last call. It never waits for the lock."""
+        """Returns the control address of each peer whose link has not been used since the last call.
+
+        It takes no lock, so that it never blocks the control thread.
+        """
         links = list(self._links.items())
         found = {peer_id: link.control for peer_id, link in links if not link.was_used}
         for _, link in links:
             link.was_used = False
         return found
 
-    def forget(self, peer_id: int) -> None:
-        """The peer has gone, and its link would hold device memory until the limit evicted it."""
+    def remove_peer(self, peer_id: int) -> None:
+        """Drops the link to a dead peer. It would otherwise hold device memory until it was evicted."""
         with self._lock:
             if (link := self._links.get(peer_id)) and not link.users:
                 self._drop(self._links.pop(peer_id))
@@ -116,15 +130,15 @@ class Links:
         with self._lock:
             links = list(self._links.values())
         for link in links:
-            with link.turn:
+            with link.lock:
                 self._drop(link)
 
     def _run(self, link: _Link, needed: Generations, action: Callable[[], object]) -> None:
         if not (link.bound and link.bound.cover(needed)):
             raise StatusError("NOT_YET_LINK")  # another thread dropped it while we waited
-        if not link.dialled:
+        if not link.connected:
             self._instance.link(link.info, self._timeout_s)
-            link.dialled = True
+            link.connected = True
         try:
             with statuses():
                 action()
@@ -134,20 +148,20 @@ class Links:
             raise
 
     def _drop(self, link: _Link) -> None:
-        link.bound, link.dialled = None, False
+        link.bound, link.connected = None, False
         for _ in range(_ATTEMPTS):
             if self._instance.unlink(link.info, self._timeout_s):
                 return
 
     @contextmanager
-    def _turn(self, link: _Link) -> Iterator[None]:
-        # The library would queue us too, but with no deadline.
-        if not link.turn.acquire(timeout=2 * self._timeout_s):
+    def _locked(self, link: _Link) -> Iterator[None]:
+        # The library would serialise the calls too, but with no deadline.
+        if not link.lock.acquire(timeout=2 * self._timeout_s):
             raise DeadlineError(f"timed out: the link stayed busy for {2 * self._timeout_s:g} s")
         try:
             yield
         finally:
-            link.turn.release()
+            link.lock.release()
 
     @contextmanager
     def _using(self, peer: Cluster, control: Address) -> Iterator[_Link]:
@@ -155,7 +169,7 @@ class Links:
             if peer.id not in self._links:
                 self._make_room()
                 self._links[peer.id] = _Link(
-                    self._instance.cluster(peer.id, self._us.address.host, peer.address), control
+                    self._instance.cluster(peer.id, self._local.address.host, peer.address), control
                 )
             link = self._links[peer.id]
             self._links.move_to_end(peer.id)

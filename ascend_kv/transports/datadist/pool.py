@@ -1,4 +1,4 @@
-"""Keyed rows of bytes in LLMDataDist's own pool, the only memory that its first engine can move."""
+"""Keyed rows of bytes in LLMDataDist's own pool, the only memory that its kv_cache_manager can move."""
 
 import hmac
 import threading
@@ -21,7 +21,10 @@ _LINK_TIMEOUT_S = 20
 
 
 class Pool:
-    """Methods raise StatusError. The library takes one call at a time, so they take turns."""
+    """One end of a transfer through the pool. A row is a cache of one tensor of bytes, found by its name.
+
+    Methods raise StatusError. A lock serialises them, because the library takes one call at a time.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class Pool:
         self._ip = address.host
         self._timeout_s = timeout_s
         self._secret = secret
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._links: dict[int, Any] = {}
         self._closed = False
         properties: dict[str, object] = {
@@ -58,7 +61,10 @@ class Pool:
         self._manager = self._instance.datadist.kv_cache_manager
 
     def publish(self, name: str, meta: TensorMeta, data: torch.Tensor | None) -> None:
-        """The row can be pulled at once, but holds `data` only when this returns. One pull consumes it."""
+        """Allocates a named row and copies `data` into it. One pull consumes the row.
+
+        A peer can pull the row as soon as it is allocated, but it holds `data` only when this returns.
+        """
         with self._row(meta.size, name) as row:
             if data is not None:
                 self._copy(
@@ -72,7 +78,7 @@ class Pool:
     def pull(
         self, producer: int, at: Address, name: str, meta: TensorMeta, *, keep: bool = True
     ) -> torch.Tensor:
-        """A row's bytes, in a tensor of our own. Raises KV_CACHE_NOT_EXIST at once if it is not there."""
+        """Pulls a row into a new tensor. Fails at once with KV_CACHE_NOT_EXIST if the row is not there."""
         with self._row(meta.size) as row:
             if producer not in self._links:
                 cluster = self._instance.cluster(producer, self._ip, at)
@@ -82,7 +88,7 @@ class Pool:
                 with statuses():
                     self._manager.pull_cache(self._key(producer, name), row, 0)
             except StatusError as error:
-                # Before the row is freed, so that no late write lands in its next user's bytes.
+                # Unlink before the row is freed, so that no late write lands in its next user's bytes.
                 if error.name in LINK_LOST:
                     self._instance.unlink(self._links.pop(producer), self._timeout_s)
                 raise
@@ -92,24 +98,24 @@ class Pool:
             return data
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             self._closed = True
             for cluster in self._links.values():
-                # Unforced, the producer is told too; that fails if it has gone.
+                # An unforced unlink also tells the producer, and so fails if the producer has gone.
                 if not self._instance.unlink(cluster, min(self._timeout_s, 2), force=False):
                     self._instance.unlink(cluster, self._timeout_s)
             self._instance.finalize()
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        with self._turn, statuses():
+        with self._lock, statuses():
             if self._closed:
                 raise ClosedError("the pipe has been closed")
             yield
 
     @contextmanager
     def _row(self, size: int, name: str | None = None) -> Iterator[Any]:
-        """Afterwards only its key, if it has one, keeps the row's memory."""
+        """Allocates a row for the duration of the block. A named row's key keeps its memory afterwards."""
         with self._calling():
             keys = [self._key(self._cluster_id, name)] if name else []
             row = self._manager.allocate_cache(self._instance.bytes_desc(1, 1, size), keys)
@@ -119,7 +125,10 @@ class Pool:
                 self._manager.deallocate_cache(row)
 
     def _copy(self, row: Any, data: torch.Tensor, meta: TensorMeta, *, into_row: bool) -> None:
-        """Waits for the device, because neither a pull nor freeing the row would."""
+        """Copies between a row and a tensor.
+
+        It waits for the device, because neither a pull nor freeing the row would.
+        """
         shape, dtype = npu.fillable(meta.shape, meta.dtype)
         pooled = self.device.wrap(row.per_device_tensor_addrs[0][0], shape, dtype)
         ours = data.view(dtype).view(shape)
@@ -127,7 +136,10 @@ class Pool:
         self.device.fence()()
 
     def _key(self, cluster_id: int, name: str) -> Any:
-        """124 bits of a hash, across both of a key's numbers. Who lacks the secret cannot name a row."""
+        """Derives a row's CacheKey from its name and the secret.
+
+        124 bits of an HMAC fill the key's two numbers, so a peer without the secret cannot name a row.
+        """
         digest = hmac.digest(self._secret, f"pool {name}".encode(), "sha256")[:16]
         req_id, model_id = (int.from_bytes(half, "little") >> 2 for half in (digest[:8], digest[8:]))
         return self._instance.api.CacheKey(cluster_id, req_id, model_id)

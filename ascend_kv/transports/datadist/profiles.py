@@ -1,4 +1,4 @@
-"""How fast a link pulls segments of each size."""
+"""Link profiles: how fast a link pulls segments of each size."""
 
 import os
 from pathlib import Path
@@ -32,7 +32,7 @@ _VENDOR_FIGURES = {
 
 
 class Profile(Struct, frozen=True):
-    """Also the format of a profile file, as JSON."""
+    """A link's bandwidth at each segment size. As JSON, it is also the format of a profile file."""
 
     version: int
     source: str
@@ -68,7 +68,7 @@ def load(name_or_path: str) -> Profile:
 
 
 def likely(device_name: str, *, same_host: bool, hixl_cs: bool) -> Profile:
-    """The built-in profile for the link that these devices would take by default."""
+    """Returns the built-in profile for the link that these devices would use by default."""
     chip = "a2" if "910B" in device_name else "a3"
     forces_roce = os.environ.get("HCCL_INTRA_ROCE_ENABLE") == "1"
     link = "roce" if forces_roce or (chip == "a2" and not same_host) else "hccs"

@@ -1,4 +1,8 @@
-"""A plan as calls of `pull_blocks`, which takes whole units by index and checks almost nothing. Pure."""
+"""Translates a plan into calls of LLMDataDist's `pull_blocks`. It does no I/O.
+
+`pull_blocks` moves only whole units, which are the blocks of a registered cache, and validates almost
+nothing. So the checks are made here.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -8,27 +12,31 @@ import numpy as np
 
 from ascend_kv.memory.layout import Layout
 from ascend_kv.memory.plan import Blocks, Copy, Plan
-from ascend_kv.transports.datadist.registry import Place, Places
+from ascend_kv.transports.datadist.registry import Location, Locations
 
 _MAX_WORDS = 7160  # tensors + 2 * runs, in one call
 _MAX_TENSORS = 1024
 # The timeout is for a whole call, and the slowest link that the vendor lists moves 0.7 GB/s.
 _MAX_CALL_BYTES = 1 << 30
-# Units are named one by one in Python lists.
+# Each unit's index goes into a Python list, so very small units would be too slow.
 _MAX_UNITS_PER_BLOCK = 4096
 
 
 class Side(NamedTuple):
-    layout: Layout
-    places: Places
+    """One side of a transfer: its layout, and where each region is registered."""
 
-    def place(self, region: int) -> Place:
-        place = self.places[region]
-        assert isinstance(place, Place), "obstacle() lets only registered regions through"
-        return place
+    layout: Layout
+    locations: Locations
+
+    def location(self, region: int) -> Location:
+        location = self.locations[region]
+        assert isinstance(location, Location), "why_not_direct() lets only registered regions through"
+        return location
 
 
 class Pull(NamedTuple):
+    """The arguments of one `pull_blocks` call."""
+
     src_cache: int
     dst_cache: int
     src_tensors: range
@@ -39,12 +47,12 @@ class Pull(NamedTuple):
 
 def why_not_direct(plan: Plan, source: Side, destination: Side) -> str | None:
     for copy in plan:
-        theirs, ours = source.places[copy.src_region], destination.places[copy.dst_region]
+        theirs, ours = source.locations[copy.src_region], destination.locations[copy.dst_region]
         if isinstance(theirs, str):
             return f"the peer's cache {copy.src_region} is not registered: {theirs}"
         if isinstance(ours, str):
             return f"our cache {copy.dst_region} is not registered: {ours}"
-        # The library would use our unit on both sides, and move wrong bytes without a word.
+        # The library would use our unit on both sides, and silently move the wrong bytes.
         if theirs.unit != ours.unit:
             return (
                 f"cache {copy.dst_region} is in units of {theirs.unit} bytes on the peer and {ours.unit} here"
@@ -58,10 +66,13 @@ def why_not_direct(plan: Plan, source: Side, destination: Side) -> str | None:
 
 
 def pulls(plan: Plan, source: Side, destination: Side) -> Iterator[Pull]:
-    """Copies that differ only in their tensor, as layers do, share calls. The plan must have no obstacle."""
+    """Yields the calls that carry out a plan, which must have passed `why_not_direct`.
+
+    Copies that differ only in their tensor, as a model's layers do, share calls.
+    """
     alike: dict[Hashable, list[Copy]] = defaultdict(list)
     for copy in plan:
-        theirs, ours = source.place(copy.src_region), destination.place(copy.dst_region)
+        theirs, ours = source.location(copy.src_region), destination.location(copy.dst_region)
         strides = (
             source.layout[copy.src_region].block_stride,
             destination.layout[copy.dst_region].block_stride,
@@ -71,8 +82,8 @@ def pulls(plan: Plan, source: Side, destination: Side) -> Iterator[Pull]:
 
     for copies in alike.values():
         first = copies[0]
-        theirs, ours = source.place(first.src_region), destination.place(first.dst_region)
-        # The library joins neighbours only when both ids rise, and does not sort.
+        theirs, ours = source.location(first.src_region), destination.location(first.dst_region)
+        # The library merges adjacent units only when both ids rise, and does not sort them.
         order = np.argsort(first.src_blocks, kind="stable")
         src = _units(
             source, first.src_region, first.src_blocks[order], first.src_offset, first.src_stride, first
@@ -80,7 +91,9 @@ def pulls(plan: Plan, source: Side, destination: Side) -> Iterator[Pull]:
         dst = _units(
             destination, first.dst_region, first.dst_blocks[order], first.dst_offset, first.dst_stride, first
         )
-        pairs = {(source.place(c.src_region).tensor, destination.place(c.dst_region).tensor) for c in copies}
+        pairs = {
+            (source.location(c.src_region).tensor, destination.location(c.dst_region).tensor) for c in copies
+        }
         for src_tensors, dst_tensors in _ranges(sorted(pairs)):
             for part in _within_limits(src, dst, len(src_tensors), ours.unit):
                 yield Pull(
@@ -89,16 +102,16 @@ def pulls(plan: Plan, source: Side, destination: Side) -> Iterator[Pull]:
 
 
 def run_starts(src: Blocks, dst: Blocks) -> Blocks:
-    """The index of each pair that does not continue the one before it."""
+    """Returns the index of each pair that starts a new contiguous run."""
     continues = (np.diff(src) == 1) & (np.diff(dst) == 1)
     return np.flatnonzero(np.concatenate([[len(src) > 0], ~continues]))
 
 
 def _units(side: Side, region: int, blocks: Blocks, offset: int, stride: int, copy: Copy) -> Blocks:
-    place = side.place(region)
-    pieces = place.offset + offset + np.arange(copy.repeat) * stride
-    starts = (blocks[:, None] * side.layout[region].block_stride + pieces) // place.unit
-    return (starts[..., None] + np.arange(copy.length // place.unit)).ravel()
+    location = side.location(region)
+    pieces = location.offset + offset + np.arange(copy.repeat) * stride
+    starts = (blocks[:, None] * side.layout[region].block_stride + pieces) // location.unit
+    return (starts[..., None] + np.arange(copy.length // location.unit)).ravel()
 
 
 def _ranges(pairs: list[tuple[int, int]]) -> Iterator[tuple[range, range]]:

@@ -14,14 +14,14 @@ from ascend_kv.memory import npu
 from ascend_kv.memory.layout import Natural
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.datadist.library import Instance, StatusError, statuses
-from ascend_kv.transports.datadist.spans import Placed, Span, spans_of
+from ascend_kv.transports.datadist.spans import AddressedRegion, Span, spans_of
 
 log = logging.getLogger(__name__)
 
 _MAX_BYTES = 50 * 10**9
 
 
-class Place(Struct, frozen=True, array_like=True):
+class Location(Struct, frozen=True, array_like=True):
     """Where a region starts among the registered caches."""
 
     cache: Natural  # the model_id of its key
@@ -30,15 +30,15 @@ class Place(Struct, frozen=True, array_like=True):
     offset: Natural
 
 
-Places = tuple[Place | str, ...]
-"""For each region, its place, or else the limit that kept it from being registered."""
+Locations = tuple[Location | str, ...]
+"""For each region, its location, or else the reason why it could not be registered."""
 
 
 @dataclass(eq=False)
 class _Cache:
-    """Spans of one size and unit, which a single call can pull."""
+    """One registered LLMDataDist cache: spans of one size and unit, which a single call can pull."""
 
-    label: int
+    model_id: int
     handle: Any
     spans: list[Span]
     kept_alive: tuple[torch.Tensor, ...]  # the library holds no reference
@@ -46,24 +46,27 @@ class _Cache:
 
 
 class Registry:
-    """Not thread-safe. A link reaches only what was registered before it, so `generation` counts them."""
+    """Registers memory with LLMDataDist, and counts its users. It is not thread-safe.
+
+    `generation` counts the registrations, because a link reaches only memory registered before it.
+    """
 
     def __init__(self, instance: Instance, cluster_id: int, max_regions: int) -> None:
         self._instance = instance
         self._cluster_id = cluster_id
         self._max_regions = max_regions
-        self._labels = itertools.count()
+        self._model_ids = itertools.count()
         self._caches: dict[int, _Cache] = {}
         self.generation = 0
 
-    def handle(self, label: int) -> object:
-        return self._caches[label].handle
+    def handle(self, model_id: int) -> object:
+        return self._caches[model_id].handle
 
-    def add(self, memory: Memory) -> Places:
+    def add(self, memory: Memory) -> Locations:
         # Only HCCS needs the alignment, and this variable forces RoCE.
         alignment = 1 if os.environ.get("HCCL_INTRA_ROCE_ENABLE") == "1" else npu.HCCS_ALIGNMENT
         regions = [
-            Placed(region, address, tensor.untyped_storage().data_ptr())
+            AddressedRegion(region, address, tensor.untyped_storage().data_ptr())
             for region, address, tensor in zip(memory.layout, memory.addresses, memory.tensors, strict=True)
         ]
         taken = list(self._located())
@@ -85,22 +88,25 @@ class Registry:
                 refusals |= dict.fromkeys(group, f"LLMDataDist gave {error.name} on registering it")
 
         located = self._located()
-        places = tuple(
-            refusals.get(span) or Place(*located[span], span.unit, placed.address - span.address)
-            for span, placed in zip(spans, regions, strict=True)
+        locations = tuple(
+            refusals.get(span) or Location(*located[span], span.unit, entry.address - span.address)
+            for span, entry in zip(spans, regions, strict=True)
         )
-        for cache in self._used_by(places):
+        for cache in self._used_by(locations):
             cache.users += 1
-        return places
+        return locations
 
-    def remove(self, places: Places) -> bool:
-        """Whether some memory is now unused, and could be unregistered."""
-        for cache in self._used_by(places):
+    def remove(self, locations: Locations) -> bool:
+        """Drops one store's references, and returns whether any memory can now be unregistered."""
+        for cache in self._used_by(locations):
             cache.users -= 1
         return any(not cache.users for cache in self._caches.values())
 
     def unregister_unused(self) -> None:
-        """What a link still holds is refused, and stays alive until the next try."""
+        """Unregisters the caches that have no users.
+
+        The library refuses those that a link still holds, and they stay alive until the next call.
+        """
         for cache in [cache for cache in self._caches.values() if not cache.users]:
             try:
                 with statuses():
@@ -108,13 +114,15 @@ class Registry:
             except StatusError as error:
                 log.info("a closed Node's memory stays registered for now: %s", error.name)
             else:
-                del self._caches[cache.label]
+                del self._caches[cache.model_id]
 
     def _located(self) -> dict[Span, tuple[int, int]]:
-        return {span: (c.label, index) for c in self._caches.values() for index, span in enumerate(c.spans)}
+        return {
+            span: (c.model_id, index) for c in self._caches.values() for index, span in enumerate(c.spans)
+        }
 
-    def _used_by(self, places: Places) -> set[_Cache]:
-        return {self._caches[place.cache] for place in places if isinstance(place, Place)}
+    def _used_by(self, locations: Locations) -> set[_Cache]:
+        return {self._caches[location.cache] for location in locations if isinstance(location, Location)}
 
     def _refusal(self, span: Span, taken: list[Span], alignment: int) -> str | None:
         if span.address % alignment:
@@ -128,12 +136,12 @@ class Registry:
         return None
 
     def _register(self, spans: list[Span], memory: Memory) -> None:
-        label, (_, size, unit) = next(self._labels), spans[0]
+        model_id, (_, size, unit) = next(self._model_ids), spans[0]
         with statuses():
             handle = self._instance.datadist.cache_manager.register_blocks_cache(
                 self._instance.bytes_desc(len(spans), size // unit, unit),
                 [span.address for span in spans],
-                self._instance.api.BlocksCacheKey(self._cluster_id, label),
+                self._instance.api.BlocksCacheKey(self._cluster_id, model_id),
             )
-        self._caches[label] = _Cache(label, handle, spans, memory.tensors)
+        self._caches[model_id] = _Cache(model_id, handle, spans, memory.tensors)
         self.generation += 1

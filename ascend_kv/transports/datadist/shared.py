@@ -1,4 +1,4 @@
-"""The one LLMDataDist that all Nodes of a process share, counted."""
+"""The one LLMDataDist instance that all Nodes of a process share."""
 
 import random
 import secrets
@@ -13,43 +13,45 @@ from ascend_kv.errors import ConfigError, DeviceError
 from ascend_kv.memory import npu
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.datadist import devices, library, links
-from ascend_kv.transports.datadist.registry import Places, Registry
+from ascend_kv.transports.datadist.registry import Locations, Registry
 
 _START_ATTEMPTS = 4
 
 
 class RegisteredStore(NamedTuple):
-    """One store's memory in the engine."""
+    """One store's memory, and where it is registered with LLMDataDist."""
 
     caches: Memory
     arena: Memory
-    cache_places: Places
-    arena_places: Places
+    cache_locations: Locations
+    arena_locations: Locations
     generation: int
 
 
 class SharedDatadist:
+    """The process's LLMDataDist with its registry and links. It runs while any store is registered."""
+
     _shared: ClassVar["SharedDatadist | None"] = None
     _lock: ClassVar[threading.Lock] = threading.Lock()
 
     @classmethod
-    def join(
+    def acquire(
         cls, boot: str, host: str, settings: Settings, caches: Memory, arena: Memory, device: npu.Device
     ) -> "SharedDatadist":
-        """Registers a store's memory, starting the engine if this is the first."""
+        """Registers a store's memory, and starts LLMDataDist if this is the first store."""
         with cls._lock:
-            engine = cls._shared = cls._shared or cls(host, settings, device)
+            shared = cls._shared = cls._shared or cls(host, settings, device)
             try:
-                engine._admit(boot, settings, caches, arena, device)
+                shared._add_store(boot, settings, caches, arena, device)
             except BaseException:
-                engine._stop_if_unused()
+                shared._stop_if_unused()
                 raise
-            return engine
+            return shared
 
     def __init__(self, host: str, settings: Settings, device: npu.Device) -> None:
         api = library.load()
         self.device = device
-        self.tenants: dict[str, RegisteredStore] = {}
+        self.stores: dict[str, RegisteredStore] = {}
         properties: dict[str, object] = {
             "device_id": device.index,
             "sync_kv_timeout": library.milliseconds(settings.timeout_s),
@@ -68,14 +70,17 @@ class SharedDatadist:
         limit = None if self.uses_hixl_cs else links.MAX_LINKS
         self.links = links.Links(self.instance, self.cluster, settings.timeout_s, limit)
 
-    def leave(self, boot: str) -> None:
-        """Once none of the store's calls is under way."""
+    def release(self, boot: str) -> None:
+        """Unregisters a store, and stops LLMDataDist if it was the last.
+
+        None of the store's calls may be in progress.
+        """
         with self._lock:
-            tenant = self.tenants.pop(boot)
-            self._release(tenant.arena_places + tenant.cache_places)
+            store = self.stores.pop(boot)
+            self._unregister(store.arena_locations + store.cache_locations)
             self._stop_if_unused()
 
-    def _admit(
+    def _add_store(
         self, boot: str, settings: Settings, caches: Memory, arena: Memory, device: npu.Device
     ) -> None:
         if (device.index, settings.datadist_mode) != (self.device.index, self.cluster.mode):
@@ -83,21 +88,21 @@ class SharedDatadist:
                 f"this process's LLMDataDist runs on device {self.device.index} in {self.cluster.mode} mode, "
                 f"so it cannot also serve device {device.index} in {settings.datadist_mode} mode"
             )
-        # The arena first: with it, caches that cannot be registered can still go packed.
-        arena_places = self.registry.add(arena)
-        if isinstance(refusal := arena_places[0], str):
+        # Register the arena first: with it, caches that cannot be registered can still take the packed route.
+        arena_locations = self.registry.add(arena)
+        if isinstance(refusal := arena_locations[0], str):
             raise ConfigError(f"the staging arena cannot be registered: {refusal}")
-        self.tenants[boot] = RegisteredStore(
-            caches, arena, self.registry.add(caches), arena_places, self.registry.generation
+        self.stores[boot] = RegisteredStore(
+            caches, arena, self.registry.add(caches), arena_locations, self.registry.generation
         )
 
-    def _release(self, places: Places) -> None:
-        if self.registry.remove(places):
-            self.links.drop_all()  # a link holds all the memory that it has bound
+    def _unregister(self, locations: Locations) -> None:
+        if self.registry.remove(locations):
+            self.links.drop_all()  # memory cannot be unregistered while a link holds it
             self.registry.unregister_unused()
 
     def _stop_if_unused(self) -> None:
-        if not self.tenants:
+        if not self.stores:
             SharedDatadist._shared = None
             self.instance.finalize()
 
@@ -116,7 +121,7 @@ def _start(
         ports = random.SystemRandom().sample(settings.free_ports, len(settings.free_ports))
         with net.listen([ip], ports)[0] as probe:
             address = Address(ip, probe.getsockname()[1])
-        # A random id, so that a restarted peer is never taken for its old self, whose memory is gone.
+        # The id is random, so that a restarted peer is never mistaken for the old one, whose memory is gone.
         cluster = links.Cluster(secrets.randbits(62), address, settings.datadist_mode, description)
         listening = {**properties, "listen_ip_info": str(address)}
         return cluster, library.Instance("PROMPT", cluster.id, listening, description)

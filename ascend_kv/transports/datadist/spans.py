@@ -1,6 +1,6 @@
-"""How cache tensors become memory that LLMDataDist will register. Pure functions.
+"""Groups cache tensors into spans of memory that LLMDataDist will register. It does no I/O.
 
-It takes dense arrays that do not overlap, so views that share memory merge into one span, which is
+LLMDataDist takes dense arrays that do not overlap, so views that share memory merge into one span. A span is
 declared in units that divide every block, stride and offset inside it.
 """
 
@@ -11,13 +11,17 @@ from typing import NamedTuple
 from ascend_kv.memory.layout import Region
 
 
-class Placed(NamedTuple):
+class AddressedRegion(NamedTuple):
+    """A region with its address and the address of its tensor's storage."""
+
     region: Region
     address: int
     storage: int  # memory between two regions is known to exist only inside one storage
 
 
 class Span(NamedTuple):
+    """Contiguous memory that is registered as one array of `unit`-byte blocks."""
+
     address: int
     size: int
     unit: int
@@ -26,29 +30,29 @@ class Span(NamedTuple):
         return self.address < other.address + other.size and other.address < self.address + self.size
 
 
-def spans_of(regions: Sequence[Placed], alignment: int, at_most: int) -> list[Span]:
-    """Each region's span. Whole storages merge only if there would otherwise be too many."""
+def spans_of(regions: Sequence[AddressedRegion], alignment: int, at_most: int) -> list[Span]:
+    """Returns each region's span. Whole storages are merged only if there would otherwise be too many."""
     spans = _merge(regions, alignment, whole_storages=False)
     return spans if len(set(spans)) <= at_most else _merge(regions, alignment, whole_storages=True)
 
 
-def _merge(regions: Sequence[Placed], alignment: int, *, whole_storages: bool) -> list[Span]:
-    families: list[list[Placed]] = []
+def _merge(regions: Sequence[AddressedRegion], alignment: int, *, whole_storages: bool) -> list[Span]:
+    groups: list[list[AddressedRegion]] = []
     end = 0
-    for placed in sorted(set(regions), key=lambda placed: placed.address):
-        is_neighbour = bool(families) and placed.storage == families[-1][-1].storage
-        if not (placed.address < end or (is_neighbour and (whole_storages or placed.address % alignment))):
-            families.append([])
-        families[-1].append(placed)
-        end = max(end, placed.address + placed.region.extent)
-    span_of = {placed: span for family in families for span in [_covering(family)] for placed in family}
-    return [span_of[placed] for placed in regions]
+    for entry in sorted(set(regions), key=lambda entry: entry.address):
+        shares_storage = bool(groups) and entry.storage == groups[-1][-1].storage
+        if not (entry.address < end or (shares_storage and (whole_storages or entry.address % alignment))):
+            groups.append([])
+        groups[-1].append(entry)
+        end = max(end, entry.address + entry.region.extent)
+    span_of = {entry: span for group in groups for span in [_covering(group)] for entry in group}
+    return [span_of[entry] for entry in regions]
 
 
-def _covering(family: Sequence[Placed]) -> Span:
-    start = family[0].address
-    size = max(placed.address + placed.region.extent for placed in family) - start
+def _covering(group: Sequence[AddressedRegion]) -> Span:
+    start = group[0].address
+    size = max(entry.address + entry.region.extent for entry in group) - start
     unit = math.gcd(
-        *(n for p in family for n in (p.address - start, p.region.form.size, p.region.block_stride))
+        *(n for e in group for n in (e.address - start, e.region.form.size, e.region.block_stride))
     )
     return Span(start, size, unit)

@@ -14,9 +14,9 @@ def deepseek(run):
 def test_the_model_follows_the_vendors_table():
     estimate = cost.estimate(deepseek(run=1), A2_ROCE, SLOT)
     assert (round(estimate.direct_s * 1e3), round(estimate.packed_link_s * 1e3)) == (182, 24)
-    assert estimate.packs
-    assert not cost.estimate(deepseek(run=64), A2_ROCE, SLOT).packs
-    assert not cost.estimate(deepseek(run=1), profiles.load("a2/two-hosts/roce/hixl_cs"), SLOT).packs
+    assert estimate.prefers_packed
+    assert not cost.estimate(deepseek(run=64), A2_ROCE, SLOT).prefers_packed
+    assert not cost.estimate(deepseek(run=1), profiles.load("a2/two-hosts/roce/hixl_cs"), SLOT).prefers_packed
 
 
 def test_a_tiny_run_costs_as_much_as_the_smallest_listed():

@@ -56,6 +56,8 @@ def test_caches_past_240_regions_go_packed_or_say_why(spawn):
 
 
 class _Unaligned(NodeHost):
+    """A host whose caches do not start on a 2 MiB boundary."""
+
     def _allocate(self, size):
         self.buffers.append(super()._allocate(size + 512)[512:])
         del self.buffers[-2]
@@ -84,13 +86,13 @@ def _limit_links(host, limit):
     host.node = Node(host.caches, **host.rig.settings)
 
 
-@pytest.mark.parametrize("crowded", ["reader", "owner"])
-def test_links_are_evicted_only_at_the_limit(spawn, crowded):
+@pytest.mark.parametrize("limited", ["reader", "owner"])
+def test_links_are_evicted_only_at_the_limit(spawn, limited):
     hub, *others = (spawn(NodeHost, DIRECT, device=device) for device in range(4))
     hub.run(_limit_links, 2)
     for visits, made in [(others[:2] * 2, 2), (others[2:] + others[:1], 4)]:
         for other in visits:
-            assert pulls_exactly(*((other, hub) if crowded == "reader" else (hub, other)))
+            assert pulls_exactly(*((other, hub) if limited == "reader" else (hub, other)))
         assert hub.emulator("counters").links_made == made
 
 
@@ -195,7 +197,7 @@ def test_a_long_deepseek_request_packs_where_small_segments_are_slow(spawn):
 
 
 def seeded_host(device):
-    """As vLLM leaves each worker before it builds the connector."""
+    """Starts a host with `random` seeded, as vLLM leaves each worker before it builds the connector."""
     random.seed(1024)
     before = random.getstate()
     host = NodeHost(DIRECT, device=device, port_range="22000-22199")

@@ -1,0 +1,28 @@
+"""The interface between a pipe and the backend that moves its tensors."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from ascend_kv.base.net import Address
+from ascend_kv.memory.tensor_meta import TensorMeta
+
+Validator = Callable[[TensorMeta], None]
+"""Checks a tensor's shape and dtype before it is received. If it raises, the tensor stays with the sender."""
+
+
+class PipeBackend(Protocol):
+    """Moves a pipe's tensors: by key, or first in, first out if the key is None."""
+
+    cluster_id: int
+
+    def put(self, tensor: torch.Tensor | None, key: str | None) -> None: ...
+
+    def get(self, producer: int, key: str | None, validate: Validator | None) -> torch.Tensor | None:
+        """Receives a tensor from the producer with this cluster id, or else from the default producer."""
+
+    def cluster_id_at(self, producer: Address) -> int:
+        """Returns the cluster id of the producer at this control address."""
+
+    def close(self) -> None: ...
