@@ -1,4 +1,4 @@
-"""A payload as one run of bytes: its large tensors, arrays and bytes raw, and then the rest as msgpack."""
+"""Encodes a payload as one run of bytes: tensors, arrays and large bytes raw, then the rest as msgpack."""
 
 import math
 from collections.abc import Callable
@@ -20,14 +20,14 @@ from ascend_kv.memory import npu
 from ascend_kv.memory.layout import Natural
 from ascend_kv.memory.tensor_meta import TensorMeta, aligned, wrap
 
-_LIFTED, _OMNIS = 1, 2  # msgpack extension codes
-_LIFT_BYTES_FROM = 16 << 10
+_EXT_BUFFER, _EXT_OMNI = 1, 2  # msgpack extension codes
+_EXTRACT_BYTES_FROM = 16 << 10
 # Dataclasses that Omni's codec rebuilds, where msgpack alone would leave dicts.
 _REBUILT_BY_OMNI = "vllm.outputs", "vllm_omni.outputs"
 
 
-class _Lifted(Struct, array_like=True):
-    """Stands in the skeleton for a value whose bytes lie before it."""
+class _BufferRef(Struct, array_like=True):
+    """Stands in the msgpack for a value whose raw bytes are stored earlier in the payload."""
 
     kind: Literal["tensor", "array", "bytes"]
     dtype: str
@@ -35,38 +35,45 @@ class _Lifted(Struct, array_like=True):
     offset: Natural
 
 
-class Packed(NamedTuple):
-    parts: list[Part]  # the skeleton is the last
+class EncodedPayload(NamedTuple):
+    """A payload's bytes, as parts with their offsets."""
+
+    parts: list[Part]  # the last one is the msgpack
 
     @property
-    def skeleton_at(self) -> int:
+    def msgpack_offset(self) -> int:
         return self.parts[-1].offset
 
     @property
     def size(self) -> int:
-        return self.skeleton_at + self.parts[-1].data.numel()
+        return self.msgpack_offset + self.parts[-1].data.numel()
 
 
-def pack(payload: Any, serialize: Callable[[Any], bytes]) -> Packed:
-    """`serialize` is Omni's codec, for images and request outputs. The parts may be the payload's memory."""
-    packer = _Packer(serialize)
-    skeleton = bytearray()
-    msgspec.msgpack.Encoder(enc_hook=packer.lift).encode_into(packer.walk(payload), skeleton)
-    packer.add(torch.frombuffer(skeleton, dtype=torch.int8))
-    return Packed(packer.parts)
+def encode(payload: Any, serialize: Callable[[Any], bytes]) -> EncodedPayload:
+    """Encodes a payload. The parts may share the payload's memory.
+
+    `serialize` is Omni's codec, which is used for images and request outputs.
+    """
+    collector = _BufferCollector(serialize)
+    structure = bytearray()
+    msgspec.msgpack.Encoder(enc_hook=collector.extract).encode_into(collector.walk(payload), structure)
+    collector.add(torch.frombuffer(structure, dtype=torch.int8))
+    return EncodedPayload(collector.parts)
 
 
-def unpack(data: torch.Tensor, skeleton_at: int, deserialize: Callable[[bytes], Any]) -> Any:
-    """Tensors and arrays keep `data` alive, and lie in it."""
+def decode(data: torch.Tensor, msgpack_offset: int, deserialize: Callable[[bytes], Any]) -> Any:
+    """Decodes a payload. Its tensors and arrays are views of `data`, and keep it alive."""
     flat = data.cpu().numpy()
     decoder = msgspec.msgpack.Decoder(ext_hook=partial(_restore, flat, deserialize))
     try:
-        return decoder.decode(flat[skeleton_at:].data)
+        return decoder.decode(flat[msgpack_offset:].data)
     except (TypeError, ValueError, RuntimeError, msgspec.DecodeError) as error:
         raise ProtocolError(f"malformed payload: {error}") from None
 
 
-class _Packer:
+class _BufferCollector:
+    """Collects a payload's raw buffers, and replaces each with a reference."""
+
     def __init__(self, serialize: Callable[[Any], bytes]) -> None:
         self._serialize = serialize
         self._end = 0
@@ -79,47 +86,50 @@ class _Packer:
         return offset
 
     def walk(self, value: Any) -> Any:
-        """Lifts what msgpack would take itself, without asking `lift`."""
+        """Extracts the values that msgpack would encode natively, without calling `extract`."""
         if isinstance(value, dict):
             return {key: self.walk(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             is_numbers = value and isinstance(value[0], int | float)  # token ids are too many to visit
             return value if is_numbers else [self.walk(item) for item in value]
-        if isinstance(value, bytes | bytearray) and len(value) >= _LIFT_BYTES_FROM:
-            return self._marker("bytes", "", (len(value),), _as_tensor(np.frombuffer(value, np.int8)))
-        return self.lift(value) if type(value).__module__.startswith(_REBUILT_BY_OMNI) else value
+        if isinstance(value, bytes | bytearray) and len(value) >= _EXTRACT_BYTES_FROM:
+            return self._reference("bytes", "", (len(value),), _as_tensor(np.frombuffer(value, np.int8)))
+        return self.extract(value) if type(value).__module__.startswith(_REBUILT_BY_OMNI) else value
 
-    def lift(self, value: Any) -> Ext:
+    def extract(self, value: Any) -> Ext:
         if isinstance(value, torch.Tensor):
             meta, data = wrap(value if value.is_cpu or npu.is_npu_tensor(value) else value.cpu())
-            return self._marker("tensor", meta.dtype_name or "", meta.shape, data)
+            return self._reference("tensor", meta.dtype_name or "", meta.shape, data)
         if isinstance(value, np.ndarray) and value.dtype.kind not in "OVT":
             data = _as_tensor(np.ascontiguousarray(value).reshape(-1).view(np.int8))
-            return self._marker("array", value.dtype.str, value.shape, data)
-        return Ext(_OMNIS, self._serialize(value))
+            return self._reference("array", value.dtype.str, value.shape, data)
+        return Ext(_EXT_OMNI, self._serialize(value))
 
-    def _marker(self, kind: Any, dtype: str, shape: tuple[int, ...], data: torch.Tensor) -> Ext:
+    def _reference(self, kind: Any, dtype: str, shape: tuple[int, ...], data: torch.Tensor) -> Ext:
         offset = self.add(data) if data.numel() else 0
-        return Ext(_LIFTED, wire.encode(_Lifted(kind, dtype, shape, offset)))
+        return Ext(_EXT_BUFFER, wire.encode(_BufferRef(kind, dtype, shape, offset)))
 
 
 def _restore(flat: NDArray[np.int8], deserialize: Callable[[bytes], Any], code: int, body: memoryview) -> Any:
-    if code != _LIFTED:
-        return deserialize(bytes(body)) if code == _OMNIS else Ext(code, bytes(body))
-    lifted = wire.decode(bytes(body), _Lifted)
-    count = math.prod(lifted.shape)
-    if lifted.kind == "bytes":
-        return flat[lifted.offset :][:count].tobytes()
-    if lifted.kind == "array":
-        return np.frombuffer(flat, lifted.dtype, count, lifted.offset).reshape(lifted.shape)
-    dtype = TensorMeta(lifted.dtype).dtype
+    if code != _EXT_BUFFER:
+        return deserialize(bytes(body)) if code == _EXT_OMNI else Ext(code, bytes(body))
+    ref = wire.decode(bytes(body), _BufferRef)
+    count = math.prod(ref.shape)
+    if ref.kind == "bytes":
+        return flat[ref.offset :][:count].tobytes()
+    if ref.kind == "array":
+        return np.frombuffer(flat, ref.dtype, count, ref.offset).reshape(ref.shape)
+    dtype = TensorMeta(ref.dtype).dtype
     if not count:
-        return torch.empty(lifted.shape, dtype=dtype)
-    # Unlike a view, this has a storage of its own size, so pickling it does not copy its neighbours.
-    return torch.frombuffer(flat, dtype=dtype, count=count, offset=lifted.offset).view(lifted.shape)
+        return torch.empty(ref.shape, dtype=dtype)
+    # Unlike a view, this has a storage of its own size, so pickling it does not copy the whole payload.
+    return torch.frombuffer(flat, dtype=dtype, count=count, offset=ref.offset).view(ref.shape)
 
 
 def _as_tensor(array: NDArray[np.int8]) -> torch.Tensor:
-    """Only to be read. torch warns of memory that is marked read-only, so the mark is left off."""
+    """Wraps an array as a tensor, which must only be read.
+
+    The read-only flag is dropped, because torch warns about it.
+    """
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, kind=array)))
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))

@@ -17,6 +17,8 @@ _AddressText = Annotated[Address, BeforeValidator(lambda text: Address.parse(str
 
 
 class StageSettings(Settings):
+    """A Node's settings, and those of the stage connector."""
+
     addresses: Annotated[tuple[_AddressText, ...], CommaSeparated] = ()
     buffer_bytes: Count | None = None
     expiry_s: Seconds = 300.0
@@ -33,7 +35,7 @@ class StageSettings(Settings):
 
 
 def read(extra: Mapping[str, Any]) -> StageSettings:
-    """Other keys pass in silence, because models keep their own settings there."""
+    """Parses the settings. Unknown keys are ignored, because models keep their own settings in `extra`."""
     host = None if extra.get("host") == "auto" else extra.get("host")  # as Omni's own connectors spell it
     settings = config.parse(StageSettings, {**extra, "host": host, "port": None})
     if not settings.host and (ours := settings.own_addresses):

@@ -1,4 +1,4 @@
-"""AscendKVConnector for vllm-omni: its interface, passed on to an outbox and an inbox."""
+"""AscendKVConnector for vllm-omni, which implements Omni's interface with an outbox and an inbox."""
 
 import logging
 import threading
@@ -17,20 +17,22 @@ from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import KVError
 from ascend_kv.omni import codec
 from ascend_kv.omni import config as stage_config
+from ascend_kv.omni.host_directory import HostDirectory
 from ascend_kv.omni.inbox import Inbox, Received, warn_once
 from ascend_kv.omni.outbox import Outbox
-from ascend_kv.omni.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
 Metadata = dict[str, Any] | None
-Got = tuple[Any, int] | None
+GetResult = tuple[Any, int] | None
 
 _POLL_S = 0.001
 
 
 @dataclass(slots=True)
-class _Edge:
+class _EdgeStats:
+    """The counters of one edge between two stages, which `health` reports."""
+
     puts: int = 0
     gets: int = 0
     errors: int = 0
@@ -41,7 +43,10 @@ class _Edge:
 
 
 class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
-    """It sends and receives on any edge, whatever role it was given. Any thread may call it."""
+    """Passes payloads between vllm-omni's stages.
+
+    It sends and receives on any edge, whatever its role, and is thread-safe.
+    """
 
     supports_raw_data = True
     _close: Closer | None = None  # the base class closes even a connector whose constructor failed
@@ -51,39 +56,40 @@ class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
         self.stage_id = config.get("stage_id", -1)
         self._settings = settings = stage_config.read(config)
         self._lock = threading.Lock()
-        self._edges: dict[tuple[str, str], _Edge] = defaultdict(_Edge)
-        self._shelf = Shelf(settings.secret_bytes)
+        self._edges: dict[tuple[str, str], _EdgeStats] = defaultdict(_EdgeStats)
+        self._directory = HostDirectory(settings.secret_bytes)
         self._mailbox = Mailbox(
             settings, settings.arena_bytes, settings.expiry_s, size_setting="buffer_bytes"
         )
-        self._outbox = Outbox(settings, self._mailbox, self._shelf)
-        self._inbox = Inbox(settings, self._mailbox, self._shelf)
-        self._metadata = {"shelf": self._shelf.identity, "sender": str(self._mailbox.endpoint.address)}
+        self._outbox = Outbox(settings, self._mailbox, self._directory)
+        self._inbox = Inbox(settings, self._mailbox, self._directory)
+        # Other releases read these keys, so they keep their names.
+        self._metadata = {"shelf": self._directory.identity, "sender": str(self._mailbox.endpoint.address)}
         self._close = Closer(partial(_close_in_order, self._mailbox, self._outbox, self._inbox))
 
     def put(self, from_stage: str, to_stage: str, put_key: str, data: Any) -> tuple[bool, int, Metadata]:
         began = time.perf_counter()
         edge, name = self._locate(from_stage, to_stage, put_key)
         try:
-            packed = codec.pack(data, self.serialize_obj)
-            self._outbox.put(name, packed)
+            encoded = codec.encode(data, self.serialize_obj)
+            self._outbox.put(name, encoded)
         except Exception as error:  # noqa: BLE001 (a payload may hold anything, and Omni expects no exception)
             log.error("the payload %r was not sent to stage %s: %s", put_key, to_stage, error)
             with self._lock:
                 edge.errors += 1
             return False, 0, None
-        size = packed.size
+        size = encoded.size
         with self._lock:
             edge.puts += 1
             edge.put_bytes += size
             edge.put_seconds += time.perf_counter() - began
         return True, size, dict(self._metadata)
 
-    def get(self, from_stage: str, to_stage: str, get_key: str, metadata: Metadata = None) -> Got:
+    def get(self, from_stage: str, to_stage: str, get_key: str, metadata: Metadata = None) -> GetResult:
         edge, name = self._locate(from_stage, to_stage, get_key)
 
         def receive() -> Received | None:
-            if sender := self._distant_sender(metadata):  # such a caller asks only once
+            if sender := self._remote_sender(metadata):  # Omni does not poll when it has metadata
                 return self._inbox.wait(name, sender, self._settings.max_lease_s)
             return self._inbox.poll(name)
 
@@ -91,11 +97,11 @@ class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
 
     def get_with_deadline(
         self, from_stage: str, to_stage: str, get_key: str, metadata: Metadata = None, *, deadline: float
-    ) -> Got:
+    ) -> GetResult:
         edge, name = self._locate(from_stage, to_stage, get_key)
 
         def receive() -> Received | None:
-            sender = self._distant_sender(metadata)
+            sender = self._remote_sender(metadata)
             while (left := deadline - time.monotonic()) > 0 and not self._is_closed:
                 if received := self._inbox.wait(name, sender, min(left, self._settings.timeout_s)):
                     return received
@@ -131,23 +137,29 @@ class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
     def _is_closed(self) -> bool:
         return not self._close or self._close.was_called
 
-    def _locate(self, from_stage: str, to_stage: str, key: str) -> tuple[_Edge, str]:
+    def _locate(self, from_stage: str, to_stage: str, key: str) -> tuple[_EdgeStats, str]:
         with self._lock:
             edge = self._edges[str(from_stage), str(to_stage)]
-        return edge, self._shelf.name_of(self._make_key(key, from_stage, to_stage))
+        return edge, self._directory.name_of(self._make_key(key, from_stage, to_stage))
 
-    def _distant_sender(self, metadata: Metadata) -> Address | None:
-        """Omni may pass hints that are meant for other connectors."""
-        if isinstance(metadata, dict) and metadata.get("shelf", self._shelf.identity) != self._shelf.identity:
+    def _remote_sender(self, metadata: Metadata) -> Address | None:
+        """Returns the sender's address if `metadata` says that it is on another host.
+
+        Metadata that is meant for other connectors is ignored.
+        """
+        if (
+            isinstance(metadata, dict)
+            and metadata.get("shelf", self._directory.identity) != self._directory.identity
+        ):
             return Address.parse(str(metadata.get("sender")))
         return None
 
-    def _receive(self, edge: _Edge, key: str, receive: Callable[[], Received | None]) -> Got:
+    def _receive(self, edge: _EdgeStats, key: str, receive: Callable[[], Received | None]) -> GetResult:
         try:
             if self._is_closed or not (received := receive()):
                 return None
             began = time.perf_counter()
-            payload = codec.unpack(received.data, received.skeleton_at, self.deserialize_obj)
+            payload = codec.decode(received.data, received.msgpack_offset, self.deserialize_obj)
         except (KVError, OSError) as error:
             warn_once(f"the payload {key!r} was not received: {error}")
             with self._lock:

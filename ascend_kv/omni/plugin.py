@@ -1,4 +1,4 @@
-"""The entry point that makes the connector known to vllm-omni by name."""
+"""The entry point that registers the connector with vllm-omni."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ _NAME = "AscendKVConnector"
 
 
 def register() -> None:
-    """vllm-omni calls this in every process, perhaps twice, whether it uses us or not."""
+    """Registers the connector. vllm-omni calls this in every process, perhaps twice, even if it is unused."""
     try:
         from vllm_omni.distributed.omni_connectors.factory import OmniConnectorFactory
     except ImportError:

@@ -13,7 +13,7 @@ from ascend_kv.errors import ConfigError
 from ascend_kv.vllm_support import compat
 from ascend_kv.vllm_support.weight_version import BACKEND, is_backend
 from ascend_kv.weights import update
-from ascend_kv.weights.update import Source
+from ascend_kv.weights.update import WeightSource
 
 log = logging.getLogger(__name__)
 
@@ -21,25 +21,29 @@ _UPDATE_TIMEOUT_S = 3600
 
 
 class InitRequest(BaseModel):
-    """Awex's other fields describe its collective group and its debugging aids, and are ignored."""
+    """The body of /areal_awex_init. Awex's fields for its collective group and debugging are ignored."""
 
     meta_server_addr: str
     engine_rank: int = 0
 
 
 class UpdateRequest(BaseModel):
+    """The body of /areal_awex_update."""
+
     step_id: int
-    kwargs: dict[str, Any] | None = None  # ignored: no caller chooses what a worker runs or reads
+    kwargs: dict[str, Any] | None = None  # ignored, so that no caller can choose what a worker runs or reads
 
 
 class ArealRoutes:
+    """The plug-in that serves AReaL's routes. It is also the EngineControl that its updates run on."""
+
     name = "ascend_kv_areal"
     required_tasks = ("generate",)
 
     def __init__(self) -> None:
         self._client: Any = None
-        self._one_at_a_time = asyncio.Lock()
-        self._owes_resume = False
+        self._lock = asyncio.Lock()
+        self._must_resume = False
 
     def attach_router(self, app: Any) -> None:
         app.post("/areal_awex_init")(self.init)
@@ -58,7 +62,7 @@ class ArealRoutes:
 
     async def _answer(self, work: Awaitable[dict[str, Any]]) -> JSONResponse:
         try:
-            async with self._one_at_a_time:
+            async with self._lock:
                 return JSONResponse({"success": True, **await asyncio.wait_for(work, _UPDATE_TIMEOUT_S)})
         except Exception as error:
             log.exception("a request from AReaL failed")
@@ -75,21 +79,21 @@ class ArealRoutes:
         }
 
     async def _update(self, request: UpdateRequest) -> dict[str, Any]:
-        """An engine that the trainer has paused is the trainer's to resume."""
-        mode = "keep" if await self._client.is_paused() and not self._owes_resume else "wait"
+        """Updates the weights. If the trainer paused the engine, the trainer must also resume it."""
+        mode = "keep" if await self._client.is_paused() and not self._must_resume else "wait"
         await update.update(self, {"version": str(request.step_id)}, mode)
-        if self._owes_resume:
+        if self._must_resume:
             await self._client.resume_generation()
-            self._owes_resume = False
+            self._must_resume = False
         return {"message": f"the weights are at step {request.step_id}"}
 
-    # The steps of an update
+    # EngineControl
 
-    async def check(self, source: Source) -> None:
+    async def check(self, source: WeightSource) -> None:
         await self._client.init_weight_transfer_engine(WeightTransferInitRequest(source))
 
     async def pause(self, mode: str) -> None:
-        self._owes_resume = mode == "wait"
+        self._must_resume = mode == "wait"
         await self._client.pause_generation(mode=mode, clear_cache=False)
 
     async def end_leases(self) -> None:
@@ -99,7 +103,7 @@ class ArealRoutes:
         await self._client.reset_encoder_cache()
         return bool(await self._client.reset_prefix_cache(reset_running_requests=True, reset_connector=True))
 
-    async def load(self, source: Source) -> None:
+    async def load(self, source: WeightSource) -> None:
         await self._client.start_weight_update()
         await self._client.update_weights(WeightTransferUpdateRequest(source))
         await self._client.finish_weight_update(source["version"])

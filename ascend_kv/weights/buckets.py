@@ -1,4 +1,4 @@
-"""What a publisher and its readers say to each other, and the cut into buckets that both work out."""
+"""The messages between a publisher and its readers, and the split into buckets that both compute."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
@@ -11,13 +11,15 @@ from ascend_kv.memory.tensor_meta import TensorMeta, aligned
 
 
 class DescribeWeights(Message):
-    """Answered with a Manifest."""
+    """Asks for a version's Manifest."""
 
     kind = "DescribeWeights"
     version: str
 
 
 class Manifest(Struct):
+    """Describes a published version: its tensors, and how to pull them."""
+
     id: Id  # new with each publication, even of the same version
     names: list[str]
     metas: list[TensorMeta] = field(name="parcels")
@@ -27,7 +29,10 @@ class Manifest(Struct):
 
 
 class FillBucket(Message):
-    """Answered with the ticket of a mailbox entry, or with None if it is to be asked again."""
+    """Asks the publisher to copy a bucket into its mailbox.
+
+    The reply is the entry's ticket, or None if the reader should ask again.
+    """
 
     kind = "FillBucket"
     publication: Id
@@ -35,7 +40,7 @@ class FillBucket(Message):
     request: Id
 
 
-Filled = dict[str, Any] | None
+FillReply = dict[str, Any] | None
 
 
 class Batch(NamedTuple):
@@ -46,14 +51,14 @@ class Batch(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """Part of a batch's bytes."""
+    """The range of a batch's bytes that one transfer moves."""
 
     batch: Batch
     start: int
     stop: int
 
 
-def cut(metas: Sequence[TensorMeta], bucket_bytes: int) -> list[Bucket]:
+def split(metas: Sequence[TensorMeta], bucket_bytes: int) -> list[Bucket]:
     return [
         Bucket(batch, start, min(start + bucket_bytes, batch.size))
         for batch in _batches(metas, bucket_bytes)

@@ -19,18 +19,21 @@ from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError
 from ascend_kv.vllm_support import connector_config, weight_version
 from ascend_kv.weights import folder, reader, workers
-from ascend_kv.weights.reader import Named
+from ascend_kv.weights.reader import NamedTensor
 
 
 @dataclass
-class Info(WeightTransferUpdateInfo):  # type: ignore[misc]
-    """A request's body. It is checked later, where an error can be raised safely."""
+class RawInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
+    """A request's unvalidated body. It is validated later, where an error can be raised safely."""
 
-    given: dict[str, Any]
+    body: dict[str, Any]
 
 
 class _Source(Config):
-    """It holds no secret and no other setting, because whoever reaches vLLM's port can send one."""
+    """Where the weights come from.
+
+    It holds no secret or other setting, because anyone who reaches vLLM's port can send one.
+    """
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -40,9 +43,12 @@ class _Source(Config):
 
 
 class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
-    """It keeps no connection between updates, so a trainer may come, go or restart."""
+    """Loads weights into a vLLM worker, from a publisher or a folder.
 
-    init_info_cls = update_info_cls = Info
+    It keeps no connection between updates, so a trainer may come, go or restart.
+    """
+
+    init_info_cls = update_info_cls = RawInfo
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -52,17 +58,17 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
         self._settings = connector_config.read_if_ours(vllm_config.kv_transfer_config)
         self._publisher: Address | None = None
 
-    def parse_init_info(self, init_dict: dict[str, Any]) -> Info:
-        return Info(init_dict)
+    def parse_init_info(self, init_dict: dict[str, Any]) -> RawInfo:
+        return RawInfo(init_dict)
 
-    def parse_update_info(self, update_dict: dict[str, Any]) -> Info:
-        return Info(update_dict)
+    def parse_update_info(self, update_dict: dict[str, Any]) -> RawInfo:
+        return RawInfo(update_dict)
 
-    def init_transfer_engine(self, init_info: Info) -> None:
-        """Remembers the publisher. A version or folder, if one is named, must be there."""
-        with self._as_one_rank():
+    def init_transfer_engine(self, init_info: RawInfo) -> None:
+        """Remembers the publisher, and checks that the version or folder exists if one is named."""
+        with self._fail_together():
             self._worker.abandon_update()
-            source = config.parse(_Source, init_info.given)
+            source = config.parse(_Source, init_info.body)
             if source.folder:
                 folder.files_of(source.folder)
             elif source.version:
@@ -71,15 +77,18 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
                 self._publisher = Address.parse(source.publisher)
 
     def start_weight_update(self) -> None:
-        with self._as_one_rank():
+        with self._fail_together():
             reload.initialize_layerwise_reload(self.model)
 
     def receive_weights(
-        self, update_info: Info, load_weights: Callable[[Iterable[Named]], object] | None = None
+        self, update_info: RawInfo, load_weights: Callable[[Iterable[NamedTensor]], object] | None = None
     ) -> None:
-        """vLLM 0.23 passes `load_weights`, and starts and finishes the reload itself."""
-        with self._as_one_rank():
-            source = config.parse(_Source, update_info.given)
+        """Pulls a version into the model.
+
+        vLLM 0.23 passes `load_weights`, and starts and finishes the reload itself.
+        """
+        with self._fail_together():
+            source = config.parse(_Source, update_info.body)
             if not source.version:
                 raise ConfigError("update_info needs a version")
             tensors = (
@@ -93,19 +102,22 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
             weight_version.WorkerVersion.version = source.version
 
     def finish_weight_update(self) -> None:
-        with self._as_one_rank():
+        with self._fail_together():
             reload.finalize_layerwise_reload(self.model, self.model_config)
 
     def shutdown(self) -> None:
         self._publisher = None
 
     @staticmethod
-    def trainer_send_weights(iterator: Iterator[Named], trainer_args: dict[str, Any]) -> None:
-        """vLLM 0.23's trainer side. `trainer_args` holds a WeightPublisher, `publisher`, and a `version`."""
+    def trainer_send_weights(iterator: Iterator[NamedTensor], trainer_args: dict[str, Any]) -> None:
+        """Publishes weights for vLLM 0.23's trainer side.
+
+        `trainer_args` holds a `version` and a `publisher`, which is a WeightPublisher.
+        """
         trainer_args["publisher"].publish(trainer_args["version"], iterator)
 
-    def _as_one_rank(self) -> AbstractContextManager[None]:
-        return workers.failing_as_one(self._worker.abandon_update)
+    def _fail_together(self) -> AbstractContextManager[None]:
+        return workers.fail_together(self._worker.abandon_update)
 
     def _publisher_of(self, source: _Source) -> Address:
         if publisher := Address.parse(source.publisher) if source.publisher else self._publisher:

@@ -13,11 +13,16 @@ _INDEX = "model.safetensors.index.json"
 
 
 class _Index(msgspec.Struct):
+    """The part of a checkpoint's index file that names each tensor's file."""
+
     weight_map: dict[str, str]
 
 
 def files_of(folder: Path) -> list[Path]:
-    """Refuses a checkpoint that is still being written, as far as its index and headers show."""
+    """Lists a checkpoint's safetensors files.
+
+    Raises ConfigError if its index or headers show that it is still being written.
+    """
     path = folder / _INDEX
     try:
         if path.exists():

@@ -23,17 +23,19 @@ from ascend_kv.errors import ConfigError, DeadlineError, KVError, LayoutError, L
 from ascend_kv.memory import npu
 from ascend_kv.memory.tensor_meta import wrap
 from ascend_kv.weights import buckets, folder, push
-from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, Filled, Manifest
+from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, FillReply, Manifest
 
 Weights = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | str | os.PathLike[str]
 
 _BUCKETS = 6  # a reader takes two, so a stalled one leaves room for others
-_FILLERS = 2
+_FILL_THREADS = 2
 # Each bucket costs three round trips, but a device has little memory to spare.
 _HOST_BUCKET_BYTES, _DEVICE_BUCKET_BYTES = 64 << 20, 32 << 20
 
 
 class _PublisherSettings(Settings):
+    """A Node's settings, and the bucket size."""
+
     model_config = ConfigDict(extra="forbid")
 
     bucket_bytes: Annotated[Count, Field(ge=1 << 12)] | None = None
@@ -41,23 +43,28 @@ class _PublisherSettings(Settings):
 
 
 class _Publication(NamedTuple):
+    """One published version and its tensors' bytes."""
+
     version: str
     manifest: Manifest
     buckets: list[Bucket]
     data: list[torch.Tensor]
-    writes: list[int]  # each tensor's count when it was published
+    write_counts: list[int]  # each tensor's in-place write count when it was published
 
 
 class WeightPublisher:
-    """Takes `bucket_bytes`, and the settings of a Node. Any thread may call it."""
+    """Serves a trainer's weights to vLLM workers.
+
+    It takes `bucket_bytes` and the settings of a Node, and is thread-safe.
+    """
 
     def __init__(self, **settings: Any) -> None:
         self._settings = config.parse(_PublisherSettings, settings)
         usual = _DEVICE_BUCKET_BYTES if self._settings.transport == "datadist" else _HOST_BUCKET_BYTES
         self._bucket_bytes = self._settings.bucket_bytes or usual
         self._published: _Publication | None = None
-        self._fills: dict[str, Future[Filled]] = {}  # only the control thread touches it
-        self._lanes = KeyedExecutor("ascend_kv-fill", _FILLERS)
+        self._fills: dict[str, Future[FillReply]] = {}  # only the control thread touches it
+        self._executor = KeyedExecutor("ascend_kv-fill", _FILL_THREADS)
         # A reader claims its bucket at once, so one that stays unclaimed for long is a dead reader's.
         size, expiry_s = _BUCKETS * self._bucket_bytes, self._settings.timeout_s / 2
         self._mailbox = Mailbox(self._settings, size, expiry_s, size_setting="bucket_bytes")
@@ -67,26 +74,29 @@ class WeightPublisher:
         self.address = str(self._endpoint.address)
 
     def publish(self, version: str | int, weights: Weights) -> None:
-        """Replaces the last version. Nothing is copied, so the tensors must not change while it is pulled.
+        """Publishes a version in place of the last one.
 
-        `weights` are named as in a checkpoint, or are the path of a folder of safetensors files.
+        `weights` are named as in a checkpoint, or are the path of a folder of safetensors files. Nothing is
+        copied, so the tensors must not change while they are pulled.
         """
         if isinstance(weights, str | os.PathLike):
             weights = folder.tensors_in(Path(weights))
         tensors = _by_name(weights.items() if isinstance(weights, Mapping) else weights)
         metas, data = map(list, zip(*(wrap(tensor, name) for name, tensor in tensors.items()), strict=True))
         for index in {each.device.index for each in data if npu.is_npu_tensor(each)}:
-            npu.Device(index).fence()()  # our threads do not queue behind the optimiser
+            npu.Device(index).fence()()  # our threads' copies are not ordered after the optimiser's writes
         settings = self._settings
         mode = settings.datadist_mode if settings.transport == "datadist" else None
         manifest = Manifest(
             secrets.token_hex(16), list(tensors), metas, self._bucket_bytes, mode, settings.timeout_s
         )
-        cut = buckets.cut(metas, self._bucket_bytes)
-        self._published = _Publication(str(version), manifest, cut, data, list(map(_writes_to, data)))
+        all_buckets = buckets.split(metas, self._bucket_bytes)
+        self._published = _Publication(
+            str(version), manifest, all_buckets, data, list(map(_write_count, data))
+        )
 
     def push(self, engines: Sequence[str], *, pause: str = "wait", timeout_s: float = 600) -> None:
-        """Brings the vLLM servers at these URLs to the published version. Raises KVError if any fails."""
+        """Updates the vLLM servers at these URLs to the published version. Raises KVError if any fails."""
         if not (published := self._published):
             raise ConfigError("nothing is published")
         source = {"publisher": self.address, "version": published.version}
@@ -94,18 +104,18 @@ class WeightPublisher:
             push.push, [engines] if isinstance(engines, str) else engines, source, pause, timeout_s
         )
         # On another thread, because the caller's may be running an event loop.
-        outcomes = self._lanes.submit("push", lambda: asyncio.run(pushing())).result()
+        outcomes = self._executor.submit("push", lambda: asyncio.run(pushing())).result()
         if failures := [f"{outcome.url}: {outcome.error}" for outcome in outcomes if outcome.error]:
             raise KVError(f"{len(failures)} of {len(outcomes)} engines failed. {'; '.join(failures)}")
 
     def withdraw(self) -> None:
-        """Lets go of the tensors. Pulls that have not finished fail."""
+        """Drops the published tensors. Pulls that have not finished fail."""
         self._published = None
 
     def close(self) -> None:
         self.withdraw()
         self._mailbox.close()
-        self._lanes.close()
+        self._executor.close()
 
     def __enter__(self) -> "WeightPublisher":
         return self
@@ -121,15 +131,18 @@ class WeightPublisher:
         _require_unchanged(published, range(len(published.data)))
         return published.manifest
 
-    def _await_fill(self, request: FillBucket) -> Filled | NotYet:
-        """The queue may be longer than a reader's timeout, so it is told now and then to keep waiting."""
+    def _await_fill(self, request: FillBucket) -> FillReply | NotYet:
+        """Starts filling a bucket, and replies when it is full.
+
+        The queue may outlast a reader's timeout, so the reader is periodically told to ask again.
+        """
         key = request.request
         if key not in self._fills:
-            self._fills[key] = self._lanes.submit("fill", partial(self._fill, request))
-            self._fills[key].add_done_callback(lambda _: self._announce(key))
+            self._fills[key] = self._executor.submit("fill", partial(self._fill, request))
+            self._fills[key].add_done_callback(lambda _: self._wake_reader(key))
         return self._fills.pop(key).result() if self._fills[key].done() else NotYet(key, None)
 
-    def _announce(self, key: str) -> None:
+    def _wake_reader(self, key: str) -> None:
         self._endpoint.server.wake(key)
         self._endpoint.loop.after(self._settings.timeout_s, partial(self._forget, key))
 
@@ -137,7 +150,7 @@ class WeightPublisher:
         if key in self._fills and self._fills[key].done():
             del self._fills[key]
 
-    def _fill(self, request: FillBucket) -> Filled:
+    def _fill(self, request: FillBucket) -> FillReply:
         published = self._published
         if not published or published.manifest.id != request.publication:
             raise LeaseError("the version was withdrawn or replaced while it was being pulled")
@@ -171,13 +184,13 @@ def _by_name(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tenso
     return tensors
 
 
-def _writes_to(tensor: torch.Tensor) -> int:
-    """Autograd counts the operations that change a tensor in place, and its views share the count."""
+def _write_count(tensor: torch.Tensor) -> int:
+    """Returns autograd's count of in-place changes to a tensor, which its views share."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def _require_unchanged(published: _Publication, indices: Iterable[int]) -> None:
     for index in indices:
-        if _writes_to(published.data[index]) != published.writes[index]:
+        if _write_count(published.data[index]) != published.write_counts[index]:
             name = published.manifest.names[index]
             raise LeaseError(f"{name} has changed since version {published.version!r} was published")

@@ -11,10 +11,12 @@ import aiohttp
 
 from ascend_kv.errors import ConfigError, KVError, PeerError
 from ascend_kv.weights import update
-from ascend_kv.weights.update import Source
+from ascend_kv.weights.update import WeightSource
 
 
 class Outcome(NamedTuple):
+    """The result of a push to one server."""
+
     url: str
     error: str | None
     paused: bool  # by this push, and left so
@@ -25,8 +27,8 @@ class _RefusedError(KVError):
     """The server answered, with an error."""
 
 
-async def push(urls: Sequence[str], source: Source, pause_mode: str, timeout_s: float) -> list[Outcome]:
-    """One engine's failure holds up no other."""
+async def push(urls: Sequence[str], source: WeightSource, pause_mode: str, timeout_s: float) -> list[Outcome]:
+    """Updates the servers concurrently. One server's failure does not hold up the others."""
     if pause_mode not in update.PAUSE_MODES:
         raise ConfigError(f"bad value {pause_mode!r} for pause: expected {', '.join(update.PAUSE_MODES)}")
     distinct = dict.fromkeys(map(_normalised, urls))
@@ -37,12 +39,14 @@ async def push(urls: Sequence[str], source: Source, pause_mode: str, timeout_s: 
 
 
 class _Server:
+    """An EngineControl for one vLLM server, over its HTTP routes."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
         self._url = url
         self._paused = False
 
-    async def push(self, source: Source, pause_mode: str, timeout_s: float) -> Outcome:
+    async def push(self, source: WeightSource, pause_mode: str, timeout_s: float) -> Outcome:
         began, error = time.monotonic(), None
         try:
             await asyncio.wait_for(self._update_and_resume(source, pause_mode), timeout_s)
@@ -54,7 +58,7 @@ class _Server:
             error += " (it stays paused until a push succeeds)"
         return Outcome(self._url, error, self._paused, time.monotonic() - began)
 
-    async def check(self, source: Source) -> None:
+    async def check(self, source: WeightSource) -> None:
         await self._post("init_weight_transfer_engine", init_info=source)
 
     async def pause(self, mode: str) -> None:
@@ -73,12 +77,12 @@ class _Server:
             return False
         return bool(answer.get("success", True))
 
-    async def load(self, source: Source) -> None:
+    async def load(self, source: WeightSource) -> None:
         await self._post("start_weight_update")
         await self._post("update_weights", update_info=source)
         await self._post("finish_weight_update", weight_version=source["version"])
 
-    async def _update_and_resume(self, source: Source, pause_mode: str) -> None:
+    async def _update_and_resume(self, source: WeightSource, pause_mode: str) -> None:
         await update.update(self, source, pause_mode)
         await self._post("resume")
         self._paused = False
@@ -109,7 +113,7 @@ def _as_object(text: str) -> dict[str, Any]:
 
 
 def _normalised(given: str) -> str:
-    """Takes `host:port`, and the base URL of an OpenAI client."""
+    """Returns a server's root URL. It also accepts `host:port`, and the base URL of an OpenAI client."""
     url = given.strip().rstrip("/").removesuffix("/v1")
     url = url if "://" in url else f"http://{url}"
     try:

@@ -1,4 +1,4 @@
-"""A worker's side: pulls a version's buckets a little ahead of whoever consumes its tensors."""
+"""A worker's side: pulls a version's buckets, a little ahead of the code that consumes its tensors."""
 
 import secrets
 import time
@@ -17,11 +17,11 @@ from ascend_kv.control.endpoint import Caller
 from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import DeadlineError
 from ascend_kv.weights import buckets
-from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, Filled, Manifest
+from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, FillReply, Manifest
 
-Named = tuple[str, torch.Tensor]
+NamedTensor = tuple[str, torch.Tensor]
 
-_AHEAD = 2  # one is being filled while the other travels
+_PREFETCH_BUCKETS = 2  # one is being filled while the other travels
 _STAGING_BYTES = 32 << 20
 
 
@@ -31,54 +31,63 @@ def describe(settings: Settings, publisher: Address, version: str) -> Manifest:
     return manifest
 
 
-def pull(settings: Settings, publisher: Address, version: str) -> Generator[Named, None, None]:
-    """The tensors in their published order. Each keeps its batch's buffer alive, and none is reused."""
+def pull(settings: Settings, publisher: Address, version: str) -> Generator[NamedTensor, None, None]:
+    """Yields a version's tensors in their published order.
+
+    Each keeps its batch's buffer alive, and no buffer is reused.
+    """
     manifest = describe(settings, publisher, version)
-    followed = {
+    overrides = {
         "transport": "datadist" if manifest.datadist_mode else "auto",
         "datadist_mode": manifest.datadist_mode or settings.datadist_mode,
         "timeout_s": max(manifest.timeout_s, settings.timeout_s),
         "staging_bytes": _STAGING_BYTES,
         "port": 0,
     }
-    with closing(_Reader(settings.model_copy(update=followed), publisher, manifest)) as reader:
+    with closing(_Reader(settings.model_copy(update=overrides), publisher, manifest)) as reader:
         yield from reader.tensors()
 
 
 class _Reader:
+    """Fetches one version's buckets, `_PREFETCH_BUCKETS` at a time, and turns them back into tensors."""
+
     def __init__(self, settings: Settings, publisher: Address, manifest: Manifest) -> None:
         self._settings = settings
         self._publisher = publisher
         self._manifest = manifest
         self._mailbox = Mailbox(settings, size=1, expiry_s=1)  # it sends nothing
-        self._lanes = KeyedExecutor("ascend_kv-bucket", _AHEAD)
+        self._executor = KeyedExecutor("ascend_kv-bucket", _PREFETCH_BUCKETS)
 
-    def tensors(self) -> Iterator[Named]:
-        coming: deque[tuple[Bucket, torch.Tensor, Future[None]]] = deque()
-        for number, bucket in enumerate(buckets.cut(self._manifest.metas, self._manifest.bucket_bytes)):
+    def tensors(self) -> Iterator[NamedTensor]:
+        pending: deque[tuple[Bucket, torch.Tensor, Future[None]]] = deque()
+        for number, bucket in enumerate(buckets.split(self._manifest.metas, self._manifest.bucket_bytes)):
             if not bucket.start:
                 buffer = self._mailbox.empty(bucket.batch.size)
             fetch = partial(self._fetch, number, buffer[bucket.start : bucket.stop])
-            coming.append((bucket, buffer, self._lanes.submit(None, fetch)))
-            if len(coming) > _AHEAD:
-                yield from self._open(*coming.popleft())
-        while coming:
-            yield from self._open(*coming.popleft())
+            pending.append((bucket, buffer, self._executor.submit(None, fetch)))
+            if len(pending) > _PREFETCH_BUCKETS:
+                yield from self._tensors_of(*pending.popleft())
+        while pending:
+            yield from self._tensors_of(*pending.popleft())
 
     def close(self) -> None:
         self._mailbox.close()
-        self._lanes.close()
+        self._executor.close()
 
     def _fetch(self, number: int, into: torch.Tensor) -> None:
         request = FillBucket(self._manifest.id, number, secrets.token_hex(16))
-        call, patience_s = self._mailbox.endpoint.call, self._settings.max_lease_s
-        deadline = time.monotonic() + patience_s
-        while not (ticket := call(self._publisher, request, Filled, self._settings.timeout_s / 2).result()):
+        call, wait_s = self._mailbox.endpoint.call, self._settings.max_lease_s
+        deadline = time.monotonic() + wait_s
+        while not (
+            ticket := call(self._publisher, request, FillReply, self._settings.timeout_s / 2).result()
+        ):
             if time.monotonic() > deadline:
-                raise DeadlineError(f"timed out: {self._publisher} had no free bucket for {patience_s:g} s")
+                raise DeadlineError(f"timed out: {self._publisher} had no free bucket for {wait_s:g} s")
         self._mailbox.fetch(ticket, into).result()
 
-    def _open(self, bucket: Bucket, buffer: torch.Tensor, fetched: "Future[None]") -> Iterator[Named]:
+    def _tensors_of(
+        self, bucket: Bucket, buffer: torch.Tensor, fetched: "Future[None]"
+    ) -> Iterator[NamedTensor]:
         fetched.result()
         if bucket.stop == bucket.batch.size:
             for index, offset in bucket.batch.offsets.items():

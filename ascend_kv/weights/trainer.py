@@ -13,13 +13,18 @@ from ascend_kv.weights.publisher import WeightPublisher
 
 @dataclass
 class AscendKVTrainerInfo(TrainerInitInfo):  # type: ignore[misc]
+    """The argument of vLLM's `trainer_init` that selects this backend."""
+
     backend: ClassVar[str] = BACKEND
 
     settings: dict[str, Any] = field(default_factory=dict)  # of the WeightPublisher
 
 
 class AscendKVTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
-    """As with vLLM's other backends, the caller pauses the engines and flushes their caches."""
+    """vLLM's trainer-side engine over a WeightPublisher.
+
+    As with vLLM's other backends, the caller pauses the engines and flushes their caches.
+    """
 
     init_info_cls = AscendKVTrainerInfo
     _publisher: WeightPublisher | None = None
@@ -32,7 +37,10 @@ class AscendKVTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         return engine
 
     def send_weights(self, version: str | None = None) -> None:
-        """Every rank calls it, because iterating a sharded source is a collective."""
+        """Publishes the weights and has the engine load them.
+
+        Every rank must call it, because iterating a sharded source is a collective.
+        """
         if not self._publisher:
             for _ in self.source:
                 pass
@@ -52,5 +60,6 @@ class AscendKVTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             self._publisher.close()
 
 
-# A trainer loads no vLLM plug-in, but it cannot name this backend without importing its info.
+# Register on import: a trainer loads no vLLM plug-in, but must import AscendKVTrainerInfo to use this
+# backend.
 WeightTransferTrainerFactory.register_engine(BACKEND, AscendKVTrainerEngine)

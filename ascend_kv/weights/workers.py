@@ -1,4 +1,4 @@
-"""An engine's workers as a group: where each stands, and how they fail as one."""
+"""An engine's workers as a group: each one's ranks, and how they fail together."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def ranks(parallel_config: Any) -> dict[str, int]:
-    """Named as Awex names them. Without expert parallelism there is one expert rank."""
+    """Returns this worker's ranks under Awex's names. Without expert parallelism, ep_rank is 0."""
     return {
         "tp_rank": distributed.get_tp_group().rank_in_group,
         "pp_rank": distributed.get_pp_group().rank_in_group,
@@ -24,11 +24,11 @@ def ranks(parallel_config: Any) -> dict[str, int]:
 
 
 @contextmanager
-def failing_as_one(clean_up: Callable[[], None]) -> Iterator[None]:
-    """If any worker fails, each cleans up, and only the last raises.
+def fail_together(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Shares a failure among all workers: each cleans up, and only the last rank raises.
 
-    vLLM stops collecting its workers' answers at the first error. Those left over would pass for the
-    answers to its next call, and to every call after that.
+    vLLM stops collecting its workers' replies at the first error. The uncollected ones would be mistaken for
+    the replies to its next call, and to every call after that.
     """
     failure = ""
     try:
@@ -38,14 +38,14 @@ def failing_as_one(clean_up: Callable[[], None]) -> Iterator[None]:
         failure = str(error) if isinstance(error, KVError) else repr(error)
     groups = distributed.get_tp_group(), distributed.get_pcp_group(), distributed.get_pp_group()
     for group in groups:
-        failure = _first_in(group, failure)
+        failure = _first_failure(group, failure)
     if failure:
         clean_up()
         if all(group.is_last_rank for group in groups):
             raise KVError(failure)
 
 
-def _first_in(group: Any, failure: str) -> str:
+def _first_failure(group: Any, failure: str) -> str:
     failures = [failure] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(failures, failure, group=group.cpu_group)

@@ -20,10 +20,11 @@ from ascend_kv.discovery import registration
 from ascend_kv.errors import LeaseError, ProtocolError, TicketError
 from ascend_kv.leases import messages
 from ascend_kv.leases.ticket import Ticket, read_key
-from ascend_kv.omni import outbox
+from ascend_kv.omni.host_directory import DirectoryEntry
 from ascend_kv.sharding.caches import WorkerLayout
 from ascend_kv.transports.base import StoreMetadata
 from ascend_kv.transports.datadist import transport as datadist
+from ascend_kv.transports.host import transport as host
 from ascend_kv.weights import buckets
 from tests.faults import raw
 from tests.fixtures.layouts import worker_layouts
@@ -51,8 +52,8 @@ ANSWERS = {
     "AwaitEnd": bool,
     "Claim": messages.Granted,
     "DescribeWeights": buckets.Manifest,
-    "FillBucket": buckets.Filled,
-    "FindNotes": dict[str, outbox.Note],
+    "FillBucket": buckets.FillReply,
+    "FindNotes": dict[str, DirectoryEntry],
     "FindPrompt": params.Handover,
     "Hail": int,
     "Identify": int,
@@ -114,7 +115,7 @@ def test_recorded_messages_mean_the_same(recording):
             for transport, contact in _understood(card, StoreMetadata).connection_info.items():
                 _understood(
                     contact,
-                    datadist._ConnectionInfo if transport == "datadist" else transport._ConnectionInfo,
+                    datadist._ConnectionInfo if transport == "datadist" else host._ConnectionInfo,
                 )
 
 

@@ -17,7 +17,7 @@ from . import upstream
 
 
 def everything():
-    """The same payload in every process."""
+    """Returns a payload with every kind of value. It is the same in every process."""
     noise = np.random.default_rng(0).integers(0, 256, 1 << 18, dtype=np.uint8)
     return {
         "tensors": pipes.samples(),
@@ -34,7 +34,7 @@ def everything():
 
 
 def described(value):
-    """Equal only for values of equal types, shapes and bytes."""
+    """Returns a form of the value that is equal only for equal types, shapes and bytes."""
     if isinstance(value, dict):
         return [(described(key), described(item)) for key, item in value.items()]
     if isinstance(value, list):
@@ -47,10 +47,12 @@ def described(value):
 
 
 class Stage(Hosted):
+    """One stage's connector in a child process."""
+
     def __init__(self, host_folder, stage_id, extra):
-        """Stages with different folders share no shelf, as on different hosts."""
+        """Stages with different `host_folder`s share no HostDirectory, as if they were on different hosts."""
         torch.set_num_threads(1)
-        import_module("ascend_kv.omni.shelf").ROOT = Path(host_folder)
+        import_module("ascend_kv.omni.host_directory").ROOT = Path(host_folder)
         if extra.get("transport") == "datadist":
             import_module("ascend_kv.emulator").install()
             npu.Device(stage_id).select()
@@ -87,7 +89,7 @@ class Stage(Hosted):
         return upstream.load("adapter").try_recv_via_connector(notice, {("0", "1"): self.connector}, 1)
 
     def stream(self, requests, chunks):
-        """From one tensor, which is overwritten after each send."""
+        """Sends each request's chunks from one tensor, which is overwritten after each send."""
         structs = import_module("vllm_omni.data_entry_keys")
         hidden = torch.empty(3, 5000)
         for chunk in range(chunks):
@@ -99,7 +101,7 @@ class Stage(Hosted):
                 assert self.put(f"{request}_0_{chunk}", payload)[0]
 
     def start_polling(self, requests):
-        """On the polling thread of Omni's own adapter."""
+        """Starts receiving the requests' chunks on the polling thread of Omni's own adapter."""
         self.chunks = {request: [] for request in requests}
 
         def poll(adapter, request):
@@ -118,7 +120,10 @@ class Stage(Hosted):
         return {request: described(chunks) for request, chunks in self.chunks.items()}
 
     def prompt_after(self, key):
-        """What Omni's scheduler makes of a chunk. It tells True from 1."""
+        """Returns the prompt that Omni's scheduler builds from a chunk.
+
+        That code distinguishes True from 1.
+        """
         request = SimpleNamespace(
             prompt_token_ids=[5, 6],
             _all_token_ids=[5, 6, 7],

@@ -11,10 +11,10 @@ from tests.support import eventually, free_port
 
 from .stages import Stage, described
 
-_WIRINGS = [("local", 1), ("tcp", 1), ("datadist", 1), ("tcp", 2), ("datadist", 2)]
+_SETUPS = [("local", 1), ("tcp", 1), ("datadist", 1), ("tcp", 2), ("datadist", 2)]
 
 
-@pytest.fixture(scope="module", params=_WIRINGS, ids=lambda wiring: "{}-{}-hosts".format(*wiring))
+@pytest.fixture(scope="module", params=_SETUPS, ids=lambda setup: "{}-{}-hosts".format(*setup))
 def stages(request, tmp_path_factory):
     transport, hosts = request.param
     folders = [tmp_path_factory.mktemp("host") for _ in range(hosts)]

@@ -21,7 +21,7 @@ def start(spawn, tmp_path):
 
 
 @pytest.fixture
-def apart():
+def two_hosts():
     return {"transport": "tcp", "addresses": [f"127.0.0.1:{free_port()}"]}
 
 
@@ -100,8 +100,8 @@ def test_racing_readers_share_the_payloads(start):
     assert sorted(value for reader in readers for value in reader.finish()) == list(range(300))
 
 
-def test_a_frozen_sender_blocks_no_miss_or_deadline_and_loses_nothing(start, apart):
-    sender, receiver = start("a", **apart), start("b", **apart, timeout_s=1000)
+def test_a_frozen_sender_blocks_no_miss_or_deadline_and_loses_nothing(start, two_hosts):
+    sender, receiver = start("a", **two_hosts), start("b", **two_hosts, timeout_s=1000)
     metadata = sender.put("key", 1)[2]
     with frozen(sender):
         assert receiver.get("key") is receiver.get("other") is None
@@ -109,10 +109,10 @@ def test_a_frozen_sender_blocks_no_miss_or_deadline_and_loses_nothing(start, apa
     assert receiver.wait("key") == 1
 
 
-def test_one_address_serves_all_senders_of_a_host_and_outlives_the_first(start, apart):
-    receiver = start("b", **apart)
+def test_one_address_serves_all_senders_of_a_host_and_outlives_the_first(start, two_hosts):
+    receiver = start("b", **two_hosts)
     assert receiver.wait("early", seconds=0.05) is None
-    first, second = start(**apart), start(**apart)
+    first, second = start(**two_hosts), start(**two_hosts)
     first.put("early", 1)
     second.put("replica", 2)
     assert [receiver.wait("early"), receiver.wait("replica")] == [1, 2]
@@ -120,7 +120,7 @@ def test_one_address_serves_all_senders_of_a_host_and_outlives_the_first(start, 
     assert eventually(lambda: second.put("late", 3) and receiver.wait("late", seconds=0.3) == 3)
 
 
-def test_a_killed_senders_notes_give_a_miss_and_are_removed(start, tmp_path):
+def test_a_killed_senders_directory_entries_give_a_miss_and_are_removed(start, tmp_path):
     receiver, sender = start(), start(expiry_s=2)
     sender.put("key", 1)
     sender.kill()
@@ -129,16 +129,19 @@ def test_a_killed_senders_notes_give_a_miss_and_are_removed(start, tmp_path):
 
 
 @pytest.mark.parametrize("host", ["a", "b"])
-def test_only_stages_with_the_secret_get_a_payload(start, apart, host):
-    metadata = (sender := start(**apart, secret="right")).put("key", 1)[2]
-    for stranger in (start(host, **apart, timeout_s=1), start(host, **apart, timeout_s=1, secret="wrong")):
+def test_only_stages_with_the_secret_get_a_payload(start, two_hosts, host):
+    metadata = (sender := start(**two_hosts, secret="right")).put("key", 1)[2]
+    for stranger in (
+        start(host, **two_hosts, timeout_s=1),
+        start(host, **two_hosts, timeout_s=1, secret="wrong"),
+    ):
         assert stranger.get("key", metadata) is stranger.wait("key", seconds=0.1) is None
-    assert start(host, **apart, secret="right").wait("key") == 1
+    assert start(host, **two_hosts, secret="right").wait("key") == 1
     assert sender.health()["errors"] == 0
 
 
-def test_close_leaves_nothing_and_can_be_repeated(start, apart, tmp_path):
-    stage = start(**apart)
+def test_close_leaves_nothing_and_can_be_repeated(start, two_hosts, tmp_path):
+    stage = start(**two_hosts)
     stage.put("read", 1)
     assert stage.get("read") == 1
     stage.close()

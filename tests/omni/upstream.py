@@ -10,11 +10,13 @@ from typing import Any
 from tests.connector.environments import omni
 
 _CONNECTORS = "vllm_omni.distributed.omni_connectors"
-_HOLLOW_PACKAGES = "vllm_omni", "vllm_omni.distributed", _CONNECTORS, "vllm_omni.entrypoints"
+_STUBBED_PACKAGES = "vllm_omni", "vllm_omni.distributed", _CONNECTORS, "vllm_omni.entrypoints"
 
 
 @dataclass
 class CompletionOutput:
+    """A stand-in for vLLM's class of the same name."""
+
     __module__ = "vllm.outputs"
 
     index: int
@@ -33,10 +35,10 @@ _STAND_INS: dict[str, dict[str, Any]] = {
 
 
 def load(name: str) -> Any:
-    """A module of Omni's connector package. It changes `sys.modules` for good, so use a child process."""
+    """Imports a module of Omni's connector package. It changes `sys.modules`, so use a child process."""
     if "vllm_omni" not in sys.modules:
         folders = {
-            package: {"__path__": [str(omni() / package.replace(".", "/"))]} for package in _HOLLOW_PACKAGES
+            package: {"__path__": [str(omni() / package.replace(".", "/"))]} for package in _STUBBED_PACKAGES
         }
         for module, members in (folders | _STAND_INS).items():
             sys.modules[module] = ModuleType(module)
@@ -45,7 +47,7 @@ def load(name: str) -> Any:
 
 
 def create(name: str, extra: dict[str, Any]) -> Any:
-    """Through our entry point, loaded twice as Omni may, and Omni's factory."""
+    """Creates a connector with Omni's factory, after loading our entry point twice as Omni may."""
     factory = load("factory").OmniConnectorFactory
     for _ in range(2):
         entry_points(group="vllm_omni.general_plugins")["ascend_kv"].load()()

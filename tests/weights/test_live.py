@@ -67,6 +67,8 @@ def _is_paused(server):
 
 
 class Pair(NamedTuple):
+    """A running P and D, and the tokens that each set of weights should give."""
+
     p: Server
     d: Server
     workers: int
@@ -189,7 +191,7 @@ def test_vllms_trainer_interface(pair, folders, push, tmp_path):
 
 @pytest.mark.parametrize("workers", ["1", "2"])
 def test_on_vllm_0_23(folders, tmp_path, workers):
-    """It runs in a network namespace of its own, which each client must enter."""
+    """The server runs in a network namespace of its own, which each client must enter."""
     with ExitStack() as stack:
         server = _serve(stack, "kv_both", folders["old"], tmp_path, "-tp", workers, version="0.23.0")
         python = (

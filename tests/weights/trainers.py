@@ -32,6 +32,8 @@ def described(named):
 
 
 class Trainer(Hosted):
+    """A WeightPublisher in a child process."""
+
     def __init__(self, **settings):
         if settings.get("transport") == "datadist":
             emulator.install()
@@ -39,7 +41,7 @@ class Trainer(Hosted):
         self.push, self.close = self.publisher.push, self.publisher.close
 
     def publish(self, version, folder=None):
-        """Gives the publisher's address."""
+        """Publishes a version, and returns the publisher's address."""
         self.weights = folder or awkward_weights(version)
         self.publisher.publish(version, self.weights)
         return self.publisher.address
@@ -59,6 +61,8 @@ class Trainer(Hosted):
 
 
 class Worker(Hosted):
+    """A reader in a child process, which can stop after the first tensor."""
+
     def __init__(self, transport="auto"):
         if transport == "datadist":
             emulator.install()
