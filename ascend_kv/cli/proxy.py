@@ -65,7 +65,7 @@ def show(report: dict[str, Any], console: Console) -> None:
 
 
 def http_url(text: str) -> str:
-    """Takes host:port too, and the base URL of an OpenAI client."""
+    """Parses a server's URL. It also accepts host:port, and an OpenAI client's base URL with /v1."""
     text = text.strip()
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")

@@ -45,10 +45,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 def show(report: dict[str, Any], console: Console) -> None:
     instances = report["instances"]
-    books = [(instance["address"], book) for instance in instances for book in instance["books"]]
-    links = [(p, link) for p, book in books for link in book["links"]]
+    servers = [(instance["address"], server) for instance in instances for server in instance["books"]]
+    links = [(p, link) for p, server in servers for link in server["links"]]
     leases = sorted(
-        ((p, lease) for p, book in books for lease in book["leases"]), key=lambda row: -row[1]["age_s"]
+        ((p, lease) for p, server in servers for lease in server["leases"]), key=lambda row: -row[1]["age_s"]
     )
     _print_table(
         console, "instances", ("Role", "Address", "State", "Requests", "Heartbeat"), map(_instance, instances)
@@ -63,16 +63,16 @@ def show(report: dict[str, Any], console: Console) -> None:
     _print_table(console, "leases", columns, (_lease(*row) for row in leases[:_SHOWN_LEASES]))
     if len(leases) > _SHOWN_LEASES:
         console.print(f"These are the oldest {_SHOWN_LEASES} of {len(leases)} leases; --json lists all.")
-    for p, book in books:
-        if book["error"]:
-            console.print(f"The leases of {p} are unknown: {_printable(book['error'])}")
+    for p, server in servers:
+        if server["error"]:
+            console.print(f"The leases of {p} are unknown: {_printable(server['error'])}")
     console.print("Ready." if report["ready"] else "NOT ready: it takes a serving P and a serving D.")
 
 
 def _fetch(url: str, secret: bytes) -> Any:
     request = urllib.request.Request(f"{url}/status")
     if secret:
-        request.add_unredirected_header("Authorization", f"Bearer {access.token_of(secret)}")
+        request.add_unredirected_header("Authorization", f"Bearer {access.admin_token(secret)}")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # http_proxy is for the internet
     try:
         with direct.open(request, timeout=_TIMEOUT_S) as response:
@@ -113,5 +113,5 @@ def _print_table(
 
 
 def _printable(value: object) -> str:
-    """Peers choose their own names, and a terminal obeys escape sequences."""
+    """Replaces control characters. Peers choose their own names, and a terminal obeys escape sequences."""
     return "".join(character if character.isprintable() else "?" for character in str(value))

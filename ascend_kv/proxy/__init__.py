@@ -1,13 +1,15 @@
-"""The HTTP front of an xPyD fleet. docs/proxy.md is its manual. Nothing here imports torch.
+"""The HTTP proxy in front of an xPyD fleet. docs/proxy.md is its manual. Nothing here imports torch.
 
-server               starting and stopping
-routes, access       the HTTP routes; who may use the admin ones
-listener             the clients' connections, and their limits
-exchange             one request: prefill, decode, retries and release
-body, replies        what a client asked for; what it gets when that fails
-answers, streams     D's output on its way to the client
-legs                 going on after "recomputed"
-routing              which P and which D, as pure functions
-fleet, registrar     the instances and their health; their heartbeats
-books                calls to the Ps' lease books
+server               start-up and shutdown
+routes, access       the HTTP routes; authorization for the admin ones
+listener             client connections, and their limits
+completion           one request: prefill, decode, retries and the release of its lease
+body, replies        the request's body; error responses
+relay, streaming     forwarding D's output to the client, buffered or streamed
+segments             continuing a request that D stopped as "recomputed"
+routing              the choice of a P and a D, with no I/O
+registry             the known instances and their health
+heartbeats           the server that instances register with
+lease_admin          releasing and listing leases on the Ps' lease servers
+metrics              the Prometheus metrics
 """

@@ -1,14 +1,14 @@
-"""Who may use the admin routes."""
+"""Authorization for the admin routes."""
 
 import hmac
 
 
-def token_of(secret: bytes) -> str:
-    """Opens the admin routes as the secret itself does, but whoever overhears it can read no KV."""
+def admin_token(secret: bytes) -> str:
+    """Derives a bearer token for the admin routes. Unlike the secret, it gives no access to KV."""
     return hmac.digest(secret, b"admin", "sha256").hex()
 
 
-def admits(authorization: str, secret: bytes) -> bool:
+def is_authorized(authorization: str, secret: bytes) -> bool:
     scheme, _, given = authorization.encode(errors="surrogateescape").partition(b" ")
-    matches = (hmac.compare_digest(given.strip(), key) for key in (secret, token_of(secret).encode()))
+    matches = (hmac.compare_digest(given.strip(), key) for key in (secret, admin_token(secret).encode()))
     return not secret or (scheme.lower() == b"bearer" and any(matches))

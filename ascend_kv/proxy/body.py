@@ -1,4 +1,4 @@
-"""A completion request. Its fields stay unparsed, so a long prompt is only ever copied."""
+"""The body of a completion request."""
 
 import re
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ _TO_PREFILL = {
 
 
 class Body:
+    """A request's JSON object. Its fields stay unparsed, so a long prompt is only ever copied."""
+
     def __init__(self, fields: dict[str, Raw], *, is_chat: bool) -> None:
         self._fields = fields
         self.is_chat = is_chat
@@ -32,15 +34,15 @@ class Body:
         try:
             fields = _FIELDS.decode(data)
         except BAD_JSON as error:
-            raise ReplyError.saying(400, f"the body is not a JSON object: {error}") from None
-        fields.pop("kv_transfer_params", None)  # it could point D anywhere
+            raise ReplyError.from_message(400, f"the body is not a JSON object: {error}") from None
+        fields.pop("kv_transfer_params", None)  # a client must not choose where D pulls from
         return cls(fields, is_chat=is_chat)
 
     def raw(self, key: str) -> bytes:
         return bytes(self._fields.get(key, b""))
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        """None for a value of another kind too: to refuse that is the engine's job."""
+        """Decodes a field. Returns None if it is missing or of another type, which the engine will report."""
         if key not in self._fields:
             return None
         try:
@@ -55,7 +57,7 @@ class Body:
 
     @property
     def samples(self) -> int:
-        """For each prompt."""
+        """The number of choices for each prompt."""
         return max(self.get("n", int) or 1, 1)
 
     @property
@@ -77,7 +79,7 @@ class Body:
 
     @property
     def limit(self) -> int | None:
-        """On the tokens of each choice."""
+        """The most tokens that each choice may have, or None if there is no limit."""
         if self.is_chat:
             return next(filter(None, (self.get(key, int) for key in _LIMITS)), None)
         return self.get("max_tokens", int) or _DEFAULT_COMPLETION_TOKENS
@@ -95,5 +97,5 @@ class Body:
         return self._with_params(ticket)
 
     def _with_params(self, params: dict[str, Any]) -> bytes:
-        params = params | (self.get("kv_transfer_params", dict) or {})  # ours, on a later leg
+        params = params | (self.get("kv_transfer_params", dict) or {})  # the proxy's own, in a continuation
         return msgspec.json.encode(self._fields | {"kv_transfer_params": params} if params else self._fields)

@@ -1,4 +1,4 @@
-"""The clients' connections, and the limits that keep silent or greedy ones from crowding others out."""
+"""Client connections, and the limits that keep idle or large requests from crowding out others."""
 
 import asyncio
 import resource
@@ -16,18 +16,22 @@ MAX_BODY_BYTES = 128 << 20
 _MAX_HELD_BYTES = 4 << 30  # of all bodies together
 _MAX_CONNECTIONS = 1 << 15
 _DESCRIPTORS_PER_CONNECTION = 4  # the client's, one to a P, one to a D, and one to spare
-_SILENCE_S = 75.0  # longer than a load balancer keeps an idle connection, so that it closes first
+_IDLE_TIMEOUT_S = 75.0  # longer than a load balancer keeps an idle connection, so that it closes first
 
 _Connection = Any  # aiohttp's RequestHandler, which only its later versions make generic
 
 
 class Listener(web.Server):
-    """A connection is idle until a whole request has come. At the limit, the longest idle one goes."""
+    """The HTTP server, with limits on connections, requests and buffered bytes.
+
+    A connection counts as idle until a whole request has arrived. At the limit, the one idle for longest is
+    dropped.
+    """
 
     def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
         super().__init__(handler, handler_cancellation=True, access_log=None, lingering_time=5)
         self.max_connections = min(_MAX_CONNECTIONS, _raise_descriptor_limit() // _DESCRIPTORS_PER_CONNECTION)
-        self.max_requests = self.max_connections * 3 // 4  # which leaves room to answer the rest
+        self.max_requests = self.max_connections * 3 // 4  # the other connections can still be told 503
         self.busy = 0
         self._idle_since: dict[_Connection, float] = {}  # the longest idle first
         self._held_bytes = 0
@@ -43,7 +47,7 @@ class Listener(web.Server):
         self._idle_since.pop(handler, None)
 
     def sweep(self) -> None:
-        oldest_allowed = time.monotonic() - _SILENCE_S
+        oldest_allowed = time.monotonic() - _IDLE_TIMEOUT_S
         while self._idle_since and next(iter(self._idle_since.values())) < oldest_allowed:
             self._drop_longest_idle("idle")
 
@@ -63,20 +67,20 @@ class Listener(web.Server):
                 size += len(piece)
                 self._held_bytes += len(piece)
                 if self._held_bytes > _MAX_HELD_BYTES:
-                    raise ReplyError.saying(
+                    raise ReplyError.from_message(
                         503, f"the proxy holds {_MAX_HELD_BYTES} bytes of requests already"
                     )
-            raise ReplyError.saying(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+            raise ReplyError.from_message(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
         except web.RequestPayloadError:
-            raise ReplyError.saying(400, "the body's encoding is broken") from None
+            raise ReplyError.from_message(400, "the body's encoding is broken") from None
         finally:
             self._held_bytes -= size
 
     @contextmanager
     def serving(self, request: web.BaseRequest, size: int = 0) -> Iterator[None]:
-        """Around work that may take long, for a body of `size` bytes."""
+        """Counts a request, and its body of `size` bytes, as in progress. Raises a 503 at the limit."""
         if self.busy >= self.max_requests:
-            raise ReplyError.saying(503, f"{self.busy} requests are in progress, which is the limit")
+            raise ReplyError.from_message(503, f"{self.busy} requests are in progress, which is the limit")
         self._idle_since.pop(request.protocol, None)
         self.busy += 1
         self._held_bytes += size

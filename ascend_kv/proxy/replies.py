@@ -1,4 +1,4 @@
-"""Errors as clients see them."""
+"""Error responses, and helpers that encode JSON responses and events."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,25 +13,25 @@ _QUOTED_BYTES = 2000
 
 
 class ClientLeftError(Exception):
-    pass
+    """The client closed its connection before the response was complete."""
 
 
 class ReplyError(Exception):
-    """A whole HTTP response that is not the answer asked for: an engine's own, or ours."""
+    """An error response for the client, from an engine or from the proxy."""
 
     def __init__(self, status: int, body: bytes, headers: Mapping[str, str], code: int = 0) -> None:
         self.status, self.body, self.headers = status, body, headers
         self.code = code or status  # an error event has a code of its own, under status 200
 
     @classmethod
-    def saying(cls, status: int, message: str) -> "ReplyError":
+    def from_message(cls, status: int, message: str) -> "ReplyError":
         return cls(status, msgspec.json.encode(_error(status, message)), _JSON)
 
     def as_response(self) -> web.Response:
         return web.Response(status=self.status, body=self.body, headers=self.headers)
 
     def as_event(self) -> bytes:
-        """For a stream that has begun."""
+        """Encodes the error as a server-sent event, for a stream whose status has already been sent."""
         if self.status == 200:
             return self.body
         with suppress(*BAD_JSON):

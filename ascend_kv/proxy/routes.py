@@ -14,11 +14,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import KVError
 from ascend_kv.proxy import access, metrics
-from ascend_kv.proxy.answers import Upstream
 from ascend_kv.proxy.body import Body
-from ascend_kv.proxy.exchange import Exchange, Services, forwarded_headers, unavailable
-from ascend_kv.proxy.fleet import Call, Instance, State
+from ascend_kv.proxy.completion import CompletionHandler, Services, forwarded_headers, unavailable
 from ascend_kv.proxy.listener import Listener
+from ascend_kv.proxy.registry import Instance, State, UpstreamCall
+from ascend_kv.proxy.relay import Upstream
 from ascend_kv.proxy.replies import ClientLeftError, ReplyError, json_response
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,11 @@ _DRAIN_POLL_S = 0.05
 
 
 class Routes:
+    """The handlers of all routes, and the listener that dispatches to them."""
+
     def __init__(self, services: Services, secret: bytes) -> None:
         self._services = services
-        self._fleet = services.fleet
+        self._registry = services.registry
         self._secret = secret
         self.listener = Listener(self._handle)
         self._routes = {
@@ -51,9 +53,9 @@ class Routes:
         self.listener.note_activity(request)
         try:
             if not (methods := self._routes.get(request.path)):
-                raise ReplyError.saying(404, f"the routes are {', '.join(self._routes)}")
+                raise ReplyError.from_message(404, f"the routes are {', '.join(self._routes)}")
             if not (route := methods.get("GET" if request.method == "HEAD" else request.method)):
-                raise ReplyError.saying(405, f"{request.path} takes {' or '.join(methods)}")
+                raise ReplyError.from_message(405, f"{request.path} takes {' or '.join(methods)}")
             return await route(request)
         except ReplyError as error:
             return error.as_response()
@@ -63,33 +65,33 @@ class Routes:
     async def _complete(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # or curl would wait a second
-        exchange, status = None, _CLIENT_LEFT
+        handler, status = None, _CLIENT_LEFT
         try:
             data = await self.listener.read(request)
             with self.listener.serving(request, len(data)):
                 body = Body.parse(data, is_chat="/chat/" in request.path)
-                exchange = Exchange(self._services, request, body)
-                return await exchange.run()
+                handler = CompletionHandler(self._services, request, body)
+                return await handler.run()
         except ReplyError as error:
             status = error.status
             raise
         finally:
-            metrics.requests.labels((exchange and exchange.status) or status).inc()
+            metrics.requests.labels((handler and handler.status) or status).inc()
 
     async def _models(self, request: web.BaseRequest) -> web.StreamResponse:
         failure = unavailable("D")
         with self.listener.serving(request):
-            for instance in (self._fleet.live("D") + self._fleet.live("P"))[:_MODELS_ATTEMPTS]:
+            for instance in (self._registry.live("D") + self._registry.live("P"))[:_MODELS_ATTEMPTS]:
                 try:
                     with suppress(aiohttp.ClientError, asyncio.TimeoutError, KVError):
-                        return await self._ask_models(instance, request)
+                        return await self._fetch_models(instance, request)
                 except ReplyError as reply:
                     failure = reply
         raise failure
 
-    async def _ask_models(self, instance: Instance, request: web.BaseRequest) -> web.Response:
+    async def _fetch_models(self, instance: Instance, request: web.BaseRequest) -> web.Response:
         url, headers = f"{instance.url}/v1/models", forwarded_headers(request)
-        with Call(instance) as call:
+        with UpstreamCall(instance) as call:
             async with self._services.session.get(
                 url, headers=headers, timeout=_MODELS_TIMEOUT, allow_redirects=False
             ) as response:
@@ -105,7 +107,7 @@ class Routes:
         return json_response({"status": "ready"})
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
-        counts = Counter((instance.role, instance.state) for instance in self._fleet)
+        counts = Counter((instance.role, instance.state) for instance in self._registry)
         for role in get_args(Role):
             for state in get_args(State):
                 metrics.instances.labels(role, state).set(counts[role, state])
@@ -117,7 +119,7 @@ class Routes:
     async def _status(self, request: web.BaseRequest) -> web.StreamResponse:
         self._require_secret(request)
         with self.listener.serving(request):
-            instances = await asyncio.gather(*map(self._describe, self._fleet))
+            instances = await asyncio.gather(*map(self._describe, self._registry))
         ready = not self._missing_roles()
         return json_response({"format_version": STATUS_VERSION, "ready": ready, "instances": instances})
 
@@ -129,17 +131,19 @@ class Routes:
             "requests": instance.requests,
             "prefills": instance.prefills,
             "heartbeat_age_s": time.monotonic() - instance.beat_at if instance.beat else None,
-            "books": await asyncio.gather(*map(self._services.books.survey, instance.books)),
+            "books": await asyncio.gather(
+                *map(self._services.lease_admin.list_leases, instance.lease_servers)
+            ),
         }
 
     async def _drain(self, request: web.BaseRequest) -> web.StreamResponse:
-        """POST answers once the instance is idle. DELETE puts it back to work."""
+        """POST stops routing to an instance, and answers once it is idle. DELETE resumes routing to it."""
         self._require_secret(request)
         address = request.query.get("instance", "").strip()
         if not (
-            named := [instance for instance in self._fleet if address in (instance.address, instance.url)]
+            named := [instance for instance in self._registry if address in (instance.address, instance.url)]
         ):
-            raise ReplyError.saying(
+            raise ReplyError.from_message(
                 404, "?instance= must give the host:port of an instance that /status lists"
             )
         with self.listener.serving(request):
@@ -151,9 +155,9 @@ class Routes:
         return json_response({"address": named[0].address, "state": named[0].state})
 
     def _missing_roles(self) -> list[Role]:
-        serving = {instance.role for instance in self._fleet if instance.state == "serving"}
+        serving = {instance.role for instance in self._registry if instance.state == "serving"}
         return [role for role in get_args(Role) if role not in serving]
 
     def _require_secret(self, request: web.BaseRequest) -> None:
-        if not access.admits(request.headers.get("Authorization", ""), self._secret):
-            raise ReplyError.saying(401, "this route needs the fleet's secret, as a bearer token")
+        if not access.is_authorized(request.headers.get("Authorization", ""), self._secret):
+            raise ReplyError.from_message(401, "this route needs the fleet's secret, as a bearer token")

@@ -1,4 +1,4 @@
-"""Which P and which D take a request. Sizes are bytes of JSON, which stand in for tokens."""
+"""Chooses the P and the D for a request. Sizes are bytes of JSON, which stand in for tokens."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -9,31 +9,33 @@ from typing import NamedTuple, TypeVar
 
 from ascend_kv.proxy.body import Body
 
-# Pieces are small at first, so that short prompts can match too.
-_ENDS = (*range(256, 4096, 256), *range(4096, 1 << 20, 2048), *range(1 << 20, 8 << 20, 16384))
-_REMEMBERED_PIECES = 1 << 15  # for each P: about 16 million tokens, more than one holds
+# The offsets at which a prompt is hashed. They are dense at first, so that short prompts can match too.
+_PREFIX_ENDS = (*range(256, 4096, 256), *range(4096, 1 << 20, 2048), *range(1 << 20, 8 << 20, 16384))
+_MAX_PREFIXES = 1 << 15  # for each P: about 16 million tokens, more than one holds
 _CACHE_KEYS = "model", "cache_salt", "tools"
 
-_REUSE_WORTH = 8  # a byte computed twice also evicts another, and delays all that queue behind it
-_HISTORY_WORTH = 0.1
+_UNCACHED_WEIGHT = 8  # a byte computed twice also evicts another, and delays all that queue behind it
+_HISTORY_WEIGHT = 0.1
 _HISTORY_REQUESTS = 64  # for each P
-_MOST_OVER_MEAN = 1.1
+_MAX_OVER_MEAN = 1.1
 _SLACK_REQUESTS = 3
-_STREAM_BYTES = 16 << 10  # to D, one more stream is like this much more context
+_STREAM_BYTES = 16 << 10  # one more stream loads D as much as this many bytes of context
 
 _turns = count(1)
 
 
 class Prompt(NamedTuple):
+    """A prompt's size and prefix hashes, from which routing estimates cache hits."""
+
     size: int
-    prefixes: list[int]  # a hash of all that comes before each of _ENDS
+    prefixes: list[int]  # a hash of all that comes before each of _PREFIX_ENDS
 
     @classmethod
     def of(cls, body: Body) -> "Prompt":
         text = body.raw("messages" if body.is_chat else "prompt")
         digest = hash(tuple(map(body.raw, _CACHE_KEYS)))
         prefixes, start = [], 0
-        for end in _ENDS[: bisect_left(_ENDS, len(text))]:
+        for end in _PREFIX_ENDS[: bisect_left(_PREFIX_ENDS, len(text))]:
             digest, start = hash((digest, text[start:end])), end
             prefixes.append(digest)
         return cls(len(text), prefixes)
@@ -41,25 +43,25 @@ class Prompt(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Load:
-    """What routing knows of one instance."""
+    """One instance's queued work, recent load and probably cached prefixes."""
 
     queued: int = 0  # on P, still to be computed; on D, the context of its requests
     turn: int = 0  # when it was last chosen
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the least recently used first
-    # P's recent past, which fades as the fleet takes requests:
+    # A P's recent load, which decays with each request that the fleet takes:
     recent_requests: float = 0
     recent_computed: float = 0
 
     def uncached(self, prompt: Prompt) -> int:
         # A prefix is always more recent than its extensions, so those that are known come first.
         known = bisect_left(prompt.prefixes, True, key=lambda prefix: prefix not in self.prefixes)
-        return prompt.size - (_ENDS[known - 1] if known else 0)
+        return prompt.size - (_PREFIX_ENDS[known - 1] if known else 0)
 
     def remember(self, prompt: Prompt) -> None:
         for prefix in reversed(prompt.prefixes):
             self.prefixes[prefix] = None
             self.prefixes.move_to_end(prefix)
-        while len(self.prefixes) > _REMEMBERED_PIECES:
+        while len(self.prefixes) > _MAX_PREFIXES:
             self.prefixes.popitem(last=False)
 
 
@@ -67,13 +69,16 @@ LoadT = TypeVar("LoadT", bound=Load)
 
 
 def choose_prefiller(prompt: Prompt, candidates: Sequence[LoadT]) -> tuple[LoadT, int]:
-    """Also gives what it added to `queued`, which the caller takes off again."""
-    _start_newcomers_level(candidates)
-    most = _MOST_OVER_MEAN * sum(p.recent_requests for p in candidates) / len(candidates) + _SLACK_REQUESTS
+    """Chooses a P by cached prefix and load.
+
+    Also returns the size added to its `queued`, which the caller subtracts later.
+    """
+    _seed_new_instances(candidates)
+    most = _MAX_OVER_MEAN * sum(p.recent_requests for p in candidates) / len(candidates) + _SLACK_REQUESTS
     uncached = {p: p.uncached(prompt) for p in candidates if p.recent_requests <= most}
 
     def cost(p: LoadT) -> tuple[float, int]:
-        return _REUSE_WORTH * uncached[p] + p.queued + _HISTORY_WORTH * p.recent_computed, p.turn
+        return _UNCACHED_WEIGHT * uncached[p] + p.queued + _HISTORY_WEIGHT * p.recent_computed, p.turn
 
     chosen = min(uncached, key=cost)
     kept = 1 - 1 / (_HISTORY_REQUESTS * len(candidates))
@@ -83,25 +88,28 @@ def choose_prefiller(prompt: Prompt, candidates: Sequence[LoadT]) -> tuple[LoadT
     chosen.recent_requests += 1
     chosen.recent_computed += uncached[chosen]
     chosen.remember(prompt)
-    return _book(chosen, uncached[chosen])
+    return _assign(chosen, uncached[chosen])
 
 
 def choose_decoder(prompt: Prompt, candidates: Sequence[LoadT]) -> tuple[LoadT, int]:
-    return _book(min(candidates, key=lambda d: (d.queued, d.turn)), _STREAM_BYTES + prompt.size)
+    return _assign(min(candidates, key=lambda d: (d.queued, d.turn)), _STREAM_BYTES + prompt.size)
 
 
-def _book(chosen: LoadT, size: int) -> tuple[LoadT, int]:
+def _assign(chosen: LoadT, size: int) -> tuple[LoadT, int]:
     chosen.queued += size
     chosen.turn = next(_turns)
     return chosen, size
 
 
-def _start_newcomers_level(candidates: Sequence[Load]) -> None:
-    """A P with no past would get every new prompt until it had caught up."""
-    veterans = [p for p in candidates if p.recent_requests]
-    if veterans and len(veterans) < len(candidates):
-        requests = min(p.recent_requests for p in veterans)
-        computed = min(p.recent_computed for p in veterans)
+def _seed_new_instances(candidates: Sequence[Load]) -> None:
+    """Gives each new P the lowest recent load of the others.
+
+    With none, it would get every new prompt until it had caught up.
+    """
+    established = [p for p in candidates if p.recent_requests]
+    if established and len(established) < len(candidates):
+        requests = min(p.recent_requests for p in established)
+        computed = min(p.recent_computed for p in established)
         for p in candidates:
             if not p.recent_requests:
                 p.recent_requests, p.recent_computed = requests, computed

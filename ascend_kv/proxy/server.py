@@ -1,4 +1,4 @@
-"""Starts the proxy's parts, keeps them swept, and stops them on a signal."""
+"""Starts the proxy's parts, runs their periodic sweeps, and stops them on a signal."""
 
 import asyncio
 import gc
@@ -19,10 +19,10 @@ from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import ConfigError, PeerError
-from ascend_kv.proxy.books import Books
-from ascend_kv.proxy.exchange import Services
-from ascend_kv.proxy.fleet import Fleet, Instance
-from ascend_kv.proxy.registrar import Registrar
+from ascend_kv.proxy.completion import Services
+from ascend_kv.proxy.heartbeats import HeartbeatServer
+from ascend_kv.proxy.lease_admin import LeaseAdmin
+from ascend_kv.proxy.registry import Instance, InstanceRegistry
 from ascend_kv.proxy.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ _KEEP_ALIVE_S = 3.0  # vLLM closes an idle connection after 5
 
 
 class Options(NamedTuple):
+    """The settings of `ascend-kv proxy`."""
+
     host: str
     port: int
     register_port: int | None
@@ -44,7 +46,7 @@ class Options(NamedTuple):
 
 
 def serve(options: Options) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Runs the proxy until SIGTERM or SIGINT."""
     try:
         ip = net.resolve(options.host.strip("[]"))
     except PeerError as error:
@@ -55,25 +57,25 @@ def serve(options: Options) -> None:
 
 
 async def _serve(options: Options, ip: str) -> None:
-    events, secret = asyncio.get_running_loop(), options.settings.secret_bytes
+    loop, secret = asyncio.get_running_loop(), options.settings.secret_bytes
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
-        events.add_signal_handler(number, signals.release)
-    async with AsyncExitStack() as parts:
-        services = await _open_services(options, parts)
+        loop.add_signal_handler(number, signals.release)
+    async with AsyncExitStack() as stack:
+        services = await _open_services(options, stack)
         routes = Routes(services, secret)
-        parts.push_async_callback(routes.listener.shutdown, _SWEEP_S)
-        sweeps = [services.fleet.sweep, routes.listener.sweep]
+        stack.push_async_callback(routes.listener.shutdown, _SWEEP_S)
+        sweeps = [services.registry.sweep, routes.listener.sweep]
         async with AsyncExitStack() as ports:  # closed first, so that a successor can start at once
             if options.register_port is not None:
-                registrar = Registrar(
-                    _listen(ip, options.register_port, "registrations"), services.fleet, secret
+                heartbeats = HeartbeatServer(
+                    _listen(ip, options.register_port, "registrations"), services.registry, secret
                 )
-                ports.callback(registrar.close)
-                sweeps.insert(0, registrar.sweep)
+                ports.callback(heartbeats.close)
+                sweeps.insert(0, heartbeats.sweep)
             listener = _listen(ip, options.port, "HTTP")
             ports.callback(
-                (await events.create_server(routes.listener, sock=listener, backlog=socket.SOMAXCONN)).close
+                (await loop.create_server(routes.listener, sock=listener, backlog=socket.SOMAXCONN)).close
             )
             gc.freeze()  # or each full collection would stall every stream to look at the imports
             while not await _is_signalled(signals):
@@ -85,29 +87,29 @@ async def _serve(options: Options, ip: str) -> None:
             pass
 
 
-async def _open_services(options: Options, parts: AsyncExitStack) -> Services:
+async def _open_services(options: Options, stack: AsyncExitStack) -> Services:
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),  # the fleet watches for stalls
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),  # the registry watches for stalls
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"Accept-Encoding": "identity"},
         read_bufsize=1 << 16,
     )
-    await parts.enter_async_context(session)
-    fleet, books = Fleet(session, options.timeout_s), Books(options.settings)
-    parts.callback(fleet.close)
-    parts.push_async_callback(books.close)
+    await stack.enter_async_context(session)
+    registry, lease_admin = InstanceRegistry(session, options.timeout_s), LeaseAdmin(options.settings)
+    stack.callback(registry.close)
+    stack.push_async_callback(lease_admin.close)
     for url in options.prefill_urls:
-        fleet.add(_fixed("P", url))
+        registry.add(_static_instance("P", url))
     for url in options.decode_urls:
-        fleet.add(_fixed("D", url))
-    return Services(session, fleet, books)
+        registry.add(_static_instance("D", url))
+    return Services(session, registry, lease_admin)
 
 
-def _fixed(role: Role, url: str) -> Instance:
+def _static_instance(role: Role, url: str) -> Instance:
     parsed = urlsplit(url)
     address = Address(parsed.hostname or "", parsed.port or (443 if parsed.scheme == "https" else 80))
-    return Instance(role, str(address), url, is_fixed=True)
+    return Instance(role, str(address), url, is_static=True)
 
 
 def _listen(ip: str, port: int, purpose: str) -> socket.socket:

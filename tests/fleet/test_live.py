@@ -17,7 +17,7 @@ from tests.connector.processes import Program, variables_for
 from tests.connector.servers import MODEL, Server
 from tests.connector.test_http import RECIPE, STORY
 from tests.connector.trio import LOADED
-from tests.proxy.proxies import Front
+from tests.proxy.proxies import RouterClient
 from tests.support import eventually, free_port
 from tests.tools.deploy.fleets import deployed, edited, free_ports
 
@@ -27,12 +27,14 @@ PROMPTS = STORY, RECIPE, "One, two, three, four, five, six, seven, eight, nine, 
 
 
 class Fleet:
+    """The processes of deploy/cpu-2p2d.yaml, started from its scripts, and clients for them."""
+
     def __init__(self, folder, stack):
         path = edited("cpu-2p2d", folder, **free_ports())
         fleet, self._scripts, self._stack = load(path), deployed(path), stack
         self.secret_file = self._scripts / "secret"
-        self.proxy = Front(fleet.topology.proxy.port, self.secret_file.read_text().strip())
-        self.engines = {share.name: Front(share.ports.http[0]) for share in fleet.shares}
+        self.proxy = RouterClient(fleet.topology.proxy.port, self.secret_file.read_text().strip())
+        self.engines = {share.name: RouterClient(share.ports.http[0]) for share in fleet.shares}
         self.programs = {}
         vllm = folder / "vllm"
         python = environments.environment(environments.CURRENT).python
@@ -65,8 +67,8 @@ class Fleet:
         assert eventually(lambda: self.counted(name, "request_success:") > before, timeout_s=120)
 
 
-def _client(front):
-    return openai.OpenAI(base_url=f"{front.url}/v1", api_key="none", max_retries=0, timeout=120)
+def _client(router):
+    return openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0, timeout=120)
 
 
 def _complete(client, prompt, *, stream=False):
@@ -89,7 +91,7 @@ def fleet(tmp_path_factory):
 
 @contextmanager
 def under_load(fleet):
-    """Requires every request meanwhile to get a single engine's text."""
+    """Sends requests while the block runs, and requires each to get the text that a single engine gives."""
     outcomes, stop = [], threading.Event()
 
     def work(stream):
@@ -125,7 +127,7 @@ def test_a_decoder_joins_under_load(fleet):
 
 def test_chat_models_and_status(fleet):
     question = {"model": MODEL, "messages": [{"role": "user", "content": STORY}], "max_tokens": 8}
-    ours, alone = (_client(front) for front in (fleet.proxy, fleet.engines["prefill-0"]))
+    ours, alone = (_client(router) for router in (fleet.proxy, fleet.engines["prefill-0"]))
     chunks = ours.chat.completions.create(**question, temperature=0, stream=True)
     expected = alone.chat.completions.create(**question, temperature=0).choices[0].message.content
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
@@ -133,7 +135,9 @@ def test_chat_models_and_status(fleet):
     with pytest.raises(openai.BadRequestError, match="1024"):
         ours.chat.completions.create(**question | {"max_tokens": 5000})
     status = cli("status", fleet.proxy.url, "--secret-file", fleet.secret_file, "--json")
-    assert any(book["links"] for instance in status["instances"] for book in instance["books"])
+    assert any(
+        lease_server["links"] for instance in status["instances"] for lease_server in instance["books"]
+    )
 
 
 @pytest.mark.parametrize(("name", "other"), [("prefill-0", "prefill-1"), ("decode-0", "decode-1")])
@@ -188,7 +192,7 @@ def test_a_killed_decoder_fails_only_its_own_streams(fleet):
 
 
 def test_behind_vllm_router(tmp_path):
-    router, discovery = Front(free_port()), free_port()
+    router, discovery = RouterClient(free_port()), free_port()
     flags = (
         f"--host 127.0.0.1 --port {router.port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} "
         f"--vllm-pd-disaggregation --vllm-discovery-address 127.0.0.1:{discovery} --kv-connector nixl"

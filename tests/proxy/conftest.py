@@ -15,7 +15,7 @@ def shared_proxy(tmp_path_factory):
 
 @pytest.fixture
 def proxy(shared_proxy):
-    """With no instance. A test must leave no request behind."""
+    """The shared proxy, with no instance registered. A test must leave no request in progress."""
     yield shared_proxy
     assert eventually(lambda: not shared_proxy.states() and not shared_proxy.metrics()["active_requests"])
 

@@ -34,7 +34,7 @@ def prompts_of(prompt):
 
 
 def generate(prompt, count, merges=False):
-    """Each token depends on every token before it."""
+    """Generates tokens, each of which depends on every token before it."""
     tokens = list(prompt)
     for _ in range(count):
         tokens.append(97 + zlib.crc32(repr(tokens).encode()) % 26 + MERGED * merges)
@@ -50,18 +50,21 @@ def event(document):
 
 
 @cache
-def _events():
-    events = asyncio.new_event_loop()
-    threading.Thread(target=events.run_forever, daemon=True).start()
-    return events
+def _loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _wait(coroutine):
-    return asyncio.run_coroutine_threadsafe(coroutine, _events()).result(30)
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result(30)
 
 
 class Engine:
-    """`script` holds async functions of (engine, request, body), each of which answers one request."""
+    """A fake P or D server.
+
+    `script` holds async functions of (engine, request, body), each of which answers one request.
+    """
 
     def __init__(self, role, port=0, secret=None, *, merges=False, takes_ids=True):
         self.role, self.merges, self.takes_ids = role, merges, takes_ids
@@ -73,7 +76,7 @@ class Engine:
         self._settings = config.parse(Settings, {"secret": secret, "lease_s": 60})
         if role == "P":
             self.endpoint = Endpoint(self._settings)
-            self.book = LeaseServer(self.endpoint)
+            self.lease_server = LeaseServer(self.endpoint)
         self.port = port
         _wait(self._listen())
         self.address = f"127.0.0.1:{self.port}"
@@ -105,7 +108,7 @@ class Engine:
 
     async def _listen(self):
         self._server = web.Server(self._handle, handler_cancellation=True, access_log=None)
-        self._listener = await _events().create_server(self._server, "127.0.0.1", self.port)
+        self._listener = await _loop().create_server(self._server, "127.0.0.1", self.port)
         self.port = self._listener.sockets[0].getsockname()[1]
 
     async def _cut(self):
@@ -148,7 +151,7 @@ async def begin(request):
 
 
 def events_for(engine, body, stop_after=None, field="content"):
-    """Two tokens an event, as with a draft model."""
+    """Yields a streamed response's events, with two tokens in each, as with a draft model."""
     head, choices = {"id": f"cmpl-{len(engine.seen)}"}, _choices(engine, body, stop_after)
     for index, (prompt, tokens, ending) in enumerate(choices):
         if "messages" in body:
@@ -156,11 +159,12 @@ def events_for(engine, body, stop_after=None, field="content"):
             yield event(head | {"choices": [role], "prompt_token_ids": _ids(body, prompt)})
         for at in range(0, len(tokens), 2):
             text = text_of(tokens[at : at + 2])
-            words = {"delta": {field: text}} if "messages" in body else {"text": text}
+            content = {"delta": {field: text}} if "messages" in body else {"text": text}
             if "prompt" in body:
-                words["prompt_token_ids"] = None if at else _ids(body, prompt)
+                content["prompt_token_ids"] = None if at else _ids(body, prompt)
             yield event(
-                head | {"choices": [{"index": index, **words, "token_ids": _ids(body, tokens[at : at + 2])}]}
+                head
+                | {"choices": [{"index": index, **content, "token_ids": _ids(body, tokens[at : at + 2])}]}
             )
         yield event(head | {"choices": [{"index": index, **ending}]})
     if body.get("stream_options"):
@@ -169,8 +173,8 @@ def events_for(engine, body, stop_after=None, field="content"):
 
 
 def _prefill(engine, body):
-    engine.leases.append(lease := engine.book.offer([np.arange(3)]))
-    engine.book.ready(lease.ticket["id"], 0, b"card")
+    engine.leases.append(lease := engine.lease_server.offer([np.arange(3)]))
+    engine.lease_server.ready(lease.ticket["id"], 0, b"metadata")
     params = lease.ticket | {"do_remote_prefill": True, "of_another_connector": [1 << 70, None]}
     return web.json_response(
         {"kv_transfer_params": params, "usage": {"prompt_tokens": sum(map(len, tokens_of(body)))}}
@@ -180,8 +184,8 @@ def _prefill(engine, body):
 def _whole(engine, body, stop_after=None, field="content"):
     choices, shown = _choices(engine, body, stop_after), []
     for index, (_, tokens, ending) in enumerate(choices):
-        words = {"message": {field: text_of(tokens)}} if "messages" in body else {"text": text_of(tokens)}
-        shown.append({"index": index, **words, **ending, "token_ids": _ids(body, tokens)})
+        content = {"message": {field: text_of(tokens)}} if "messages" in body else {"text": text_of(tokens)}
+        shown.append({"index": index, **content, **ending, "token_ids": _ids(body, tokens)})
     ids = _ids(body, choices[0][0])
     return {
         "id": f"cmpl-{len(engine.seen)}",
@@ -236,7 +240,7 @@ def recomputed(after, **how):
 
 
 def pausing(after_events, then=None):
-    """Waits for the gate. Then it sends the rest, or `then` in its place."""
+    """Makes a step that sends some events, waits for the gate, and sends the rest or else `then`."""
 
     async def step(engine, request, body):
         response, events = await begin(request), list(events_for(engine, body))

@@ -15,15 +15,15 @@ from tests.support import eventually, free_port
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
-class Front:
-    """Any router on a port."""
+class RouterClient:
+    """An HTTP client for a proxy, router or engine on a local port."""
 
     def __init__(self, port, secret=None):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.admin = {"Authorization": f"Bearer {secret}"} if secret else {}
 
     def send(self, path, body=None, headers=None, method=None):
-        """Closing the connection is a client that leaves."""
+        """Sends a request, and returns its connection. Close that to act as a client that leaves."""
         connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
@@ -56,7 +56,9 @@ class Front:
         return found
 
 
-class Proxy(Front):
+class Proxy(RouterClient):
+    """A running `ascend-kv proxy` process, and a client for it."""
+
     def __init__(self, log, *flags, secret=None, prefix=()):
         super().__init__(free_port(), secret)
         self.log, self.secret, self.register_port = log, secret, free_port()
@@ -90,7 +92,7 @@ def events_in(data):
 
 
 def text_in(data, index=0, field="content"):
-    """Of an answer, streamed or not."""
+    """Returns one choice's text from a response, streamed or not."""
     choices = [c for output in events_in(data) or [json.loads(data)] for c in output.get("choices", ())]
-    words = [c.get("delta") or c.get("message") or c for c in choices if c["index"] == index]
-    return "".join(each.get(field) or each.get("text") or "" for each in words)
+    content = [c.get("delta") or c.get("message") or c for c in choices if c["index"] == index]
+    return "".join(each.get(field) or each.get("text") or "" for each in content)

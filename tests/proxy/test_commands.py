@@ -40,12 +40,12 @@ def test_status_shows_instances_links_and_holders(own_proxy, fleet, tmp_path, ca
         ("P", p.address),
         ("D", d.address),
     ]
-    (book,) = for_p["books"]
-    assert [(lease["state"], lease["blocks"]) for lease in book["leases"]] == [
+    (lease_server,) = for_p["books"]
+    assert [(lease["state"], lease["blocks"]) for lease in lease_server["leases"]] == [
         ("claimed", 3),
         ("unclaimed", 3),
     ]
-    (link,), (holder,) = book["links"], book["leases"][0]["holders"]
+    (link,), (holder,) = lease_server["links"], lease_server["leases"][0]["holders"]
     assert (link["name"], link["claims"]) == (holder["name"], 1)
     table = capsys.readouterr().out
     assert all(
@@ -54,7 +54,7 @@ def test_status_shows_instances_links_and_holders(own_proxy, fleet, tmp_path, ca
     assert p.leases[0].ticket["id"] not in printed + table
 
 
-def test_status_fails_without_a_pair_and_names_a_book_that_is_gone(proxy, fleet, capsys):
+def test_status_fails_without_a_pair_and_names_a_lease_server_that_is_gone(proxy, fleet, capsys):
     (p,) = fleet("P")
     p.endpoint.close()
     p.endpoint = None
@@ -94,7 +94,7 @@ def test_a_bad_start_names_its_cause(proxy, tmp_path, flags, message):
 
 @pytest.mark.parametrize("secret", ["", "hush"])
 def test_an_open_proxy_off_loopback_warns_once(secret):
-    """In a network of its own, where the wildcard exposes nothing."""
+    """Runs in its own network namespace, where the wildcard address exposes nothing."""
     own_network = ["unshare", "--map-root-user", "--net", "env", f"ASCEND_KV_SECRET={secret}"]
     flags = "--host 0.0.0.0 --port 0 --register-port 0"
     command = [*own_network, sys.executable, "-m", "ascend_kv", "proxy", *flags.split()]

@@ -7,7 +7,7 @@ import msgpack
 import pytest
 import zmq
 
-from ascend_kv.proxy.access import token_of
+from ascend_kv.proxy.access import admin_token
 from tests.support import eventually, free_port
 
 from .engines import generate, pausing, replying, text_of, waiting
@@ -148,7 +148,7 @@ def test_flags_need_no_heartbeat_and_sigterm_lets_requests_finish(own_proxy, eng
     assert proxy.process.wait(15) == 0
 
 
-def test_strangers_can_neither_join_nor_administer(own_proxy, fleet, engine, zmq_socket):
+def test_peers_without_the_secret_can_neither_join_nor_administer(own_proxy, fleet, engine, zmq_socket):
     proxy = own_proxy(secret=SECRET)
     p, d = fleet("PD", at=proxy)
     zmq_socket(proxy.register_port).send(plain_frame(d, leaving=True))
@@ -158,7 +158,9 @@ def test_strangers_can_neither_join_nor_administer(own_proxy, fleet, engine, zmq
     for headers in ({}, {"Authorization": "Bearer another"}, {"Authorization": "Bearer \xff"}):
         assert proxy.fetch("/status", headers=headers)[0] == 401
         assert proxy.fetch(f"/drain?instance={d.address}", b"", headers)[0] == 401
-    assert proxy.fetch("/status", headers={"Authorization": f"Bearer {token_of(SECRET.encode())}"})[0] == 200
+    assert (
+        proxy.fetch("/status", headers={"Authorization": f"Bearer {admin_token(SECRET.encode())}"})[0] == 200
+    )
     assert proxy.states() == {p.address: "serving", d.address: "serving"}
 
     d.script = [replying(500, "{}")]

@@ -1,4 +1,4 @@
-"""A D that is short of blocks hands a request back with the stop reason "recomputed"."""
+"""The proxy continues a request that a D, short of blocks, ended with the stop reason "recomputed"."""
 
 import json
 
@@ -26,7 +26,7 @@ def endings(data):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("body", [TALK, ASK, {"prompt": [1, 2, 3]}], ids=["chat", "text", "tokens"])
-def test_it_goes_on_from_the_exact_tokens_within_the_budget(proxy, fleet, body, stream):
+def test_it_continues_from_the_exact_tokens_within_the_token_limit(proxy, fleet, body, stream):
     """This model's tokens are not those that its text would be cut into."""
     p, d = fleet("PD", recomputes=True, merges=True)
     d.script = [recomputed(5), recomputed(0), recomputed(4)]
@@ -68,7 +68,7 @@ def test_the_ids_that_we_ask_for_leave_no_trace(proxy, fleet, body, stream):
 @pytest.mark.parametrize(
     ("body", "length"), [(TALK | {"max_completion_tokens": 21}, 21), (TALK, UNLIMITED), (ASK, 16)]
 )
-def test_without_ids_it_goes_on_from_the_text_and_asks_for_them_next_time(proxy, fleet, body, length, more):
+def test_without_ids_it_continues_from_the_text_and_asks_for_them_next_time(proxy, fleet, body, length, more):
     _, d = fleet("PD", takes_ids=False)
     d.script = [recomputed(6), recomputed(4)]
     assert text_in(ask(proxy, body | more)) == text_of(generate(tokens_of(body)[0], length))
@@ -98,14 +98,14 @@ def test_every_choice_of_several_is_finished(proxy, fleet, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_spent_budget_ends_the_answer(proxy, fleet, stream):
+def test_a_reached_token_limit_ends_the_answer(proxy, fleet, stream):
     _, d = fleet("PD", recomputes=True)
     d.script = [recomputed(16)]
     assert (endings(ask(proxy, ASK | {"stream": stream})), len(d.seen)) == (["length"], 1)
 
 
 @pytest.mark.parametrize("takes_ids", [True, False])
-def test_reasoning_goes_on_only_where_the_engine_takes_ids(proxy, fleet, takes_ids):
+def test_reasoning_continues_only_where_the_engine_takes_ids(proxy, fleet, takes_ids):
     fleet("PD", recomputes=True, takes_ids=takes_ids)[1].script = [recomputed(4, field="reasoning")]
     data = ask(proxy, TALK | {"stream": True, "max_tokens": 10})
     expected = text_of(generate(tokens_of(TALK)[0], 10))
@@ -128,7 +128,7 @@ def test_constrained_output_starts_anew_or_ends_in_an_error(proxy, fleet):
     assert not endings(data)
 
 
-def test_a_later_leg_that_fails_gives_an_error_event(proxy, fleet):
+def test_a_later_segment_that_fails_gives_an_error_event(proxy, fleet):
     fleet("PD")[1].script = [recomputed(4), replying(400, '{"error": {\n"message": "too long"}}')]
     assert events_in(ask(proxy, ASK | {"stream": True}))[-1] == {"error": {"message": "too long"}}
 

@@ -1,4 +1,4 @@
-"""D's output on its way to the client, and the kind that comes in one piece."""
+"""Forwards D's output to the client: the base class, and the relay for responses that are not streamed."""
 
 import re
 from abc import ABC, abstractmethod
@@ -9,14 +9,14 @@ import msgspec
 from aiohttp import ClientResponse, web
 
 from ascend_kv.errors import CapacityError, PeerError
-from ascend_kv.proxy import legs, metrics
+from ascend_kv.proxy import metrics, segments
 from ascend_kv.proxy.body import Body
-from ascend_kv.proxy.fleet import Call
-from ascend_kv.proxy.legs import RECOMPUTED, Leg
+from ascend_kv.proxy.registry import UpstreamCall
 from ascend_kv.proxy.replies import ReplyError
+from ascend_kv.proxy.segments import RECOMPUTED, Segment
 
 MAX_ANSWER_BYTES = 256 << 20  # of one event, or of an answer that is not streamed
-_MAX_SETBACKS = 16
+_MAX_RESTARTS = 16
 _RELAYED_HEADERS = "Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate", "X-Request-Id"
 _TICKET_TOKEN = re.compile(r"[0-9a-f]{32}")
 # Inside a JSON string the quotes would be escaped, so this finds only keys.
@@ -24,10 +24,10 @@ _TOKEN_IDS = re.compile(rb'(?<=[{,])(\s*"(?:prompt_)?token_ids":\s*)\[[\d,\s]*\]
 
 
 class Upstream(NamedTuple):
-    """An engine's response, of which only the head has been read."""
+    """An engine's response, of which only the status and headers have been read."""
 
     response: ClientResponse
-    call: Call
+    call: UpstreamCall
 
     @property
     def headers(self) -> dict[str, str]:
@@ -40,7 +40,7 @@ class Upstream(NamedTuple):
         return data
 
     async def read_all(self) -> bytes:
-        """Raises the engine's own reply, unless its status is 200."""
+        """Reads the whole body. Raises it as a ReplyError if the status is not 200."""
         data = bytearray()
         while more := await self.read_some():
             data += more
@@ -52,61 +52,71 @@ class Upstream(NamedTuple):
         return bytes(data)
 
 
-class Answer(ABC):
+class Relay(ABC):
+    """Builds the client's one response from D's output for each segment of a request."""
+
     def __init__(self, body: Body) -> None:
-        self.legs = [Leg(body)]  # still to be served
+        self.segments = [Segment(body)]  # still to be served
         self.can_retry = True
-        self.is_leg_complete = False
+        self.is_segment_complete = False
         self._body = body
         self._hides_ids = False
         self._ticket_tokens: list[bytes] = []
         self._prompt_tokens: int | None = None
         self._earlier_tokens = 0
-        self._setbacks = 0
+        self._restarts = 0
 
-    def begin(self, leg: Leg, ticket: Mapping[str, Any], *, may_be_handed_back: bool) -> Body:
-        """What to ask of D. Only token ids let a later leg go on exactly, but they cost time."""
-        self.is_leg_complete = False
+    def begin(self, segment: Segment, ticket: Mapping[str, Any], *, may_recompute: bool) -> Body:
+        """Starts an attempt, and returns the body to send to D.
+
+        It asks for token ids only if a continuation is likely, because they make one exact but cost time.
+        """
+        self.is_segment_complete = False
         self._ticket_tokens = [
             v.encode() for v in ticket.values() if isinstance(v, str) and _TICKET_TOKEN.fullmatch(v)
         ]
-        wants_ids = may_be_handed_back or leg.index is not None
+        wants_ids = may_recompute or segment.index is not None
         self._hides_ids = wants_ids and not any(
             self._body.get(key, bool) for key in ("return_token_ids", "echo")
         )
-        return leg.body.edited(return_token_ids=True) if self._hides_ids else leg.body
+        return segment.body.edited(return_token_ids=True) if self._hides_ids else segment.body
 
     @abstractmethod
-    async def relay(self, leg: Leg, upstream: Upstream, on_output: Callable[[], None]) -> None:
-        """Adds to `legs` whatever D left unfinished."""
+    async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
+        """Reads D's response to one segment, and queues a continuation for each unfinished choice."""
 
     @abstractmethod
     async def end(self, error: ReplyError | None) -> web.StreamResponse: ...
 
-    def censored(self, data: bytes) -> bytes:
-        """Without what we added to the request. vLLM quotes all of a request that it cannot read."""
+    def redact(self, data: bytes) -> bytes:
+        """Hides the ticket and the token ids that the proxy added to the request.
+
+        vLLM's error quotes the whole of a request that it cannot parse.
+        """
         for token in self._ticket_tokens:
             data = data.replace(token, b"<hidden>")
         return _TOKEN_IDS.sub(rb"\1null", data) if self._hides_ids else data
 
-    def _go_on(self, sequel: Leg, *, is_setback: bool) -> None:
+    def _queue_continuation(self, continuation: Segment, *, is_restart: bool) -> None:
         metrics.recomputed.inc()
-        self._setbacks += is_setback
-        if self._setbacks > _MAX_SETBACKS:
+        self._restarts += is_restart
+        if self._restarts > _MAX_RESTARTS:
             self.can_retry = False
-            raise ReplyError.saying(503, "the decode engines keep running out of KV blocks for this request")
-        self.legs.append(sequel)
+            raise ReplyError.from_message(
+                503, "the decode engines keep running out of KV blocks for this request"
+            )
+        self.segments.append(continuation)
 
-    def _count(self, leg: Leg) -> None:
-        self._prompt_tokens = self._prompt_tokens or leg.usage.prompt_tokens
-        self._earlier_tokens += leg.usage.completion_tokens or 0
+    def _count(self, segment: Segment) -> None:
+        self._prompt_tokens = self._prompt_tokens or segment.usage.prompt_tokens
+        self._earlier_tokens += segment.usage.completion_tokens or 0
 
-    def _mend(self, leg: Leg, data: bytes) -> dict[str, Any]:
-        """Takes the false end out of an event or an answer, and makes its usage the whole request's."""
-        output: dict[str, Any] = msgspec.json.decode(self.censored(data))
+    def _rewrite(self, segment: Segment, data: bytes) -> dict[str, Any]:
+        """Decodes an event or response, removes its "recomputed" stop and adds earlier segments' usage."""
+        output: dict[str, Any] = msgspec.json.decode(self.redact(data))
         for choice in output.get("choices", ()):
             if choice.get("stop_reason") == RECOMPUTED:
-                goes_on = choice.get("index", 0) in leg.handed_back
+                goes_on = choice.get("index", 0) in segment.recomputed_choices
                 choice.update(finish_reason=None if goes_on else "length", stop_reason=None)
         if usage := output.get("usage"):
             prompt = self._prompt_tokens or usage.get("prompt_tokens") or 0
@@ -117,42 +127,44 @@ class Answer(ABC):
         return output
 
 
-class Whole(Answer):
+class BufferedRelay(Relay):
+    """The relay for a request that is not streamed. It joins the segments into one JSON body."""
+
     def __init__(self, body: Body) -> None:
         super().__init__(body)
         self._data = b""
         self._headers: dict[str, str] = {}
 
-    async def relay(self, leg: Leg, upstream: Upstream, on_output: Callable[[], None]) -> None:
+    async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
         data = await upstream.read_all()
         self._headers = upstream.headers
-        if leg.index is None and not _was_handed_back(data):
-            self._data = self.censored(data)
+        if segment.index is None and not _was_recomputed(data):
+            self._data = self.redact(data)
         else:
-            self._join(leg, data)
-        self.is_leg_complete = True
+            self._join(segment, data)
+        self.is_segment_complete = True
 
     async def end(self, error: ReplyError | None) -> web.StreamResponse:
         return error.as_response() if error else web.Response(body=self._data, headers=self._headers)
 
-    def _join(self, leg: Leg, data: bytes) -> None:
-        if not ((output := legs.read(data)) and output.choices):
+    def _join(self, segment: Segment, data: bytes) -> None:
+        if not ((output := segments.read(data)) and output.choices):
             raise PeerError("its answer has no choices")
-        leg.note(output)
-        answer = self._mend(leg, data)
-        if leg.index is not None:
+        segment.note(output)
+        answer = self._rewrite(segment, data)
+        if segment.index is not None:
             _prepend(msgspec.json.decode(self._data), answer)
         self._data = msgspec.json.encode(answer)
-        self._count(leg)
-        if not leg.handed_back:
+        self._count(segment)
+        if not segment.recomputed_choices:
             return
         has_logprobs = self._body.raw("logprobs") not in (b"", b"null", b"false")
-        sequel = leg.sequel(0) if self._body.has_one_choice and not has_logprobs else None
-        if sequel and not sequel.required_prompt:
-            self._go_on(sequel, is_setback=not leg.has_written(0))
-        else:  # there is more to join than text, and the client has seen nothing yet: start anew
+        continuation = segment.continuation(0) if self._body.has_one_choice and not has_logprobs else None
+        if continuation and not continuation.required_prompt:
+            self._queue_continuation(continuation, is_restart=not segment.has_written(0))
+        else:  # the segments cannot be joined as text; the client has seen nothing yet, so start again
             self._prompt_tokens, self._earlier_tokens = None, 0
-            self._go_on(Leg(self._body), is_setback=True)
+            self._queue_continuation(Segment(self._body), is_restart=True)
 
 
 def require_bounded(data: bytes | bytearray) -> None:
@@ -160,8 +172,8 @@ def require_bounded(data: bytes | bytearray) -> None:
         raise CapacityError(f"it sent more than {MAX_ANSWER_BYTES} bytes in one piece")
 
 
-def _was_handed_back(data: bytes) -> bool:
-    output = legs.read(data) if RECOMPUTED.encode() in data else None
+def _was_recomputed(data: bytes) -> bool:
+    output = segments.read(data) if RECOMPUTED.encode() in data else None
     return bool(output and any(choice.stop_reason == RECOMPUTED for choice in output.choices))
 
 

@@ -1,4 +1,4 @@
-"""The proxy's side of registration: a ZeroMQ ROUTER that turns heartbeats into instances."""
+"""The proxy's side of registration."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from ascend_kv.discovery import registration
 from ascend_kv.discovery.registration import Beat, BeatReply
 from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
 from ascend_kv.proxy import metrics
-from ascend_kv.proxy.fleet import Fleet, Instance
+from ascend_kv.proxy.registry import Instance, InstanceRegistry
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +23,19 @@ _HOST = re.compile(r"[\w.-]+|[0-9a-fA-F:.]+", re.ASCII)
 _CHALLENGE_S = 5.0
 _HANDSHAKE_MS = 5000
 _WARNING_S = 60.0
-_FRAMES_PER_TURN = 256
+_FRAMES_PER_BATCH = 256
 
 
 class _DroppedError(Exception):
-    """Its arguments are a cause for the metric, and a sentence for the log."""
+    """A heartbeat was rejected. Its arguments are a cause for the metric, and a sentence for the log."""
 
 
-class Registrar:
-    def __init__(self, listener: socket.socket, fleet: Fleet, secret: bytes) -> None:
-        """Takes the listener over."""
-        self._fleet = fleet
+class HeartbeatServer:
+    """A ZeroMQ ROUTER that verifies heartbeats, updates the registry from them, and replies."""
+
+    def __init__(self, listener: socket.socket, registry: InstanceRegistry, secret: bytes) -> None:
+        """Takes ownership of `listener`."""
+        self._registry = registry
         self._secret = secret
         # The two challenges in force, the older first. For each, the last number of every boot id.
         self._challenges: dict[str, dict[str | None, int]] = {secrets.token_hex(16): {} for _ in range(2)}
@@ -49,8 +51,8 @@ class Registrar:
         router.ipv6 = ":" in address.host
         router.set(zmq.USE_FD, listener.detach())
         router.bind(f"tcp://{address}")
-        self._events = asyncio.get_running_loop()
-        self._events.add_reader(router.fileno(), self._drain)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(router.fileno(), self._drain)
 
     def sweep(self) -> None:
         self._drain()  # so that nobody expires because we were busy
@@ -60,27 +62,30 @@ class Registrar:
             self._challenged_at = time.monotonic()
 
     def close(self) -> None:
-        self._events.remove_reader(self._router.fileno())
+        self._loop.remove_reader(self._router.fileno())
         self._context.destroy(linger=0)
 
     def _drain(self) -> None:
-        """ZeroMQ's descriptor signals only changes, so what is left over needs a turn of its own."""
-        for _ in range(_FRAMES_PER_TURN):
+        """Handles a batch of waiting heartbeats, and reschedules itself if more remain.
+
+        ZeroMQ's descriptor is edge-triggered, so it would not signal those again.
+        """
+        for _ in range(_FRAMES_PER_BATCH):
             if self._router.closed or not self._router.poll(0):
                 return
             self._receive(self._router.recv_multipart())
-        self._events.call_soon(self._drain)
+        self._loop.call_soon(self._drain)
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
             beat = self._read(frames[-1])
             is_stale = bool(self._secret) and beat.challenge not in self._challenges
-            instance = None if is_stale else self._admit(beat)
+            instance = None if is_stale else self._register(beat)
         except _DroppedError as dropped:
             self._count(*dropped.args)
             return
         if beat.boot:  # other connectors never read their socket
-            instance = instance or self._fleet.find(beat.type, beat.http_address)
+            instance = instance or self._registry.find(beat.type, beat.http_address)
             is_same = instance and instance.beat and instance.beat.boot == beat.boot
             draining = instance.draining if instance and is_same else beat.draining
             challenge = next(reversed(self._challenges))
@@ -106,17 +111,17 @@ class Registrar:
             raise _DroppedError("unauthenticated", f"the one for {http} is not signed with our secret")
         return beat
 
-    def _admit(self, beat: Beat) -> Instance | None:
+    def _register(self, beat: Beat) -> Instance | None:
         if self._secret:
-            self._require_unheard(beat)
-        instance = self._fleet.find(beat.type, beat.http_address)
+            self._reject_replay(beat)
+        instance = self._registry.find(beat.type, beat.http_address)
         if beat.leaving:
             if instance and instance.beat and instance.beat.boot == beat.boot:
                 instance.beat = beat
-                self._fleet.dismiss(instance, "it said goodbye")
+                self._registry.mark_gone(instance, "it said goodbye")
             return instance
         try:
-            instance = instance or self._fleet.add(
+            instance = instance or self._registry.add(
                 Instance(beat.type, beat.http_address, f"http://{beat.http_address}")
             )
         except CapacityError as error:
@@ -124,7 +129,7 @@ class Registrar:
         _refresh(instance, beat)
         return instance
 
-    def _require_unheard(self, beat: Beat) -> None:
+    def _reject_replay(self, beat: Beat) -> None:
         if any(beat.number <= numbers.get(beat.boot, 0) for numbers in self._challenges.values()):
             raise _DroppedError("replayed", f"the one for {beat.http_address} has been heard before")
         self._challenges[beat.challenge or ""][beat.boot] = beat.number
@@ -147,8 +152,8 @@ def _address(text: str) -> Address:
 def _refresh(instance: Instance, beat: Beat) -> None:
     if not instance.beat or instance.beat.boot != beat.boot:  # a new process, with an empty cache
         instance.prefixes.clear()
-        instance.books.clear()
+        instance.lease_servers.clear()
         instance.draining, instance.recomputes = beat.draining, beat.recomputes
         if beat.has_lease_server:
-            instance.note_book(Address.parse(beat.zmq_address))
+            instance.add_lease_server(Address.parse(beat.zmq_address))
     instance.beat, instance.beat_at, instance.is_gone = beat, time.monotonic(), False

@@ -1,4 +1,4 @@
-"""A streamed answer. Each event goes on as it comes, and unchanged unless the request has several legs."""
+"""Forwards a streamed response to the client."""
 
 import asyncio
 import time
@@ -10,50 +10,58 @@ import msgspec
 from aiohttp import ClientError, web
 
 from ascend_kv.errors import PeerError
-from ascend_kv.proxy import legs, metrics
-from ascend_kv.proxy.answers import Answer, Upstream, require_bounded
+from ascend_kv.proxy import metrics, segments
 from ascend_kv.proxy.body import Body
-from ascend_kv.proxy.legs import RECOMPUTED, Leg
+from ascend_kv.proxy.relay import Relay, Upstream, require_bounded
 from ascend_kv.proxy.replies import ClientLeftError, ReplyError, event_of
+from ascend_kv.proxy.segments import RECOMPUTED, Segment
 
 _LAST_WRITE_S = 5
-_CANNOT_GO_ON = "the decode engine ran out of KV blocks, and this answer cannot be taken up where it stopped"
+_CANNOT_CONTINUE = (
+    "the decode engine ran out of KV blocks, and this answer cannot be taken up where it stopped"
+)
 
 
-class Stream(Answer):
+class StreamRelay(Relay):
+    """The relay for server-sent events.
+
+    It forwards each event as it arrives, and rewrites events only where a request has several segments or
+    attempts.
+    """
+
     def __init__(self, body: Body, request: web.BaseRequest) -> None:
         super().__init__(body)
         self._request = request
-        self._asked_at = time.monotonic()
+        self._started_at = time.monotonic()
         self._response = web.StreamResponse()
         self._first_event = b""
-        self._is_seamed = False  # the client has had events of an earlier leg or attempt
+        self._is_resumed = False  # the client has had events of an earlier segment or attempt
         self._has_finished = False
 
-    async def relay(self, leg: Leg, upstream: Upstream, on_output: Callable[[], None]) -> None:
+    async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
         if upstream.response.status != 200:
             await upstream.read_all()
-        self._is_seamed, self._has_finished = self._response.prepared, False
-        if not self._is_seamed:
+        self._is_resumed, self._has_finished = self._response.prepared, False
+        if not self._is_resumed:
             self._first_event = b""
         unfinished = b""
         while data := await self._read(upstream):
             # Half an event is of no use to the client, and an error event could not follow it.
             events, unfinished = _split(unfinished + data)
             require_bounded(unfinished)
-            await self._pass_on(leg, events, upstream)
-            if leg.has_output:
+            await self._forward_events(segment, events, upstream)
+            if segment.has_output:
                 on_output()
         if unfinished and (self._has_finished or unfinished.rstrip().endswith(b"[DONE]")):
-            await self._pass_on(leg, [unfinished], upstream)
+            await self._forward_events(segment, [unfinished], upstream)
         if not self._has_finished:
             raise PeerError("its stream ended early")
-        self.is_leg_complete = True
-        self._count(leg)
-        for index in leg.handed_back:
-            if not (sequel := leg.sequel(index)):
-                raise ReplyError.saying(503, _CANNOT_GO_ON)
-            self._go_on(sequel, is_setback=not leg.has_written(index))
+        self.is_segment_complete = True
+        self._count(segment)
+        for index in segment.recomputed_choices:
+            if not (continuation := segment.continuation(index)):
+                raise ReplyError.from_message(503, _CANNOT_CONTINUE)
+            self._queue_continuation(continuation, is_restart=not segment.has_written(index))
 
     async def end(self, error: ReplyError | None) -> web.StreamResponse:
         if error and not self._response.prepared:
@@ -67,32 +75,32 @@ class Stream(Answer):
         try:
             return await upstream.read_some()
         except ClientError:
-            if self.is_leg_complete:
+            if self.is_segment_complete:
                 return b""
             raise
 
-    async def _pass_on(self, leg: Leg, events: list[bytes], upstream: Upstream) -> None:
+    async def _forward_events(self, segment: Segment, events: list[bytes], upstream: Upstream) -> None:
         shown = []
         try:
             for event in events:
-                shown.append(self._edit(leg, event, upstream))
+                shown.append(self._edit(segment, event, upstream))
         except ReplyError:
-            self.can_retry = not leg.has_output
-            if leg.has_output:
+            self.can_retry = not segment.has_output
+            if segment.has_output:
                 await self._send(b"".join(shown), upstream)
             raise
         if data := b"".join(shown):
-            self.can_retry = self._is_seamed and not leg.has_output
+            self.can_retry = self._is_resumed and not segment.has_output
             await self._send(data, upstream)
 
     async def _send(self, data: bytes, upstream: Upstream) -> None:
         if not self._response.prepared:
-            metrics.first_byte_seconds.observe(time.monotonic() - self._asked_at)
+            metrics.first_byte_seconds.observe(time.monotonic() - self._started_at)
             self._response.headers.update(upstream.headers)
         await self._write(data)
 
     async def _write(self, data: bytes) -> None:
-        """Waits for a slow client, which leaves the rest of the output with D."""
+        """Writes to the client. Waiting for a slow one applies backpressure to D."""
         try:
             if not self._response.prepared:
                 await self._response.prepare(self._request)
@@ -100,36 +108,36 @@ class Stream(Answer):
         except ConnectionError:
             raise ClientLeftError from None
 
-    def _edit(self, leg: Leg, event: bytes, upstream: Upstream) -> bytes:
-        """What the client gets of one event."""
+    def _edit(self, segment: Segment, event: bytes, upstream: Upstream) -> bytes:
+        """Returns the event as the client should see it, or b"" to drop it."""
         payload = event.partition(b"data:")[2]
-        if (output := legs.read(payload)) is None:
+        if (output := segments.read(payload)) is None:
             if payload.strip() == b"[DONE]":
-                self._has_finished = self.is_leg_complete = True
-                return b"" if leg.handed_back or self.legs else event
-            return self.censored(event)
+                self._has_finished = self.is_segment_complete = True
+                return b"" if segment.recomputed_choices or self.segments else event
+            return self.redact(event)
         if output.error:  # as for a failed load of KV, which comes under status 200
             code = output.error.get("code") if isinstance(output.error, dict) else None
             raise ReplyError(
                 200, event + b"data: [DONE]\n\n", upstream.headers, code if type(code) is int else 500
             )
         self._first_event = self._first_event or payload
-        if self._is_seamed and not leg.starts_as_required(output):
-            raise ReplyError.saying(503, _CANNOT_GO_ON)
-        leg.note(output)
-        needs_mending = self._is_seamed or bool(leg.handed_back)
+        if self._is_resumed and not segment.starts_as_required(output):
+            raise ReplyError.from_message(503, _CANNOT_CONTINUE)
+        segment.note(output)
+        needs_rewrite = self._is_resumed or bool(segment.recomputed_choices)
         for choice in output.choices:
             if choice.finish_reason:
-                self._has_finished = leg.body.has_one_choice
-                needs_mending |= choice.stop_reason == RECOMPUTED
-        if not needs_mending:
-            return self.censored(event)
-        if not output.choices and (leg.handed_back or self.legs):
+                self._has_finished = segment.body.has_one_choice
+                needs_rewrite |= choice.stop_reason == RECOMPUTED
+        if not needs_rewrite:
+            return self.redact(event)
+        if not output.choices and (segment.recomputed_choices or self.segments):
             return b""  # the usage comes once, at the very end
-        mended = self._mend(leg, payload)
-        if self._is_seamed:
-            _hide_seam(mended, msgspec.json.decode(self._first_event), leg.index)
-        return event_of(mended)
+        rewritten = self._rewrite(segment, payload)
+        if self._is_resumed:
+            _match_first_event(rewritten, msgspec.json.decode(self._first_event), segment.index)
+        return event_of(rewritten)
 
 
 def _split(data: bytes) -> tuple[list[bytes], bytes]:
@@ -138,7 +146,8 @@ def _split(data: bytes) -> tuple[list[bytes], bytes]:
     return [event + ending for event in events], rest
 
 
-def _hide_seam(event: dict[str, Any], first: dict[str, Any], index: int | None) -> None:
+def _match_first_event(event: dict[str, Any], first: dict[str, Any], index: int | None) -> None:
+    """Edits a later segment's event so that it reads as part of the stream that `first` began."""
     event.update({key: first[key] for key in ("id", "created") if key in first})
     event.pop("prompt_token_ids", None)
     for choice in event.get("choices", ()):

@@ -1,4 +1,4 @@
-"""The instances: who is there, who is well, and who has stopped answering."""
+"""Tracks the fleet's instances: membership, health, and stalled requests."""
 
 import asyncio
 import logging
@@ -18,9 +18,9 @@ from ascend_kv.proxy.routing import Load
 log = logging.getLogger(__name__)
 
 MAX_INSTANCES = 4096
-_MAX_BOOKS = 512  # of one instance: a book for each data parallel rank behind its API server
+_MAX_LEASE_SERVERS = 512  # per instance, which has one for each data parallel rank
 _EXPIRY_S = 7.0  # other connectors beat every 3 s, so one beat may be lost
-_GRACE_S = 5.0  # for the silent requests of an instance that has vanished or frozen
+_GRACE_S = 5.0  # how long a request may stay silent once its instance has vanished or frozen
 _PROBE_S, _REPROBE_S = 3.0, 0.25
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
@@ -29,10 +29,12 @@ State = Literal["starting", "serving", "unreachable", "draining", "drained", "go
 
 @dataclass(eq=False)
 class Instance(Load):
+    """One prefill or decode API server, with its health and load."""
+
     role: Role
     address: str
     url: str
-    is_fixed: bool = False  # given by a flag, so it never expires
+    is_static: bool = False  # given by a flag, so it never expires
     beat: Beat | None = None
     beat_at: float = 0
     is_gone: bool = False
@@ -42,9 +44,9 @@ class Instance(Load):
     frozen_since: float | None = None
     draining: bool = False
     recomputes: bool = False
-    requests: int = 0  # that need it still, which on P includes those whose KV is not yet pulled
-    calls: set["Call"] = field(default_factory=set)
-    books: dict[Address, None] = field(default_factory=dict)
+    requests: int = 0  # in progress; on P, a request counts until its KV has been pulled
+    calls: set["UpstreamCall"] = field(default_factory=set)
+    lease_servers: dict[Address, None] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.role} at {self.address}"
@@ -66,9 +68,9 @@ class Instance(Load):
     def kv_address(self) -> str:
         return self.beat.zmq_address if self.beat else self.address
 
-    def note_book(self, address: Address) -> None:
-        if len(self.books) < _MAX_BOOKS:
-            self.books[address] = None
+    def add_lease_server(self, address: Address) -> None:
+        if len(self.lease_servers) < _MAX_LEASE_SERVERS:
+            self.lease_servers[address] = None
 
     def note_health(self, problem: str | None) -> None:
         if problem and self.is_up:
@@ -79,16 +81,19 @@ class Instance(Load):
         self.probe_at = time.monotonic() + (_REPROBE_S if problem else _PROBE_S)
 
 
-class Call:
-    """Around a request to an instance. The fleet cuts it short, with DeadlineError, if it stalls."""
+class UpstreamCall:
+    """A context manager around one request to an instance.
+
+    It raises DeadlineError if the registry aborts the request as stalled.
+    """
 
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._task: Any = asyncio.current_task()
         self._cause = ""
-        self.heard_at = time.monotonic()
+        self.progress_at = time.monotonic()
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> "UpstreamCall":
         self._instance.calls.add(self)
         return self
 
@@ -100,15 +105,17 @@ class Call:
             raise DeadlineError(self._cause)
 
     def note_progress(self) -> None:
-        self.heard_at = time.monotonic()
+        self.progress_at = time.monotonic()
 
-    def cut(self, cause: str) -> None:
+    def abort(self, cause: str) -> None:
         if not self._cause:
             self._cause = cause
             self._task.cancel()
 
 
-class Fleet:
+class InstanceRegistry:
+    """The known instances, by role. It probes their health and drops those whose heartbeats stop."""
+
     def __init__(self, session: aiohttp.ClientSession, timeout_s: float) -> None:
         self._session = session
         self._timeout_s = timeout_s
@@ -118,7 +125,10 @@ class Fleet:
         return iter([instance for role in self._instances.values() for instance in role.values()])
 
     def live(self, role: Role) -> list[Instance]:
-        """A newcomer is tried before its first probe is back; a refused connection costs only a retry."""
+        """Lists the instances that can take a request.
+
+        That includes one not yet probed, because a refused connection costs only a retry.
+        """
         return [each for each in self._instances[role].values() if each.state in ("serving", "starting")]
 
     def find(self, role: Role, address: str) -> Instance | None:
@@ -132,37 +142,37 @@ class Fleet:
         self._start_probe(instance)
         return instance
 
-    def dismiss(self, instance: Instance, cause: str) -> None:
-        """Its requests may still finish."""
-        if not (instance.is_fixed or instance.is_gone):
+    def mark_gone(self, instance: Instance, cause: str) -> None:
+        """Stops routing to an instance. Its requests in progress may still finish."""
+        if not (instance.is_static or instance.is_gone):
             instance.is_gone = True
             log.info("%s left: %s", instance, cause)
 
     def sweep(self) -> None:
-        """Call it several times a second."""
+        """Expires instances, starts due probes and aborts stalled calls. Call it several times a second."""
         now = time.monotonic()
         for instance in self:
             if now - instance.beat_at > _EXPIRY_S:
-                self.dismiss(instance, f"no heartbeat for {_EXPIRY_S:g} s")
+                self.mark_gone(instance, f"no heartbeat for {_EXPIRY_S:g} s")
             if instance.is_gone and not instance.requests:
                 del self._instances[instance.role][instance.address]
             elif now >= instance.probe_at and not (instance.probe or instance.is_gone):
                 self._start_probe(instance)
-            self._cut_stalled_calls(instance, now)
+            self._abort_stalled_calls(instance, now)
 
     def close(self) -> None:
         for instance in self:
             if instance.probe:
                 instance.probe.cancel()
 
-    def _cut_stalled_calls(self, instance: Instance, now: float) -> None:
+    def _abort_stalled_calls(self, instance: Instance, now: float) -> None:
         vanished = instance.is_gone and not (instance.beat and instance.beat.leaving)
         lost_at = instance.beat_at + _EXPIRY_S if vanished else instance.frozen_since
         for call in instance.calls:
-            if lost_at and now - max(call.heard_at, lost_at) > _GRACE_S:
-                call.cut("its heartbeat stopped" if vanished else "it stopped answering")
-            elif now - call.heard_at > self._timeout_s:
-                call.cut(f"no byte moved for {self._timeout_s:g} s")
+            if lost_at and now - max(call.progress_at, lost_at) > _GRACE_S:
+                call.abort("its heartbeat stopped" if vanished else "it stopped answering")
+            elif now - call.progress_at > self._timeout_s:
+                call.abort(f"no byte moved for {self._timeout_s:g} s")
 
     def _start_probe(self, instance: Instance) -> None:
         instance.probe = asyncio.create_task(self._probe(instance))
@@ -188,7 +198,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def describe(error: Exception) -> str:
-    """In our own words, because aiohttp's may quote what was sent or received."""
+    """Describes a connection error. aiohttp's own message may quote what was sent or received."""
     if is_refusal(error):
         return "the connection was refused or is unreachable"
     return f"the connection broke ({type(error).__name__})"

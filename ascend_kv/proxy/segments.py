@@ -1,6 +1,7 @@
-"""Going on after "recomputed": a D that is short of blocks ends a request as if it were finished.
+"""Continues a request that D stopped early.
 
-A request is then served in several legs, each with a prefill of its own.
+A D that is short of blocks ends a request with the stop reason "recomputed", as if it were finished. The
+request is then served in several segments, each with a prefill of its own.
 """
 
 from array import array
@@ -17,11 +18,13 @@ from ascend_kv.proxy.replies import BAD_JSON
 RECOMPUTED = "recomputed"
 _MAX_TEXT_BYTES = 8 << 20
 _NULL = Raw(b"null")
-# An engine would begin these again from the top.
+# A continuation would restart the grammar of these, so a constrained choice cannot be continued.
 _CONSTRAINTS = "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"
 
 
-class Words(Struct):
+class Delta(Struct):
+    """The `delta` or `message` of a chat choice."""
+
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -29,10 +32,12 @@ class Words(Struct):
 
 
 class Choice(Struct):
+    """One entry of an engine's `choices`."""
+
     index: int = 0
     text: str | None = None
-    delta: Words | None = None
-    message: Words | None = None
+    delta: Delta | None = None
+    message: Delta | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     token_ids: list[int] | None = None
@@ -40,12 +45,14 @@ class Choice(Struct):
 
 
 class Usage(Struct):
+    """An engine's token counts."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
 class Output(Struct):
-    """What we read of an event, or of a whole answer."""
+    """The fields that the proxy reads from an event, or from a response that is not streamed."""
 
     choices: list[Choice] = []
     usage: Usage | None = None
@@ -65,24 +72,24 @@ def read(data: bytes) -> Output | None:
 
 @dataclass(slots=True)
 class _Progress:
-    """Of one choice."""
+    """What D has generated so far for one choice."""
 
     text: bytearray = field(default_factory=bytearray)
     tokens: "array[int]" = field(default_factory=lambda: array("q"))
     events: int = 0  # that carried something, so at least a token each
     has_reasoned: bool = False
-    is_opaque: bool = False  # it is inside a tool call, or too long to keep
+    is_unresumable: bool = False  # it is inside a tool call, or too long to keep
 
 
-class Leg:
-    """One request to a pair, and what D has answered so far."""
+class Segment:
+    """One prefill and decode of a request, and the output that D has sent for it so far."""
 
     def __init__(self, body: Body, index: int | None = None) -> None:
         self.body = body
-        self.index = index  # of the client's choice that it goes on with
+        self.index = index  # of the client's choice that this continues; None in a first segment
         self.usage = Usage()
         self.has_output = False
-        self.handed_back: list[int] = []
+        self.recomputed_choices: list[int] = []
         self.required_prompt: list[int] | None = None
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self._prompts: dict[int, Raw] = {}
@@ -93,16 +100,23 @@ class Leg:
         return bool(self._progress[index].events)
 
     def starts_as_required(self, output: Output) -> bool:
-        """Reasoning can be put in a prompt only as token ids, which an older vLLM ignores."""
+        """Whether D's prompt is the token ids that this continuation needs.
+
+        Reasoning can be put in a prompt only as token ids, which an older vLLM ignores.
+        """
         if not self.required_prompt or (self._prompts and output.prompt_token_ids == _NULL):
             return True
         return bool(msgspec.json.decode(output.prompt_token_ids) == self.required_prompt)
 
     def note_prefill(self, prompt_tokens: int | None) -> None:
-        """An event may carry several tokens. Where D did not count the last leg's, P just has."""
+        """Records P's count of the prompt's tokens, and corrects the token limit with it.
+
+        If D did not count the previous segment's tokens, each event was taken for one, but it may carry
+        several.
+        """
         self._prefilled = prompt_tokens
         if prompt_tokens and self._uncounted_after and prompt_tokens > self._uncounted_after:
-            self.body = _spend(self.body, prompt_tokens - self._uncounted_after)
+            self.body = _reduce_limits(self.body, prompt_tokens - self._uncounted_after)
             self._uncounted_after = None
 
     def note(self, output: Output) -> None:
@@ -114,25 +128,29 @@ class Leg:
                 self._prompts[choice.index // self.body.samples] = choice.prompt_token_ids.copy()
             if _advance(self._progress[choice.index], choice) or choice.finish_reason:
                 self.has_output = True
-            if choice.stop_reason == RECOMPUTED and not self._is_spent(choice.index):
-                self.handed_back.append(choice.index)
+            if choice.stop_reason == RECOMPUTED and not self._is_at_limit(choice.index):
+                self.recomputed_choices.append(choice.index)
 
-    def sequel(self, index: int) -> "Leg | None":
-        """The leg that goes on with a choice. None if an engine could not take it up where it stopped."""
+    def continuation(self, index: int) -> "Segment | None":
+        """Builds the segment that continues a choice. Returns None if no engine could resume it."""
         progress, target = self._progress[index], index if self.index is None else self.index
         prompt_ids = self._prompt_ids(index)
         ids = prompt_ids + progress.tokens.tolist() if prompt_ids and self._has_tokens(index) else None
         needs_ids = progress.has_reasoned or self.required_prompt is not None
-        if progress.is_opaque or (needs_ids and not ids) or (progress.events and _is_constrained(self.body)):
+        if (
+            progress.is_unresumable
+            or (needs_ids and not ids)
+            or (progress.events and _is_constrained(self.body))
+        ):
             return None
         extend = _extend_chat if self.body.is_chat else _extend_completion
         if not (body := extend(self.body, index, progress.text.decode(), ids)):
             return None
-        sequel = Leg(_spend(body.edited("n", "best_of"), self._produced(index)), target)
-        sequel.required_prompt = ids if needs_ids else None
+        continuation = Segment(_reduce_limits(body.edited("n", "best_of"), self._produced(index)), target)
+        continuation.required_prompt = ids if needs_ids else None
         if not (ids or self.usage.completion_tokens or self.body.lists_prompts) and self._prefilled:
-            sequel._uncounted_after = self._prefilled + progress.events
-        return sequel
+            continuation._uncounted_after = self._prefilled + progress.events
+        return continuation
 
     def _prompt_ids(self, index: int) -> list[int] | None:
         ids: list[int] | None = msgspec.json.decode(self._prompts.get(index // self.body.samples, _NULL))
@@ -145,23 +163,23 @@ class Leg:
         counted = self.usage.completion_tokens if self.body.has_one_choice else None
         return len(self._progress[index].tokens) or counted or self._progress[index].events
 
-    def _is_spent(self, index: int) -> bool:
+    def _is_at_limit(self, index: int) -> bool:
         limit = self.body.limit
         return limit is not None and self._produced(index) >= limit
 
 
 def _advance(progress: _Progress, choice: Choice) -> bool:
-    """Whether the choice carried anything."""
+    """Adds a choice's output to its progress. Returns whether there was any."""
     text, reasoning, calls = choice.text, None, None
-    if words := choice.delta or choice.message:
-        text, reasoning, calls = words.content, words.reasoning or words.reasoning_content, words.tool_calls
+    if delta := choice.delta or choice.message:
+        text, reasoning, calls = delta.content, delta.reasoning or delta.reasoning_content, delta.tool_calls
     if not (text or reasoning or calls or choice.token_ids):
         return False
     progress.events += 1
     if reasoning:
         progress.has_reasoned = True
     if calls or len(progress.text) + len(progress.tokens) > _MAX_TEXT_BYTES:
-        progress.is_opaque = True
+        progress.is_unresumable = True
         return True
     if text:
         progress.text += text.encode()
@@ -191,7 +209,10 @@ def _extend_completion(body: Body, index: int, text: str, ids: list[int] | None)
 
 
 def _extend_chat(body: Body, _index: int, text: str, ids: list[int] | None) -> Body | None:
-    """An engine that takes the ids renders nothing. Another finds the text in the assistant's open turn."""
+    """Appends the output so far to a chat request, as token ids and as an open assistant message.
+
+    An engine that accepts the ids ignores the messages, and any other uses the text.
+    """
     body = body.edited("kv_transfer_params")
     if ids:
         body = body.edited("truncate_prompt_tokens", kv_transfer_params={"prompt_token_ids": ids})
@@ -207,7 +228,7 @@ def _extend_chat(body: Body, _index: int, text: str, ids: list[int] | None) -> B
     return body.edited(messages=messages, continue_final_message=True, add_generation_prompt=False)
 
 
-def _spend(body: Body, tokens: int) -> Body:
+def _reduce_limits(body: Body, tokens: int) -> Body:
     at_least = max((body.get("min_tokens", int) or 0) - tokens, 0)
     if (limit := body.limit) is None:
         return body.edited(min_tokens=at_least)

@@ -1,4 +1,4 @@
-"""One completion request, from the choice of a pair to the last byte."""
+"""Serves one completion request, from the choice of a P and a D to the last byte."""
 
 import logging
 import secrets
@@ -15,18 +15,18 @@ from msgspec import Struct
 from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import DeadlineError, KVError, PeerError
 from ascend_kv.proxy import metrics, routing
-from ascend_kv.proxy.answers import Answer, Upstream, Whole
 from ascend_kv.proxy.body import Body
-from ascend_kv.proxy.books import Books
-from ascend_kv.proxy.fleet import Call, Fleet, Instance, describe, is_refusal
-from ascend_kv.proxy.legs import Leg, Usage
+from ascend_kv.proxy.lease_admin import LeaseAdmin
+from ascend_kv.proxy.registry import Instance, InstanceRegistry, UpstreamCall, describe, is_refusal
+from ascend_kv.proxy.relay import BufferedRelay, Relay, Upstream
 from ascend_kv.proxy.replies import BAD_JSON, ReplyError
-from ascend_kv.proxy.streams import Stream
+from ascend_kv.proxy.segments import Segment, Usage
+from ascend_kv.proxy.streaming import StreamRelay
 
 log = logging.getLogger(__name__)
 
-_ATTEMPTS = 4
-_REFUSALS = 64  # are counted apart: all the ranks of a data parallel group die together
+_MAX_ATTEMPTS = 4
+_MAX_REFUSALS = 64  # counted apart from attempts, because all the ranks of a data parallel group die together
 _FORWARDED_HEADERS = "Authorization", "traceparent", "tracestate", "X-Session-Id"
 _ROLE_NAMES = {"P": "prefill", "D": "decode"}
 _CANNOT_SCORE = (
@@ -36,28 +36,34 @@ _CANNOT_SCORE = (
 
 
 class Services(NamedTuple):
+    """The objects that all requests share."""
+
     session: aiohttp.ClientSession
-    fleet: Fleet
-    books: Books
+    registry: InstanceRegistry
+    lease_admin: LeaseAdmin
 
 
-class _Prefilled(Struct):
+class _PrefillResponse(Struct):
+    """The fields that the proxy reads from P's response."""
+
     kv_transfer_params: dict[str, Any] | None = None
     usage: Usage | None = None
 
 
 class _AttemptError(Exception):
+    """A failed attempt: the instance at fault, the cause, and the reply if there is no retry."""
+
     def __init__(self, instance: Instance, cause: str, reply: ReplyError) -> None:
         self.instance, self.cause, self.reply = instance, cause, reply
 
     @property
     def may_be_miss(self) -> bool:
-        """vLLM answers a bare 500 for a request that a connector has failed."""
+        """Whether D may have failed for lack of the KV. vLLM answers that with a bare 500."""
         return self.instance.role == "D" and not self.instance.prefills and self.reply.code == 500
 
 
 class _Pair:
-    """A P and a D, booked for one attempt."""
+    """The P and the D chosen for one attempt. It counts toward their load until it is closed."""
 
     def __init__(self, prompt: routing.Prompt, prefillers: list[Instance], decoders: list[Instance]) -> None:
         self.p, self._p_size = routing.choose_prefiller(prompt, prefillers)
@@ -69,7 +75,7 @@ class _Pair:
 
     @property
     def request_id(self) -> str:
-        """A V0 engine finds its peer in this."""
+        """The X-Request-Id for both engines. A V0 engine parses its peer's address from it."""
         return f"___prefill_addr_{self.p.kv_address}___decode_addr_{self.d.kv_address}_{self.name}"
 
     def note_prefilled(self) -> None:
@@ -87,146 +93,154 @@ class _Pair:
         self.d.requests -= 1
 
 
-class Exchange:
+class CompletionHandler:
+    """Runs one request: a prefill and a decode for each segment, retried on other instances on failure."""
+
     def __init__(self, services: Services, request: web.BaseRequest, body: Body) -> None:
-        self._session, self._fleet, self._books = services
+        self._session, self._registry, self._lease_admin = services
         self._path = request.path
         self._headers = {"Content-Type": "application/json", **forwarded_headers(request)}
-        self._answer: Answer = Stream(body, request) if body.get("stream", bool) else Whole(body)
-        self.status: int | None = None  # once the whole answer is on its way; an error event has its own
+        self._relay: Relay = StreamRelay(body, request) if body.get("stream", bool) else BufferedRelay(body)
+        self.status: int | None = None  # set when the response is complete; an error event's code counts
 
     async def run(self) -> web.StreamResponse:
         failure = None
         try:
-            while self._answer.legs:
-                await self._serve(self._answer.legs.pop(0))
+            while self._relay.segments:
+                await self._serve(self._relay.segments.pop(0))
         except ReplyError as error:
             failure = error
         finally:
             # A client may hang up as soon as it has read the last event.
-            if failure or (self._answer.is_leg_complete and not self._answer.legs):
+            if failure or (self._relay.is_segment_complete and not self._relay.segments):
                 self.status = failure.code if failure else 200
-        return await self._answer.end(failure)
+        return await self._relay.end(failure)
 
-    async def _serve(self, leg: Leg) -> None:
-        prompt = routing.Prompt.of(leg.body)
+    async def _serve(self, segment: Segment) -> None:
+        prompt = routing.Prompt.of(segment.body)
         tried: set[Instance] = set()
         attempts = refusals = 0
-        self._answer.can_retry, self._answer.is_leg_complete = True, False
+        self._relay.can_retry, self._relay.is_segment_complete = True, False
         while True:
-            pair = _Pair(prompt, *(self._candidates(role, leg.body, tried) for role in ("P", "D")))
+            pair = _Pair(prompt, *(self._candidates(role, segment.body, tried) for role in ("P", "D")))
             try:
-                return await self._attempt(leg, pair)
+                return await self._attempt(segment, pair)
             except _AttemptError as failure:
                 # D's error may be about its link to this P.
                 suspects = {failure.instance, pair.p} if failure.cause == "status" else {failure.instance}
                 tried |= suspects
                 refusals += failure.cause == "refused"
                 attempts += failure.cause != "refused"
-                # After a miss the same pair will do, with a new prefill.
-                is_first_miss = failure.may_be_miss and attempts == 1 and not leg.body.scores_prompt
+                # After a KV miss, the same pair can succeed with a new prefill.
+                is_first_miss = failure.may_be_miss and attempts == 1 and not segment.body.scores_prompt
                 may_retry = is_first_miss or self._may_try_another(failure, suspects, tried)
                 if (
-                    attempts == _ATTEMPTS
-                    or refusals == _REFUSALS
-                    or not (self._answer.can_retry and may_retry)
+                    attempts == _MAX_ATTEMPTS
+                    or refusals == _MAX_REFUSALS
+                    or not (self._relay.can_retry and may_retry)
                 ):
-                    raise _explain(failure, leg.body) from None
+                    raise _error_for_client(failure, segment.body) from None
             finally:
                 pair.close()
 
     def _candidates(self, role: Role, body: Body, tried: set[Instance]) -> list[Instance]:
-        if not (live := self._fleet.live(role)):
+        if not (live := self._registry.live(role)):
             raise unavailable(role)
         if role == "D" and body.scores_prompt:
             live = [instance for instance in live if instance.prefills is not False]
         if not live:
-            raise ReplyError.saying(400, _CANNOT_SCORE.format("none in this fleet does that"))
+            raise ReplyError.from_message(400, _CANNOT_SCORE.format("none in this fleet does that"))
         return [instance for instance in live if instance not in tried] or live
 
     def _may_try_another(self, failure: _AttemptError, suspects: set[Instance], tried: set[Instance]) -> bool:
         if failure.cause in ("refused", "broken"):  # perhaps only an idle connection had been closed
             return True
-        return any(set(self._fleet.live(suspect.role)) - tried for suspect in suspects)
+        return any(set(self._registry.live(suspect.role)) - tried for suspect in suspects)
 
-    async def _attempt(self, leg: Leg, pair: _Pair) -> None:
-        ticket, is_spent = None, False
+    async def _attempt(self, segment: Segment, pair: _Pair) -> None:
+        ticket, is_consumed = None, False
         try:
-            params = await self._prefill(leg, pair)
-            if ticket := self._books.read(params):
-                pair.p.note_book(ticket.address)
-            body = self._answer.begin(leg, params, may_be_handed_back=pair.d.recomputes)
+            params = await self._prefill(segment, pair)
+            if ticket := self._lease_admin.parse_ticket(params):
+                pair.p.add_lease_server(ticket.address)
+            body = self._relay.begin(segment, params, may_recompute=pair.d.recomputes)
             try:
-                async with self._ask(pair.d, pair, body.for_decode(params)) as upstream:
+                async with self._post(pair.d, pair, body.for_decode(params)) as upstream:
                     # The first output of several choices does not show that all have their KV.
-                    await self._answer.relay(
-                        leg, upstream, pair.note_pulled if body.has_one_choice else _wait
+                    await self._relay.forward(
+                        segment, upstream, pair.note_pulled if body.has_one_choice else _do_nothing
                     )
             finally:
-                is_spent = self._answer.is_leg_complete
-                pair.d.recomputes |= bool(leg.handed_back)
+                is_consumed = self._relay.is_segment_complete
+                pair.d.recomputes |= bool(segment.recomputed_choices)
         finally:
-            if ticket and not is_spent:
-                self._books.release(ticket)
-            if not is_spent and not (ticket and leg.body.has_one_choice):
-                self._books.withdraw(pair.p.books, pair.name)
+            if ticket and not is_consumed:
+                self._lease_admin.release(ticket)
+            if not is_consumed and not (ticket and segment.body.has_one_choice):
+                self._lease_admin.withdraw(pair.p.lease_servers, pair.name)
 
-    async def _prefill(self, leg: Leg, pair: _Pair) -> dict[str, Any]:
+    async def _prefill(self, segment: Segment, pair: _Pair) -> dict[str, Any]:
         started = time.monotonic()
-        async with self._ask(pair.p, pair, leg.body.for_prefill()) as upstream:
+        async with self._post(pair.p, pair, segment.body.for_prefill()) as upstream:
             try:
-                prefilled = msgspec.json.decode(await upstream.read_all(), type=_Prefilled)
+                prefilled = msgspec.json.decode(await upstream.read_all(), type=_PrefillResponse)
             except BAD_JSON:
                 raise PeerError("its answer is not a completion") from None
         metrics.prefill_seconds.observe(time.monotonic() - started)
         pair.note_prefilled()
-        leg.note_prefill(prefilled.usage.prompt_tokens if prefilled.usage else None)
+        segment.note_prefill(prefilled.usage.prompt_tokens if prefilled.usage else None)
         return prefilled.kv_transfer_params or {}
 
     @asynccontextmanager
-    async def _ask(self, instance: Instance, pair: _Pair, data: bytes) -> AsyncIterator[Upstream]:
-        """Leaving early closes the connection, which makes vLLM abort the request."""
+    async def _post(self, instance: Instance, pair: _Pair, data: bytes) -> AsyncIterator[Upstream]:
+        """Posts to an instance, and turns a failure that can be retried into an _AttemptError.
+
+        Leaving the block early closes the connection, which makes vLLM abort the request.
+        """
         headers = self._headers | {"X-Request-Id": pair.request_id}
         try:
-            with Call(instance) as call:
+            with UpstreamCall(instance) as call:
                 url = instance.url + self._path
                 async with self._session.post(
                     url, data=data, headers=headers, allow_redirects=False
                 ) as response:
                     yield Upstream(response, call)
         except ReplyError as reply:
-            reply.body = self._answer.censored(reply.body)
+            reply.body = self._relay.redact(reply.body)
             if reply.code < 500 and reply.code != 429:
                 raise
-            raise _blame(instance, pair, "status", f"it answered {reply.code}", reply) from None
+            raise _record_failure(instance, pair, "status", f"it answered {reply.code}", reply) from None
         except DeadlineError as error:
-            raise _blame(instance, pair, "stalled", str(error)) from None
+            raise _record_failure(instance, pair, "stalled", str(error)) from None
         except KVError as error:
-            raise _blame(instance, pair, "broken", str(error)) from None
+            raise _record_failure(instance, pair, "broken", str(error)) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise _blame(
+            raise _record_failure(
                 instance, pair, "refused" if is_refusal(error) else "broken", describe(error)
             ) from None
 
 
 def forwarded_headers(request: web.BaseRequest) -> dict[str, str]:
-    """Not the client's request id, which could name any peer to a V0 engine."""
+    """Picks the client's headers that engines get.
+
+    Its request id is left out, because that could name any peer to a V0 engine.
+    """
     given = ((name, request.headers.get(name)) for name in _FORWARDED_HEADERS)
     return {name: value for name, value in given if value and value.isascii() and value.isprintable()}
 
 
 def unavailable(role: Role) -> ReplyError:
-    return ReplyError.saying(503, f"no {_ROLE_NAMES[role]} instance is serving")
+    return ReplyError.from_message(503, f"no {_ROLE_NAMES[role]} instance is serving")
 
 
-def _explain(failure: _AttemptError, body: Body) -> ReplyError:
+def _error_for_client(failure: _AttemptError, body: Body) -> ReplyError:
     if failure.may_be_miss and body.scores_prompt:
         problem = f"the one at {failure.instance.address} answered 500, as it does if it must not"
-        return ReplyError.saying(400, _CANNOT_SCORE.format(problem))
+        return ReplyError.from_message(400, _CANNOT_SCORE.format(problem))
     return failure.reply
 
 
-def _blame(
+def _record_failure(
     instance: Instance, pair: _Pair, cause: str, problem: str, reply: ReplyError | None = None
 ) -> _AttemptError:
     metrics.failures.labels(instance.role, cause).inc()
@@ -237,9 +251,9 @@ def _blame(
         log.warning("%s failed request %s: %s", instance, pair.name, problem)
     message = f"the {_ROLE_NAMES[instance.role]} instance at {instance.address} failed: {problem}"
     return _AttemptError(
-        instance, cause, reply or ReplyError.saying(504 if cause == "stalled" else 502, message)
+        instance, cause, reply or ReplyError.from_message(504 if cause == "stalled" else 502, message)
     )
 
 
-def _wait() -> None:
+def _do_nothing() -> None:
     pass
