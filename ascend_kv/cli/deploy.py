@@ -20,16 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from ascend_kv.tools.deploy import output
-    from ascend_kv.tools.deploy.fleet import load
+    from ascend_kv.tools.deploy.placement import load
 
-    fleet = load(args.topology)
-    topology = fleet.topology
+    placement = load(args.topology)
+    topology = placement.topology
     folder = args.output or output.default_folder(args.topology)
     return {
         "format_version": FORMAT_VERSION,
         "ok": True,
         "folder": str(folder),
-        "files": output.write(fleet, folder),
+        "files": output.write(placement, folder),
         "url": f"http://{topology.proxy_host}:{topology.proxy.port}",
         "scripts": [
             {
@@ -40,12 +40,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             },
             *(
                 {
-                    "script": f"{share.name}.sh",
-                    "host": share.host.address,
-                    "devices": list(share.devices),
-                    "ports": list(share.ports.http),
+                    "script": f"{group.name}.sh",
+                    "host": group.host.address,
+                    "devices": list(group.devices),
+                    "ports": list(group.ports.http),
                 }
-                for share in fleet.shares
+                for group in placement.groups
             ),
         ],
     }

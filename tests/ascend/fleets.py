@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 from tests.tools.deploy.fleets import deployed
 
 from .nursery import Nursery
@@ -19,14 +19,14 @@ _DEATH = re.compile("EngineCore (failed to start|encountered a fatal error)")
 class Running:
     def __init__(self, nursery: Nursery, topology: Path, flags: list[str]) -> None:
         """Returns once every engine serves behind the proxy. Each also gets `flags`."""
-        fleet, self._folder = load(topology), deployed(topology)
+        placement, self._folder = load(topology), deployed(topology)
         self._secret = (self._folder / "secret").read_text().strip()
-        arguments = self._folder, Path(sys.executable).parent, fleet.topology.proxy.port, flags
+        arguments = self._folder, Path(sys.executable).parent, placement.topology.proxy.port, flags
         (self._scripts,) = nursery.build("fleet:Fleet", (arguments, {}))
         self.decoders = [
-            port for share in fleet.shares if share.side == "decode" for port in share.ports.http
+            port for group in placement.groups if group.side == "decode" for port in group.ports.http
         ]
-        while len(self.serving()) < sum(len(share.ranks) for share in fleet.shares):
+        while len(self.serving()) < sum(len(group.ranks) for group in placement.groups):
             self.require_alive()
             time.sleep(1)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 from tests.cli.test_cli import cli
 from tests.connector import environments
 from tests.connector.processes import Program, variables_for
@@ -31,10 +31,10 @@ class Fleet:
 
     def __init__(self, folder, stack):
         path = edited("cpu-2p2d", folder, **free_ports())
-        fleet, self._scripts, self._stack = load(path), deployed(path), stack
+        placement, self._scripts, self._stack = load(path), deployed(path), stack
         self.secret_file = self._scripts / "secret"
-        self.proxy = RouterClient(fleet.topology.proxy.port, self.secret_file.read_text().strip())
-        self.engines = {share.name: RouterClient(share.ports.http[0]) for share in fleet.shares}
+        self.proxy = RouterClient(placement.topology.proxy.port, self.secret_file.read_text().strip())
+        self.engines = {group.name: RouterClient(group.ports.http[0]) for group in placement.groups}
         self.programs = {}
         vllm = folder / "vllm"
         python = environments.environment(environments.CURRENT).python

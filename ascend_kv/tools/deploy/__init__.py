@@ -1,1 +1,1 @@
-"""From one topology file to the scripts and manifests of a fleet. The manual is docs/deployment.md."""
+"""Generates a fleet's scripts and manifests from one topology file. The manual is docs/deployment.md."""

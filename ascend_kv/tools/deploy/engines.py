@@ -1,9 +1,9 @@
-"""What each engine is told: its environment, flags and connector."""
+"""Builds each engine's environment variables, flags and connector config."""
 
 from typing import Any
 
 from ascend_kv.tools.deploy import ports
-from ascend_kv.tools.deploy.fleet import Fleet, Share
+from ascend_kv.tools.deploy.placement import EngineGroup, Placement
 from ascend_kv.tools.deploy.topology import Topology
 from ascend_kv.tools.deploy.values import typed
 
@@ -33,7 +33,7 @@ def variables(topology: Topology, side: str) -> dict[str, str]:
 
 
 def flags(topology: Topology, side: str) -> list[list[str]]:
-    """The flags that all of a side's engines share, each with its values."""
+    """Lists the flags that all of a side's engines share, each with its values."""
     sizes = topology.sides[side]
     found = [["--tensor-parallel-size", str(sizes.tp)]]
     if sizes.pp > 1:
@@ -48,26 +48,29 @@ def flags(topology: Topology, side: str) -> list[list[str]]:
     return found
 
 
-def transfer_config(fleet: Fleet, share: Share, proxy: str) -> dict[str, Any]:
-    """All of `--kv-transfer-config` but `http_port`, which differs by engine. The extra config is last."""
-    topology = fleet.topology
-    role = "kv_producer" if share.side == "prefill" else "kv_consumer"
+def transfer_config(placement: Placement, group: EngineGroup, proxy: str) -> dict[str, Any]:
+    """Builds `--kv-transfer-config` without `http_port`, which differs by engine.
+
+    The extra config comes last, so that a script can append the port to it.
+    """
+    topology = placement.topology
+    role = "kv_producer" if group.side == "prefill" else "kv_consumer"
     extra = typed(topology.connector) | {"proxy_ip": proxy, "proxy_port": topology.proxy.register_port}
     if not topology.uses_pipe:
         extra["port_range"] = ports.describe(ports.for_kv(topology))
         return {"kv_connector": "AscendKVConnector", "kv_role": role, "kv_connector_extra_config": extra}
 
-    # A request's id names its producer, so of the other side any one instance will do.
+    # A request's id names its producer, so the device IPs of any instance of the other side will do.
     for side in topology.sides:
-        named = share if side == share.side else next(each for each in fleet.shares if each.side == side)
-        extra[f"{side}_device_ips"] = fleet.device_ips(named)
+        named = group if side == group.side else next(each for each in placement.groups if each.side == side)
+        extra[f"{side}_device_ips"] = placement.device_ips(named)
     extra["llmdatadist_comm_port"] = ports.for_kv(topology).start
     pool = {"kv_buffer_size": extra.pop("kv_buffer_size")} if "kv_buffer_size" in extra else {}
     return {
         "kv_connector": "AscendPipeConnector",
         "kv_role": role,
         "kv_buffer_device": "npu",
-        "kv_port": share.ports.pipe.start,
+        "kv_port": group.ports.pipe.start,
         **pool,
         "kv_connector_extra_config": extra,
     }

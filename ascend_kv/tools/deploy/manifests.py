@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from ascend_kv.tools.deploy import scripts
-from ascend_kv.tools.deploy.fleet import Fleet, Share
+from ascend_kv.tools.deploy.placement import EngineGroup, Placement
 from ascend_kv.tools.deploy.topology import Topology
 
 Manifest = dict[str, Any]
@@ -24,27 +24,34 @@ _DRIVER_PATHS = {
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML dumper that writes no aliases, and quotes the strings that Kubernetes would misread."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        # Kubernetes reads y, n and 1e3 as no strings, which PyYAML does not expect.
-        is_doubtful = text.lower() in ("y", "n") or text[:1].isdigit()
-        style = "|" if "\n" in text else '"' if is_doubtful else None
+        # Kubernetes reads y and n as booleans and 1e3 as a number, but PyYAML would not quote them.
+        is_ambiguous = text.lower() in ("y", "n") or text[:1].isdigit()
+        style = "|" if "\n" in text else '"' if is_ambiguous else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def files(fleet: Fleet) -> dict[str, str]:
-    """None for the V0 pipe: it must be told its device IPs, and a pod's devices are not known beforehand."""
-    topology = fleet.topology
+def files(placement: Placement) -> dict[str, str]:
+    """Returns the manifests by file name.
+
+    The V0 pipe has none: it must be told its device IPs, and a pod's devices are not known beforehand.
+    """
+    topology = placement.topology
     if topology.uses_pipe:
         return {}
     objects = [_proxy_service(topology), _proxy_deployment(topology)]
-    for name, leaders in _sets(fleet).items():
-        script = scripts.for_pod(fleet, leaders[0], f"{topology.name}.{topology.kubernetes.namespace}.svc")
+    for name, leaders in _sets(placement).items():
+        script = scripts.for_pod(
+            placement, leaders[0], f"{topology.name}.{topology.kubernetes.namespace}.svc"
+        )
         objects.append(_object(topology, "v1", "ConfigMap", name) | {"data": {"serve.sh": script}})
         objects.append(_leader_worker_set(topology, name, leaders, script))
     return {"kubernetes.yaml": _dump(objects), "kustomization.yaml": _dump([_kustomization(topology)])}
@@ -54,16 +61,19 @@ def _dump(objects: list[Manifest]) -> str:
     return f"{scripts.MARK}\n" + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False)
 
 
-def _sets(fleet: Fleet) -> dict[str, list[Share]]:
-    """Instances with equal ports are one set's replicas. Those that share a host differ in their ports."""
+def _sets(placement: Placement) -> dict[str, list[EngineGroup]]:
+    """Sorts the instances into LeaderWorkerSets, and returns each set's leaders by its name.
+
+    Instances with equal ports are one set's replicas. Those that share a host differ in their ports.
+    """
     sets = {}
-    for side in fleet.topology.sides:
-        alike: dict[int, list[Share]] = {}
-        for share in fleet.shares:
-            if share.side == side and share.part == 0:
-                alike.setdefault(share.ports.http.start, []).append(share)
+    for side in placement.topology.sides:
+        alike: dict[int, list[EngineGroup]] = {}
+        for group in placement.groups:
+            if group.side == side and group.host_rank == 0:
+                alike.setdefault(group.ports.http.start, []).append(group)
         for index, leaders in enumerate(alike.values()):
-            sets[f"{fleet.topology.name}-{side}" + (f"-s{index}" if index else "")] = leaders
+            sets[f"{placement.topology.name}-{side}" + (f"-s{index}" if index else "")] = leaders
     return sets
 
 
@@ -78,7 +88,7 @@ def _pod_labels(topology: Topology, component: str) -> dict[str, str]:
 
 
 def _kustomization(topology: Topology) -> Manifest:
-    """It makes the Secret from the file `secret`, so that no manifest holds it."""
+    """Builds the kustomization. It makes the Secret from the file `secret`, so no manifest holds that."""
     secret = {"name": topology.name, "files": ["secret"], "options": {"disableNameSuffixHash": True}}
     return {
         "apiVersion": "kustomize.config.k8s.io/v1beta1",
@@ -89,7 +99,7 @@ def _kustomization(topology: Topology) -> Manifest:
 
 
 def _pod(topology: Topology, container: Manifest, volumes: dict[str, tuple[str, Manifest]]) -> Manifest:
-    """`volumes` has each one's mount path and source."""
+    """Builds the spec of a pod with one container. `volumes` has each volume's mount path and source."""
     if topology.secret:
         volumes = volumes | {"secret": (_SECRET, {"secret": {"secretName": topology.name}})}
         container["env"].append({"name": "ASCEND_KV_SECRET_FILE", "value": f"{_SECRET}/secret"})
@@ -141,27 +151,27 @@ def _proxy_deployment(topology: Topology) -> Manifest:
     return _object(topology, "apps/v1", "Deployment", f"{topology.name}-proxy") | {"spec": spec}
 
 
-def _leader_worker_set(topology: Topology, name: str, leaders: list[Share], script: str) -> Manifest:
-    share = leaders[0]
+def _leader_worker_set(topology: Topology, name: str, leaders: list[EngineGroup], script: str) -> Manifest:
+    group = leaders[0]
     metadata = {
-        "labels": _pod_labels(topology, share.side),
+        "labels": _pod_labels(topology, group.side),
         # A changed ConfigMap alone would restart nothing.
         "annotations": {"ascend-kv/script-sha256": hashlib.sha256(script.encode()).hexdigest()},
     }
     # LLMDataDist takes pods with different IPs for different machines, and would not use HCCS between them.
     network = {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
-    pod = network | _pod(topology, _engine_container(topology, share), _engine_volumes(topology, name))
-    group = {
-        "size": share.parts,
+    pod = network | _pod(topology, _engine_container(topology, group), _engine_volumes(topology, name))
+    template = {
+        "size": group.num_hosts,
         "restartPolicy": "RecreateGroupOnPodRestart",
         "workerTemplate": {"metadata": metadata, "spec": pod},
     }
-    spec = {"replicas": len(leaders), "leaderWorkerTemplate": group}
+    spec = {"replicas": len(leaders), "leaderWorkerTemplate": template}
     return _object(topology, "leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name) | {"spec": spec}
 
 
-def _engine_container(topology: Topology, share: Share) -> Manifest:
-    http = share.ports.http.start
+def _engine_container(topology: Topology, group: EngineGroup) -> Manifest:
+    http = group.ports.http.start
     container = {
         "name": "vllm",
         "image": _image(topology),
@@ -173,8 +183,8 @@ def _engine_container(topology: Topology, share: Share) -> Manifest:
         "readinessProbe": _health(http, 3),
         "livenessProbe": _health(http, 6),
     }
-    limits = {topology.kubernetes.npu_resource: len(share.devices)}
-    return container | ({"resources": {"limits": limits}} if share.devices else {})
+    limits = {topology.kubernetes.npu_resource: len(group.devices)}
+    return container | ({"resources": {"limits": limits}} if group.devices else {})
 
 
 def _engine_volumes(topology: Topology, name: str) -> dict[str, tuple[str, Manifest]]:

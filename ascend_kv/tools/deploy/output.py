@@ -1,4 +1,4 @@
-"""The folder that `deploy` writes. It replaces and removes only files that it wrote, and keeps the secret."""
+"""Writes `deploy`'s output folder. It replaces and removes only files that it wrote, and keeps the secret."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import manifests, scripts
-from ascend_kv.tools.deploy.fleet import Fleet
+from ascend_kv.tools.deploy.placement import Placement
 
 SECRET = "secret"
 
@@ -22,16 +22,16 @@ def default_folder(topology_file: Path) -> Path:
     return topology_file.with_suffix("" if topology_file.suffix else ".d")
 
 
-def files(fleet: Fleet) -> dict[str, str]:
-    """Everything but the secret, by name."""
-    found = {"proxy.sh": scripts.for_proxy(fleet.topology)}
-    found |= {f"{share.name}.sh": scripts.for_host(fleet, share) for share in fleet.shares}
-    return found | manifests.files(fleet) | {".gitignore": f"{scripts.MARK}\n/{SECRET}\n"}
+def files(placement: Placement) -> dict[str, str]:
+    """Returns the text of every file but the secret, by name."""
+    found = {"proxy.sh": scripts.for_proxy(placement.topology)}
+    found |= {f"{group.name}.sh": scripts.for_host(placement, group) for group in placement.groups}
+    return found | manifests.files(placement) | {".gitignore": f"{scripts.MARK}\n/{SECRET}\n"}
 
 
-def write(fleet: Fleet, folder: Path) -> list[str]:
-    """Gives the names of the fleet's files."""
-    wanted = files(fleet)
+def write(placement: Placement, folder: Path) -> list[str]:
+    """Writes the files and the secret, removes stale files, and returns the names of the current ones."""
+    wanted = files(placement)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         ours = {path.name for path in folder.iterdir() if _is_ours(path)}
@@ -44,15 +44,15 @@ def write(fleet: Fleet, folder: Path) -> list[str]:
             _replace(folder / name, text)
         for name in ours - wanted.keys():
             (folder / name).unlink()
-        if fleet.topology.secret:
+        if placement.topology.secret:
             _make_secret(folder / SECRET)
     except OSError as error:
         raise ConfigError(f"cannot write {error.filename or folder}: {error.strerror}") from None
-    return [*wanted, SECRET] if fleet.topology.secret else list(wanted)
+    return [*wanted, SECRET] if placement.topology.secret else list(wanted)
 
 
 def _is_ours(path: Path) -> bool:
-    """By name too: a copy that somebody made of a script has the mark as well."""
+    """Whether `deploy` wrote the file. The name counts too, because a user's copy also has the mark."""
     if not (_OUR_NAMES.fullmatch(path.name) and path.is_file()):
         return False
     with path.open("rb") as file:
@@ -60,7 +60,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _replace(path: Path, text: str) -> None:
-    """By renaming, because bash reads a running script bit by bit."""
+    """Replaces a file atomically, because bash reads a running script bit by bit."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(text, encoding="utf-8")
@@ -71,6 +71,6 @@ def _replace(path: Path, text: str) -> None:
 
 
 def _make_secret(path: Path) -> None:
-    """One that is there stays: running engines have it."""
+    """Creates the secret file. An existing one is kept, because running engines use it."""
     with suppress(FileExistsError), open(path, "x", opener=partial(os.open, mode=0o600)) as file:
         file.write(secrets.token_hex(32) + "\n")

@@ -17,36 +17,39 @@ RESERVED = {
 }
 
 
-class SharePorts(NamedTuple):
-    """Of the engines that one instance has on one host."""
+class GroupPorts(NamedTuple):
+    """The ports of one engine group."""
 
     http: range
     rpc: range  # one, for data parallel coordination, or none
     pipe: range  # one for each rank of a V0 engine, or none
 
 
-def of_share(topology: Topology, side_name: str, slot: int, engines: int) -> SharePorts:
-    """`slot` counts the side's instances on the host. A new instance moves no other's ports."""
+def for_group(topology: Topology, side_name: str, slot: int, engines: int) -> GroupPorts:
+    """Returns the ports of a side's `slot`-th instance on a host. A new instance moves no other's."""
     side = topology.sides[side_name]
     start = topology.first_port + (_PER_SIDE if side_name == "decode" else 0)
     sizes = engines, int(side.dp > 1), side.tp if topology.uses_pipe else 0
     if (slot + 1) * sum(sizes) > _PER_SIDE:
         raise FieldError((side_name,), f"it needs more than {_PER_SIDE} ports on one host; add hosts")
-    http = _run(start + slot * sum(sizes), sizes[0])
-    rpc = _run(http.stop, sizes[1])
-    return SharePorts(http, rpc, _run(rpc.stop, sizes[2]))
+    http = _port_range(start + slot * sum(sizes), sizes[0])
+    rpc = _port_range(http.stop, sizes[1])
+    return GroupPorts(http, rpc, _port_range(rpc.stop, sizes[2]))
 
 
 def for_kv(topology: Topology) -> range:
-    """All the connectors of a host find free ports in this range."""
-    return _run(topology.first_port + 2 * _PER_SIDE, _FOR_KV)
+    """Returns the range in which all the connectors of a host find free ports."""
+    return _port_range(topology.first_port + 2 * _PER_SIDE, _FOR_KV)
 
 
 def require_no_clash(topology: Topology) -> None:
     wanted: dict[Location, tuple[str, range]] = {
         ("first_port",): ("the engines", range(topology.first_port, for_kv(topology).stop)),
-        ("proxy", "port"): ("the proxy's HTTP", _run(topology.proxy.port, 1)),
-        ("proxy", "register_port"): ("the proxy's registration", _run(topology.proxy.register_port, 1)),
+        ("proxy", "port"): ("the proxy's HTTP", _port_range(topology.proxy.port, 1)),
+        ("proxy", "register_port"): (
+            "the proxy's registration",
+            _port_range(topology.proxy.register_port, 1),
+        ),
     }
     taken = dict(RESERVED)
     for location, (user, ports) in wanted.items():
@@ -64,5 +67,5 @@ def describe(numbers: range) -> str:
     return f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else str(numbers[0])
 
 
-def _run(first: int, count: int) -> range:
+def _port_range(first: int, count: int) -> range:
     return range(first, first + count)

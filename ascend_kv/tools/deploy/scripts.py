@@ -5,7 +5,7 @@ from shlex import join, quote
 from textwrap import dedent
 
 from ascend_kv.tools.deploy import engines, ports
-from ascend_kv.tools.deploy.fleet import Fleet, Share
+from ascend_kv.tools.deploy.placement import EngineGroup, Placement
 from ascend_kv.tools.deploy.topology import Topology
 
 MARK = "# Written by `ascend-kv deploy`. Change the topology file, not this one."
@@ -48,31 +48,31 @@ def proxy_command(topology: Topology, host: str) -> list[str]:
     return ["ascend-kv", "proxy", "--host", host, "--port", port, "--register-port", register_port]
 
 
-def for_host(fleet: Fleet, share: Share) -> str:
-    topology = fleet.topology
-    ranks = f", data parallel ranks {ports.describe(share.ranks)}" if share.ports.rpc else ""
+def for_host(placement: Placement, group: EngineGroup) -> str:
+    topology = placement.topology
+    ranks = f", data parallel ranks {ports.describe(group.ranks)}" if group.ports.rpc else ""
     return _script(
-        f"{share.side.capitalize()} instance {share.instance} of {topology.name}{ranks}. "
-        f"Run it on {share.host.address}.",
+        f"{group.side.capitalize()} instance {group.instance} of {topology.name}{ranks}. "
+        f"Run it on {group.host.address}.",
         topology.secret and dedent(_FIND_SECRET),
-        _exports(topology, share, quote(share.host.address)),
-        _serve(fleet, share, topology.proxy_host, quote(share.leader.address)),
-        _launch(share, [str(rank) for rank in share.ranks]),
+        _exports(topology, group, quote(group.host.address)),
+        _serve(placement, group, topology.proxy_host, quote(group.leader.address)),
+        _launch(group, [str(rank) for rank in group.ranks]),
     )
 
 
-def for_pod(fleet: Fleet, share: Share, proxy: str) -> str:
-    """One script serves every pod of the groups that are like the instance of `share`."""
-    topology, count, is_split = fleet.topology, len(share.ranks), share.parts > 1
+def for_pod(placement: Placement, group: EngineGroup, proxy: str) -> str:
+    """Builds the one script for every pod of the LeaderWorkerSet that `group` belongs to."""
+    topology, count, is_split = placement.topology, len(group.ranks), group.num_hosts > 1
     ranks = [f"$((LWS_WORKER_INDEX * {count} + {n}))" if is_split else str(n) for n in range(count)]
     return _script(
-        f"One pod of {topology.name}'s {share.side} side.",
+        f"One pod of {topology.name}'s {group.side} side.",
         topology.on_npus and dedent(_LOAD_CANN),
         is_split and dedent(_FIND_LEADER),
-        _exports(topology, share, '"$HOST_IP"'),
-        _serve(fleet, share, proxy, '"$leader"' if is_split else '"$HOST_IP"'),
+        _exports(topology, group, '"$HOST_IP"'),
+        _serve(placement, group, proxy, '"$leader"' if is_split else '"$HOST_IP"'),
         # Whichever devices a pod is given, it numbers them from 0.
-        _launch(share._replace(devices=tuple(range(len(share.devices)))), ranks),
+        _launch(group._replace(devices=tuple(range(len(group.devices)))), ranks),
     )
 
 
@@ -81,46 +81,48 @@ def _script(title: str, *paragraphs: str | bool) -> str:
     return "\n\n".join([head, *(text for text in paragraphs if isinstance(text, str))]) + "\n"
 
 
-def _exports(topology: Topology, share: Share, address_code: str) -> str:
-    code = engines.network_variables(topology, address_code, quote(topology.interface_of(share.host)))
-    code |= {name: quote(value) for name, value in engines.variables(topology, share.side).items()}
+def _exports(topology: Topology, group: EngineGroup, address_code: str) -> str:
+    code = engines.network_variables(topology, address_code, quote(topology.interface_of(group.host)))
+    code |= {name: quote(value) for name, value in engines.variables(topology, group.side).items()}
     return "\n".join(f"export {name}={value}" for name, value in code.items())
 
 
-def _serve(fleet: Fleet, share: Share, proxy: str, leader_code: str) -> str:
-    topology = fleet.topology
+def _serve(placement: Placement, group: EngineGroup, proxy: str, leader_code: str) -> str:
+    topology = placement.topology
     lines = [f"exec vllm serve {quote(topology.model)}", '--host "$VLLM_HOST_IP"', '--port "$port"']
-    if share.ports.rpc:
+    if group.ports.rpc:
         lines += [
-            f"--data-parallel-size {topology.sides[share.side].dp}",
+            f"--data-parallel-size {topology.sides[group.side].dp}",
             '--data-parallel-rank "$rank"',
             f"--data-parallel-address {leader_code}",
-            f"--data-parallel-rpc-port {share.ports.rpc.start}",
+            f"--data-parallel-rpc-port {group.ports.rpc.start}",
         ]
-    lines += map(join, engines.flags(topology, share.side))
-    unclosed = json.dumps(engines.transfer_config(fleet, share, proxy)).removesuffix("}}") + ', "http_port": '
+    lines += map(join, engines.flags(topology, group.side))
+    unclosed = (
+        json.dumps(engines.transfer_config(placement, group, proxy)).removesuffix("}}") + ', "http_port": '
+    )
     lines += [f"--kv-transfer-config {quote(unclosed)}\"$port\"'}}}}'", '"$@"']
 
-    names = list(_arguments(share, 0, ""))
+    names = list(_arguments(group, 0, ""))
     body = ["local " + " ".join(f"{name}=${at}" for at, name in enumerate(names, 1)), f"shift {len(names)}"]
-    if share.devices:
+    if group.devices:
         body.append("export ASCEND_RT_VISIBLE_DEVICES=$devices")
     return "serve() {\n  " + "\n  ".join([*body, " \\\n    ".join(lines)]) + "\n}"
 
 
-def _arguments(share: Share, engine: int, rank_code: str) -> dict[str, str]:
-    """Those of the shell function `serve`."""
-    arguments = {"port": str(share.ports.http[engine])}
-    if share.ports.rpc:
+def _arguments(group: EngineGroup, engine: int, rank_code: str) -> dict[str, str]:
+    """Returns one engine's arguments to the shell function `serve`, by name."""
+    arguments = {"port": str(group.ports.http[engine])}
+    if group.ports.rpc:
         arguments["rank"] = rank_code
-    if each := len(share.devices) // len(share.ranks):
-        arguments["devices"] = ",".join(map(str, share.devices[engine * each :][:each]))
+    if each := len(group.devices) // len(group.ranks):
+        arguments["devices"] = ",".join(map(str, group.devices[engine * each :][:each]))
     return arguments
 
 
-def _launch(share: Share, rank_codes: list[str]) -> str:
+def _launch(group: EngineGroup, rank_codes: list[str]) -> str:
     calls = [
-        " ".join(["serve", *_arguments(share, engine, rank).values(), '"$@"'])
+        " ".join(["serve", *_arguments(group, engine, rank).values(), '"$@"'])
         for engine, rank in enumerate(rank_codes)
     ]
     if len(calls) == 1:

@@ -1,4 +1,4 @@
-"""A YAML file as plain text values, each of which remembers its line.
+"""Reads a YAML file as plain text values, and records the line of each.
 
 YAML's own typing is not used: it would make 8 and "8" differ, 0.10 a 0.1, and 010 an 8.
 """
@@ -18,7 +18,7 @@ _TAB_WIDTHS = 2, 4, 8
 
 
 class FieldError(ValueError):
-    """A mistake in the value at `location`. `Source.explain` adds its line."""
+    """An error in the value at `location`. `Source.explain` adds its line."""
 
     def __init__(self, location: Location, message: str) -> None:
         super().__init__(message)
@@ -27,18 +27,20 @@ class FieldError(ValueError):
 
 @dataclass(frozen=True)
 class Source:
+    """A parsed YAML file: its values, and their line numbers for error messages."""
+
     path: Path
     values: Any
     lines: dict[Location, int]
 
-    def explain(self, *mistakes: FieldError) -> ConfigError:
-        ordered = sorted(mistakes, key=lambda mistake: self._line(mistake.location))
+    def explain(self, *errors: FieldError) -> ConfigError:
+        ordered = sorted(errors, key=lambda error: self._line(error.location))
         return ConfigError(
             "\n".join(f"{self.path}:{self._line(m.location)}: {_name(m.location)}{m}" for m in ordered)
         )
 
     def _line(self, location: Location) -> int:
-        """A missing field gets the line of what should hold it."""
+        """Returns a field's line, or its nearest parent's if the field is missing."""
         while location not in self.lines:
             location = location[:-1]
         return self.lines[location]
@@ -88,8 +90,8 @@ def _parse(path: Path, text: str) -> Source:
         raise ConfigError(f"{path}:{line}: a control character; save the file as plain UTF-8") from None
     except RecursionError:
         raise ConfigError(f"{path}: it nests too deeply, or an alias contains itself") from None
-    except FieldError as mistake:
-        raise Source(path, None, lines).explain(mistake) from None
+    except FieldError as error:
+        raise Source(path, None, lines).explain(error) from None
 
 
 def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:

@@ -37,6 +37,8 @@ Size = Annotated[Count, Field(le=1024)]
 
 
 class Section(Config):
+    """A mapping in the file. Unknown fields are refused, and blank ones take their defaults."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -48,6 +50,8 @@ class Section(Config):
 
 
 class Host(Section):
+    """An entry of `hosts`: a mapping, or just an address."""
+
     address: Ip
     interface: Interface | None = None
     devices: Devices | None = None
@@ -60,6 +64,8 @@ class Host(Section):
 
 
 class Side(Section):
+    """The `prefill` or `decode` section: the number of instances, their parallel sizes and their flags."""
+
     instances: Size = 1
     dp: Size = 1
     tp: Size = 1
@@ -70,17 +76,21 @@ class Side(Section):
 
     @property
     def workers(self) -> int:
-        """Of one engine, which is one data parallel rank."""
+        """The number of workers in one engine, which is one data parallel rank."""
         return self.tp * self.pp
 
 
 class Proxy(Section):
+    """The `proxy` section: where the proxy listens."""
+
     host: Ip | None = None
     port: Port = 8000
     register_port: Port = 8001
 
 
 class Kubernetes(Section):
+    """The `kubernetes` section: settings that only the manifests use."""
+
     namespace: Annotated[str, matching(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "a namespace")] = "default"
     image: Annotated[str, matching(r"\w[-\w./:@]*", "the name of an image")] | None = None
     npu_resource: Annotated[str, matching(r"[-a-z0-9.]+/[-\w.]+", "domain/name")] = "huawei.com/Ascend910"
@@ -88,6 +98,8 @@ class Kubernetes(Section):
 
 
 class Topology(Section):
+    """The whole topology file."""
+
     version: int
     name: Label = "ascend-kv"
     model: Word
@@ -138,7 +150,7 @@ _SECTIONS: dict[object, type[Section]] = {"hosts": Host, "proxy": Proxy, "kubern
 
 
 class _PipeSettings(Config):
-    """Those that matter on LLMDataDist's pool."""
+    """The `connector` keys that the V0 pipe takes on LLMDataDist's pool."""
 
     kv_buffer_size: Annotated[float, Field(ge=1)] | None = None
     expiry_s: Seconds | None = None
@@ -150,20 +162,20 @@ def parse(source: Source) -> Topology:
     try:
         topology = Topology.model_validate(source.values)
     except ValidationError as invalid:
-        raise source.explain(*map(_mistake, invalid.errors())) from None
+        raise source.explain(*map(_to_field_error, invalid.errors())) from None
     rules = _check_release, _check_hosts, _check_sides, _check_pipe, _check_connector
-    if mistakes := [mistake for rule in rules for mistake in rule(topology)]:
-        raise source.explain(*mistakes)
+    if errors := [error for rule in rules for error in rule(topology)]:
+        raise source.explain(*errors)
     return topology
 
 
 def series(version: str) -> tuple[int, ...]:
-    """The major and minor numbers."""
+    """Returns a version's major and minor numbers."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def _require_version(source: Source) -> None:
-    """First, because the fields of another version would all look like mistakes."""
+    """Checks the format version. Call it first: another version's fields would all look like errors."""
     if not isinstance(source.values, dict) or source.values.get("version") is None:
         raise source.explain(FieldError(("version",), f"a topology starts with `version: {FORMAT_VERSION}`"))
     if values.typed(found := source.values["version"]) != FORMAT_VERSION:
@@ -171,7 +183,7 @@ def _require_version(source: Source) -> None:
         raise source.explain(FieldError(("version",), message))
 
 
-def _mistake(error: Any) -> FieldError:
+def _to_field_error(error: Any) -> FieldError:
     # Past a key's or a union's marker, pydantic's location is no longer the file's.
     location: Location = error["loc"]
     location = location[: next((at for at, part in enumerate(location) if _is_marker(part)), None)]
@@ -232,8 +244,8 @@ def _check_hosts(topology: Topology) -> Iterator[FieldError]:
 
 def _check_sides(topology: Topology) -> Iterator[FieldError]:
     for name, side in topology.sides.items():
-        for stranger in sorted(set(side.hosts) - {host.address for host in topology.hosts}):
-            yield FieldError((name, "hosts"), f"{stranger} is not among the topology's hosts")
+        for unknown in sorted(set(side.hosts) - {host.address for host in topology.hosts}):
+            yield FieldError((name, "hosts"), f"{unknown} is not among the topology's hosts")
     if topology.decode.pp > 1:
         yield FieldError(("decode", "pp"), "only prefill can have pipeline stages")
     prefill, decode = (topology.args | side.args for side in topology.sides.values())

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from ascend_kv.base.config import CommaSeparated
 
-_TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+_BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _OUR_FLAGS = re.compile(
     r"model|host|port|(tensor|pipeline)-parallel-size|data-parallel-(size|rank|address|rpc-port)"
@@ -38,17 +38,17 @@ def matching(pattern: str, expected: str) -> AfterValidator:
 
 
 def typed(value: Any) -> Any:
-    """For JSON: whatever looks like a number or a truth value is one, quoted or not."""
+    """Converts text that looks like a number or a boolean, quoted or not, into one for JSON."""
     if isinstance(value, dict):
         return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [typed(item) for item in value]
     if isinstance(value, str):
-        return json.loads(value) if _NUMBER.fullmatch(value) else _TRUTH.get(value.lower(), value)
+        return json.loads(value) if _NUMBER.fullmatch(value) else _BOOLEANS.get(value.lower(), value)
     return value
 
 
-def _free_name(pattern: re.Pattern[str]) -> Callable[[str], str]:
+def _unreserved_name(pattern: re.Pattern[str]) -> Callable[[str], str]:
     def check(name: str) -> str:
         if name in _SECRETS:
             raise ValueError(
@@ -67,11 +67,11 @@ def _dashed(flag: str) -> str:
 
 
 def _flag_value(value: Any) -> bool | list[str]:
-    """Whether a switch is on, or else the words that follow the flag."""
+    """Parses a flag's value into a boolean for a switch, or else the words that follow the flag."""
     if value is None or value == []:
         raise ValueError("it has no value; write true for a flag that takes none")
-    if isinstance(value, str) and value.lower() in _TRUTH:
-        return _TRUTH[value.lower()]
+    if isinstance(value, str) and value.lower() in _BOOLEANS:
+        return _BOOLEANS[value.lower()]
     items = value if isinstance(value, list) else [value]
     words = [item if isinstance(item, str) else json.dumps(typed(item)) for item in items]
     if len(words) > 1 and any(word.startswith("-") for word in words):
@@ -80,7 +80,7 @@ def _flag_value(value: Any) -> bool | list[str]:
 
 
 def _expand_spans(value: Any) -> Any:
-    """`0-3,6` and `[0, 1, 2, 3, 6]` are the same devices."""
+    """Expands device ranges, so that `0-3,6` becomes `[0, 1, 2, 3, 6]`."""
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list):
         return items
@@ -119,12 +119,12 @@ Flag = Annotated[
     str,
     AfterValidator(_dashed),
     matching(r"[a-z][-\w.]*", "the long name of a flag of vllm serve"),
-    AfterValidator(_free_name(_OUR_FLAGS)),
+    AfterValidator(_unreserved_name(_OUR_FLAGS)),
 ]
 Flags = dict[Flag, Annotated[bool | list[Text], BeforeValidator(_flag_value)]]
 Variable = Annotated[
     str,
     matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable"),
-    AfterValidator(_free_name(_OUR_VARIABLES)),
+    AfterValidator(_unreserved_name(_OUR_VARIABLES)),
 ]
 Variables = dict[Variable, Text]

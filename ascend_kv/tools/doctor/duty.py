@@ -13,7 +13,7 @@ from ascend_kv.base import config, net
 from ascend_kv.base.settings import Settings
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import engines, output, ports
-from ascend_kv.tools.deploy.fleet import Fleet, Share, load
+from ascend_kv.tools.deploy.placement import EngineGroup, Placement, load
 from ascend_kv.tools.deploy.topology import Host, Topology
 from ascend_kv.transports.datadist import devices
 
@@ -84,14 +84,14 @@ def find(options: Options) -> Duty:
 
 
 def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: dict[int, str]) -> Duty:
-    fleet = load(path)
-    topology = fleet.topology
+    placement = load(path)
+    topology = placement.topology
     if not topology.on_npus and (options.emulate or options.transport == "datadist"):
         raise ConfigError(f"--emulate and --transport datadist are for NPUs, but {path} is for CPUs")
     if options.devices:
         raise ConfigError(f"--devices goes only without a topology: {path} lists each host's")
     host = _our_host(topology, options.host)
-    shares = [share for share in fleet.shares if share.host is host]
+    groups = [group for group in placement.groups if group.host is host]
     os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # as the scripts override it
 
     given = topology.connector | given | {"host": host.address}
@@ -105,10 +105,10 @@ def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: di
         config.parse(Settings, given),
         host.address,
         topology.on_npus,
-        wanted | _ports(topology, host, shares),
+        wanted | _ports(topology, host, groups),
         topology,
         topology.interface_of(host),
-        [_seat(fleet, share, worker) for share in shares for worker in range(_workers(topology, share))],
+        [_seat(placement, group, worker) for group in groups for worker in range(_workers(topology, group))],
     )
 
 
@@ -125,24 +125,24 @@ def _our_host(topology: Topology, named: str | None) -> Host:
     return hosts[ours[0]]
 
 
-def _ports(topology: Topology, host: Host, shares: list[Share]) -> dict[int, str]:
+def _ports(topology: Topology, host: Host, groups: list[EngineGroup]) -> dict[int, str]:
     wanted = {}
     if host.address == topology.proxy_host:
         wanted = dict.fromkeys((topology.proxy.port, topology.proxy.register_port), "proxy.sh")
-    for share in shares:
-        coordination = share.ports.rpc if share.part == 0 else ()
-        wanted |= dict.fromkeys((*share.ports.http, *coordination, *share.ports.pipe), f"{share.name}.sh")
+    for group in groups:
+        coordination = group.ports.rpc if group.host_rank == 0 else ()
+        wanted |= dict.fromkeys((*group.ports.http, *coordination, *group.ports.pipe), f"{group.name}.sh")
     return wanted
 
 
-def _workers(topology: Topology, share: Share) -> int:
-    return len(share.ranks) * topology.sides[share.side].workers
+def _workers(topology: Topology, group: EngineGroup) -> int:
+    return len(group.ranks) * topology.sides[group.side].workers
 
 
-def _seat(fleet: Fleet, share: Share, worker: int) -> Seat:
-    index = share.devices[worker] if share.devices else None
-    seat = Seat(share.side, share.host.address, f"worker {worker} of {share.name}", index)
-    if fleet.topology.uses_pipe:
-        seat.lane, seat.ip = worker, fleet.device_ips(share)[worker]
-        seat.pipe = engines.transfer_config(fleet, share, proxy="")
+def _seat(placement: Placement, group: EngineGroup, worker: int) -> Seat:
+    index = group.devices[worker] if group.devices else None
+    seat = Seat(group.side, group.host.address, f"worker {worker} of {group.name}", index)
+    if placement.topology.uses_pipe:
+        seat.lane, seat.ip = worker, placement.device_ips(group)[worker]
+        seat.pipe = engines.transfer_config(placement, group, proxy="")
     return seat

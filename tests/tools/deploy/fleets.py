@@ -15,7 +15,7 @@ import yaml
 from ascend_kv.base import net
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import output
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 from tests.support import eventually
 
 READY = Path(__file__).parents[3] / "deploy"
@@ -23,7 +23,7 @@ TOPOLOGIES = sorted(READY.glob("*.yaml"))
 
 
 def free_ports():
-    """Topology fields. The kernel's own choice would do no good: deploy refuses that range."""
+    """Returns topology fields that name free ports. deploy refuses the range that the kernel picks from."""
     for first in random.sample(range(8500, 14000, 500), 11):
         with suppress(ConfigError):
             for port in range(first, first + 402):
@@ -33,14 +33,14 @@ def free_ports():
 
 
 def edited(name, folder, /, **fields):
-    """The path of a ready topology's copy, with these top-level fields replaced."""
+    """Copies a ready topology with these top-level fields replaced, and returns the copy's path."""
     path = folder / f"{name}.yaml"
     path.write_text(yaml.safe_dump(yaml.safe_load((READY / path.name).read_text()) | fields, sort_keys=False))
     return path
 
 
 def deployed(path):
-    """The folder of scripts."""
+    """Runs deploy on a topology, and returns the folder of scripts."""
     output.write(load(path), folder := output.default_folder(path))
     return folder
 

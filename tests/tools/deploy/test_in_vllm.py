@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 from tests.connector.environments import CURRENT, environment
 from tests.connector.processes import variables_for
 from tests.pipe.test_vllm_0_9_1 import python as python_0_9_1  # noqa: F401 (a fixture)
@@ -20,13 +20,13 @@ from .fleets import READY, TOPOLOGIES, calls_of, deployed, edited, flag
     "name", [pytest.param(p.stem, marks=[] if "cpu" in p.stem else pytest.mark.slow) for p in TOPOLOGIES]
 )
 def test_vllm_reads_every_command(request, tmp_path, name):
-    fleet = load(path := edited(name, tmp_path))
-    topology, folder = fleet.topology, deployed(path)
+    placement = load(path := edited(name, tmp_path))
+    topology, folder = placement.topology, deployed(path)
     engines = [
-        (share, rank, call)
-        for share in fleet.shares
+        (group, rank, call)
+        for group in placement.groups
         for rank, call in zip(
-            share.ranks, calls_of(folder / f"{share.name}.sh", len(share.ranks)), strict=True
+            group.ranks, calls_of(folder / f"{group.name}.sh", len(group.ranks)), strict=True
         )
     ]
     if not topology.uses_pipe:
@@ -44,10 +44,10 @@ def test_vllm_reads_every_command(request, tmp_path, name):
     assert json.loads(results.read_text()) == [
         {
             "port": int(flag(call, "--port")),
-            "workers": topology.sides[share.side].tp,
-            "rank": rank if topology.sides[share.side].dp > 1 else None,
-            "produces": share.side == "prefill",
+            "workers": topology.sides[group.side].tp,
+            "rank": rank if topology.sides[group.side].dp > 1 else None,
+            "produces": group.side == "prefill",
             "registered_port": int(flag(call, "--port")),
         }
-        for share, rank, call in engines
+        for group, rank, call in engines
     ]

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from ascend_kv.tools.deploy import manifests
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 
 from .fleets import TOPOLOGIES, calls_of, edited, flag
 from .test_scripts import AWKWARD

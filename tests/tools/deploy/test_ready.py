@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ascend_kv.tools.deploy import output
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 
 from .fleets import TOPOLOGIES
 

@@ -7,7 +7,7 @@ import pytest
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import output
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 
 from .fleets import READY
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import ports
-from ascend_kv.tools.deploy.fleet import load
+from ascend_kv.tools.deploy.placement import load
 
 from .fleets import READY, edited
 
@@ -21,19 +21,19 @@ def _hosts(count):
     return [f"192.0.2.{number + 1}" for number in range(count)]
 
 
-def _places(fleet):
-    return {share.name: (share.host.address, share.devices, share.ports) for share in fleet.shares}
+def _assignments(placement):
+    return {group.name: (group.host.address, group.devices, group.ports) for group in placement.groups}
 
 
 def test_deepseek_is_36_engines_on_64_devices():
-    shares = load(READY / "deepseek-2p1d-a3.yaml").shares
-    assert [(share.name, share.host.address, share.leader.address, share.ranks) for share in shares] == [
+    groups = load(READY / "deepseek-2p1d-a3.yaml").groups
+    assert [(group.name, group.host.address, group.leader.address, group.ranks) for group in groups] == [
         ("prefill-0", "192.0.2.1", "192.0.2.1", range(2)),
         ("prefill-1", "192.0.2.2", "192.0.2.2", range(2)),
         ("decode-0-0", "192.0.2.3", "192.0.2.3", range(16)),
         ("decode-0-1", "192.0.2.4", "192.0.2.3", range(16, 32)),
     ]
-    assert {share.devices for share in shares} == {tuple(range(16))}
+    assert {group.devices for group in groups} == {tuple(range(16))}
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -45,31 +45,31 @@ def test_deepseek_is_36_engines_on_64_devices():
 )
 def test_nothing_is_given_out_twice(tmp_path_factory, **fields):
     try:
-        fleet = load(edited("qwen-1p1d-a2", tmp_path_factory.getbasetemp(), hosts=_hosts(64), **fields))
+        placement = load(edited("qwen-1p1d-a2", tmp_path_factory.getbasetemp(), hosts=_hosts(64), **fields))
     except ConfigError as refusal:
         assume("first_port" not in str(refusal) and "proxy" not in str(refusal))
         raise
-    for host in {share.host.address for share in fleet.shares}:
-        shares = [share for share in fleet.shares if share.host.address == host]
-        devices = [device for share in shares for device in share.devices]
-        taken = [8000, 8001, *ports.for_kv(fleet.topology)]
-        taken += [port for share in shares for run in share.ports for port in run]
+    for host in {group.host.address for group in placement.groups}:
+        groups = [group for group in placement.groups if group.host.address == host]
+        devices = [device for group in groups for device in group.devices]
+        taken = [8000, 8001, *ports.for_kv(placement.topology)]
+        taken += [port for group in groups for run in group.ports for port in run]
         assert len(devices) == len(set(devices))
         assert len(taken) == len(set(taken) - _OTHERS_PORTS)
         assert max(taken) <= 65535
     for side in ("prefill", "decode"):
-        sizes, shares = fields[side], [share for share in fleet.shares if share.side == side]
-        assert [rank for share in shares for rank in share.ranks] == [*range(sizes["dp"])] * sizes[
+        sizes, groups = fields[side], [group for group in placement.groups if group.side == side]
+        assert [rank for group in groups for rank in group.ranks] == [*range(sizes["dp"])] * sizes[
             "instances"
         ]
-        assert all(len(share.devices) == len(share.ranks) * sizes["tp"] for share in shares)
+        assert all(len(group.devices) == len(group.ranks) * sizes["tp"] for group in groups)
 
 
 def test_growing_a_side_on_its_own_hosts_moves_no_running_engine(tmp_path):
     def places(instances):
         prefill = {"instances": instances, "tp": 4, "hosts": _hosts(2)}
         decode = {"instances": 2, "tp": 4, "hosts": "192.0.2.3"}
-        return _places(
+        return _assignments(
             load(edited("qwen-1p1d-a2", tmp_path, hosts=_hosts(3), prefill=prefill, decode=decode))
         )
 
@@ -77,8 +77,8 @@ def test_growing_a_side_on_its_own_hosts_moves_no_running_engine(tmp_path):
 
 
 def test_cpu_instances_spread_over_the_hosts(tmp_path):
-    fleet = load(edited("cpu-2p2d", tmp_path, hosts=["127.0.0.1", "127.0.0.2"]))
-    assert [share.host.address for share in fleet.shares] == ["127.0.0.1", "127.0.0.2"] * 2
+    placement = load(edited("cpu-2p2d", tmp_path, hosts=["127.0.0.1", "127.0.0.2"]))
+    assert [group.host.address for group in placement.groups] == ["127.0.0.1", "127.0.0.2"] * 2
 
 
 def test_a_side_cannot_run_into_the_others_ports(tmp_path):
