@@ -13,7 +13,7 @@ from rich.text import Text
 from ascend_kv.cli import options
 
 FORMAT_VERSION = 1
-_SHOWN_ALIKE = 8
+_MAX_SHOWN_PER_CHECK = 8
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 
 
@@ -26,20 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--transport", type=str.lower, choices=["auto", "local", "tcp", "datadist"])
     npus = options.add_npu_arguments(parser, by_rank=True)
     npus.add_argument("--hccn-conf", type=Path, metavar="FILE", help="default: /etc/hccn.conf")
-    parser.set_defaults(datadist_mode=None)  # so that a topology's counts
+    parser.set_defaults(datadist_mode=None)  # so that the topology's setting applies
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from ascend_kv.tools import ranks
-    from ascend_kv.tools.doctor import duty
+    from ascend_kv.tools.doctor import scope
 
     ranks.leave_stdout_to_rank_0()
     place = ranks.place()
-    ours = duty.find(duty.Options(*(getattr(args, name) for name in duty.Options._fields)))
+    ours = scope.find(scope.Options(*(getattr(args, name) for name in scope.Options._fields)))
 
-    from ascend_kv.tools.doctor.examination import examine  # torch takes seconds to import
+    from ascend_kv.tools.doctor.runner import run_checks  # torch takes seconds to import
 
-    findings, seats, pairs = examine(ours, place)
+    findings, workers, pairs = run_checks(ours, place)
     is_healthy = all(finding.level != "fault" for finding in findings)
     return {
         "format_version": FORMAT_VERSION,
@@ -49,8 +49,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "transport": "pool" if ours.uses_pool else ours.settings.transport,
         "findings": msgspec.to_builtins(findings),
         "workers": [
-            {"name": str(seat), "side": seat.side, "host": seat.host, "npu": seat.physical, "ip": seat.ip}
-            for seat in seats
+            {
+                "name": str(worker),
+                "side": worker.side,
+                "host": worker.host,
+                "npu": worker.physical,
+                "ip": worker.ip,
+            }
+            for worker in workers
         ],
         "pairs": msgspec.to_builtins(pairs),
     }
@@ -75,17 +81,19 @@ def _show_findings(findings: list[dict[str, Any]], console: Console) -> None:
         for finding in (each for each in findings if each["host"] == host):
             level, check, remedy = finding["level"], finding["check"], finding["remedy"]
             seen[level, check] += 1
-            if seen[level, check] <= _SHOWN_ALIKE:
+            if seen[level, check] <= _MAX_SHOWN_PER_CHECK:
                 text = finding["message"] + (f"\nRemedy: {remedy}" if remedy else "")
                 table.add_row(Text(level, _STYLES[level]), check, text)
         for (level, check), count in seen.items():
-            if count > _SHOWN_ALIKE:
-                table.add_row(Text(level, _STYLES[level]), check, f"{count - _SHOWN_ALIKE} more; see --json")
+            if count > _MAX_SHOWN_PER_CHECK:
+                table.add_row(
+                    Text(level, _STYLES[level]), check, f"{count - _MAX_SHOWN_PER_CHECK} more; see --json"
+                )
         console.print(table)
 
 
 def _show_matrix(report: dict[str, Any], console: Console) -> None:
-    """In plain lines: a table would drop columns to fit the terminal."""
+    """Prints the pairs' results as plain lines, because a table would drop columns to fit the terminal."""
     workers = dict(enumerate(report["workers"]))
     owners = [number for number, worker in workers.items() if worker["side"] != "decode"]
     cells = {(pair["prefill"], pair["decode"]): _cell(pair) for pair in report["pairs"]}

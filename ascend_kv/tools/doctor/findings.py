@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""The results of checks."""
 
 from typing import Literal
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Finding(Struct, frozen=True):
+    """One result of a check, with a remedy if it is a warning or a fault."""
+
     level: Literal["ok", "warning", "fault"]
     check: str
     message: str

@@ -1,4 +1,4 @@
-"""Every decode seat pulls from every prefill seat, in rounds that all ranks go through together."""
+"""Tests a pull from every prefill worker by every decode worker."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -13,46 +13,52 @@ from ascend_kv.errors import DeadlineError
 from ascend_kv.tools.child import Child
 from ascend_kv.tools.deploy import engines
 from ascend_kv.tools.doctor import probes
-from ascend_kv.tools.doctor.duty import Duty, Seat
+from ascend_kv.tools.doctor.scope import CheckScope, Worker
 
 Exchange = Callable[[object, Any], list[Any]]
-"""Gives every rank's value, as the named type."""
+"""An all-gather: takes this rank's value and its type, and returns the values of all ranks."""
 
 
 class Pair(Struct):
-    """Seats go by their place in the launch's list."""
+    """The result of one pair's pulls. `prefill` and `decode` index the list of all workers."""
 
     prefill: int
     decode: int
     error: str | None = None
-    first_ms: float | None = None  # with the making of the link
+    first_ms: float | None = None  # includes setting up the link
     gb_per_s: float | None = None
 
 
 class Outcome(NamedTuple):
+    """The results of all pairs, and the errors of the workers whose probes did not start."""
+
     pairs: list[Pair]  # those that were tried
     failed_starts: dict[int, str]
 
 
-def wanted_pairs(seats: list[Seat]) -> list[tuple[int, int]]:
+def wanted_pairs(workers: list[Worker]) -> list[tuple[int, int]]:
     return [
         (p, d)
-        for d, reader in enumerate(seats)
-        for p, owner in enumerate(seats)
-        if p != d and owner.side != "decode" and reader.side != "prefill" and owner.lane == reader.lane
+        for d, reader in enumerate(workers)
+        for p, owner in enumerate(workers)
+        if p != d and owner.side != "decode" and reader.side != "prefill" and owner.tp_rank == reader.tp_rank
     ]
 
 
-def patience_s(duty: Duty) -> float:
-    """For one step of one probe: its start, or two pulls with all their attempts to link."""
-    return 180 + 24 * duty.settings.timeout_s
+def step_timeout_s(scope: CheckScope) -> float:
+    """Returns the timeout of a probe's step: its start, or two pulls with all their attempts to link."""
+    return 180 + 24 * scope.settings.timeout_s
 
 
 class Matrix:
-    def __init__(self, duty: Duty, seats: list[Seat], ours: Iterable[int], exchange: Exchange) -> None:
-        self._duty = duty
-        self._seats = seats
-        self._ours = [number for number in ours if seats[number].usable]
+    """Starts a probe for each of this rank's workers, and tests the pairs in rounds with the other ranks."""
+
+    def __init__(
+        self, scope: CheckScope, workers: list[Worker], ours: Iterable[int], exchange: Exchange
+    ) -> None:
+        self._scope = scope
+        self._workers = workers
+        self._ours = [number for number in ours if workers[number].usable]
         self._exchange = exchange
         self._probes: dict[int, Child] = {}
 
@@ -61,22 +67,28 @@ class Matrix:
             self._probes = {number: children.enter_context(self._start(number)) for number in self._ours}
             _, failed = self._on_each(self._ours, lambda number: self._call(number, "finish"))
             failed = self._merged(failed, str)
-            up = {number for number, seat in enumerate(self._seats) if seat.usable and number not in failed}
-            pairs = [pair for pair in wanted_pairs(self._seats) if up.issuperset(pair)]
-            return Outcome([result for owners in _rounds(pairs) for result in self._try(owners)], failed)
+            up = {
+                number
+                for number, worker in enumerate(self._workers)
+                if worker.usable and number not in failed
+            }
+            pairs = [pair for pair in wanted_pairs(self._workers) if up.issuperset(pair)]
+            return Outcome(
+                [result for owners in _rounds(pairs) for result in self._run_round(owners)], failed
+            )
 
     def _start(self, number: int) -> Child:
-        duty, seat = self._duty, self._seats[number]
+        scope, worker = self._scope, self._workers[number]
         variables = {}
-        if duty.topology:
-            variables = engines.network_variables(duty.topology, duty.address, duty.interface or "")
-            variables |= engines.variables(duty.topology, seat.side)
-        kind = probes.PoolProbe if seat.pipe else probes.NodeProbe
-        arguments = number, seat, duty.settings, duty.options.emulate
-        return Child(kind, *arguments, env=os.environ | variables, timeout_s=patience_s(duty))
+        if scope.topology:
+            variables = engines.network_variables(scope.topology, scope.address, scope.interface or "")
+            variables |= engines.variables(scope.topology, worker.side)
+        kind = probes.PoolProbe if worker.pipe else probes.NodeProbe
+        arguments = number, worker, scope.settings, scope.options.emulate
+        return Child(kind, *arguments, env=os.environ | variables, timeout_s=step_timeout_s(scope))
 
-    def _try(self, owners: dict[int, int]) -> list[Pair]:
-        """One round. `owners` has the seat that each reader pulls from."""
+    def _run_round(self, owners: dict[int, int]) -> list[Pair]:
+        """Runs one round of pulls. `owners` maps each reader to the worker that it pulls from."""
 
         def offer_all(owner: int) -> dict[int, list[Any]]:
             readers = [reader for reader in owners if owners[reader] == owner]
@@ -85,7 +97,7 @@ class Matrix:
         def pull_twice(reader: int) -> Pair:
             owner = owners[reader]
             first_s, second_s = (self._call(reader, "pull", each, owner) for each in offers[reader])
-            speed = () if self._duty.options.emulate else (first_s * 1e3, probes.BYTES / second_s / 1e9)
+            speed = () if self._scope.options.emulate else (first_s * 1e3, probes.BYTES / second_s / 1e9)
             return Pair(owner, reader, None, *speed)
 
         made, refused = self._on_each(set(owners.values()), offer_all)
@@ -99,14 +111,14 @@ class Matrix:
         try:
             return getattr(self._probes[number], method)(*arguments)
         except DeadlineError as error:
-            if not error.__cause__:  # not the probe's own error: it hangs, and would in every round
+            if not error.__cause__:  # the probe itself hangs, and would delay every later round
                 self._probes[number].kill()
             raise
 
     def _on_each(
         self, numbers: Iterable[int], work: Callable[[int], Any]
     ) -> tuple[dict[int, Any], dict[int, str]]:
-        """On those of the seats that are ours, all at once. Gives the results, and the errors."""
+        """Runs `work` in parallel for those of the workers that this rank has. Returns results and errors."""
         with ThreadPoolExecutor(len(self._probes) or 1) as threads:
             futures = {number: threads.submit(work, number) for number in numbers if number in self._probes}
         errors = {number: error for number, future in futures.items() if (error := future.exception())}
@@ -118,9 +130,12 @@ class Matrix:
 
 
 def _rounds(pairs: list[tuple[int, int]]) -> list[dict[int, int]]:
-    """Each reader starts at another owner, so that they do not all pull from one at once."""
+    """Splits the pairs into rounds.
+
+    Readers start at different owners, so that no owner serves them all at once.
+    """
     wanted: dict[int, list[tuple[int, int]]] = {}
     for owner, reader in pairs:
         wanted.setdefault(reader, []).append((reader, owner))
-    turns = (each[at % len(each) :] + each[: at % len(each)] for at, each in enumerate(wanted.values()))
-    return [dict(filter(None, one_round)) for one_round in zip_longest(*turns)]
+    rotated = (each[at % len(each) :] + each[: at % len(each)] for at, each in enumerate(wanted.values()))
+    return [dict(filter(None, one_round)) for one_round in zip_longest(*rotated)]

@@ -1,4 +1,4 @@
-"""The checks of a host's NPUs, by what the driver's tools and hccn.conf say. They fill in each seat."""
+"""Checks a host's NPUs with the driver's tools and hccn.conf, and fills in each worker's NPU details."""
 
 import re
 import shutil
@@ -10,14 +10,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ascend_kv.errors import ConfigError
-from ascend_kv.tools.doctor.duty import Duty, Seat
 from ascend_kv.tools.doctor.findings import Finding, fault, ok, warning
+from ascend_kv.tools.doctor.scope import CheckScope, Worker
 from ascend_kv.transports.datadist import devices
 
 _TOOL_S = 20
 _TOOL_FOLDERS = "/usr/local/Ascend/driver/tools:/usr/local/bin:/usr/local/sbin"
 _PROCESS_ROW = re.compile(r"^\|\s*(\d+)\s+(\d+)\s*\|\s*(\d+)\s*\|\s*([^|]*?)\s*\|", re.MULTILINE)
-_QUESTIONS = {
+_QUERIES = {
     "-ip": r"ipaddr:\s*(\S+)",
     "-link": r"link status:\s*(\w+)",
     "-net_health": r"net health status:\s*(.*\S)",
@@ -26,12 +26,14 @@ _QUESTIONS = {
 
 
 class Inventory(NamedTuple):
+    """The number of visible NPUs, and their chip's name."""
+
     size: int
     chip: str
 
 
 class _Nic(NamedTuple):
-    """hccn_tool's answers, each None if it gave none that we know."""
+    """What hccn_tool reports about one device's NIC. A field is None if its output was not recognised."""
 
     ip: str | None = None
     link: str | None = None
@@ -39,40 +41,42 @@ class _Nic(NamedTuple):
     tls: str | None = None
 
 
-def check(duty: Duty, seats: list[Seat], inventory: Inventory) -> Iterator[Finding]:
-    for seat in seats:
-        if seat.index is not None and 0 <= seat.index < inventory.size:
-            seat.physical = devices.physical_id(seat.index)
+def check(scope: CheckScope, workers: list[Worker], inventory: Inventory) -> Iterator[Finding]:
+    for worker in workers:
+        if worker.index is not None and 0 <= worker.index < inventory.size:
+            worker.physical = devices.physical_id(worker.index)
         else:
-            seat.usable = False
+            worker.usable = False
             remedy = "pass the device into the container, or list this host's devices in the topology"
-            yield fault("devices", f"device {seat.index} is wanted, but {inventory.size} are visible", remedy)
-    if present := [seat for seat in seats if seat.usable]:
-        yield ok("devices", f"{inventory.chip}: NPU {', '.join(str(seat.physical) for seat in present)}")
+            yield fault(
+                "devices", f"device {worker.index} is wanted, but {inventory.size} are visible", remedy
+            )
+    if present := [worker for worker in workers if worker.usable]:
+        yield ok("devices", f"{inventory.chip}: NPU {', '.join(str(worker.physical) for worker in present)}")
         yield from _check_users(present, is_a3="910B" not in inventory.chip)
-        if duty.uses_device_network and (duty.options.hccn_conf or not duty.options.emulate):
-            yield from _check_network(duty, present)
+        if scope.uses_device_network and (scope.options.hccn_conf or not scope.options.emulate):
+            yield from _check_network(scope, present)
 
 
-def _check_users(seats: list[Seat], *, is_a3: bool) -> Iterator[Finding]:
+def _check_users(workers: list[Worker], *, is_a3: bool) -> Iterator[Finding]:
     users = {
         int(card) * (2 if is_a3 else 1) + int(chip): f"process {pid} ({name})"
         for card, chip, pid, name in _PROCESS_ROW.findall(_run(_find("npu-smi"), "info"))
     }
-    for seat in seats:
-        if seat.physical in users:
-            seat.usable = False
-            message = f"NPU {seat.physical} is in use by {users[seat.physical]}"
+    for worker in workers:
+        if worker.physical in users:
+            worker.usable = False
+            message = f"NPU {worker.physical} is in use by {users[worker.physical]}"
             yield fault("devices", message, "stop that process, or choose another device")
 
 
-def _check_network(duty: Duty, seats: list[Seat]) -> Iterator[Finding]:
-    conf, tool = duty.options.hccn_conf or devices.HCCN_CONF, _find("hccn_tool")
+def _check_network(scope: CheckScope, workers: list[Worker]) -> Iterator[Finding]:
+    conf, tool = scope.options.hccn_conf or devices.HCCN_CONF, _find("hccn_tool")
     mount = "in a container, mount the host's /etc/hccn.conf and /usr/local/Ascend/driver/tools/hccn_tool"
     if not tool:
         yield warning("hccn", "hccn_tool is missing, so links and TLS are unchecked", mount)
-    with ThreadPoolExecutor(len(seats)) as threads:
-        nics = list(threads.map(partial(_ask_nic, tool), seats))
+    with ThreadPoolExecutor(len(workers)) as threads:
+        nics = list(threads.map(partial(_query_nic, tool), workers))
     try:
         # Only without the file does LLMDataDist ask the tool.
         listed = devices.device_ips(conf) if conf.exists() or not tool else None
@@ -80,31 +84,36 @@ def _check_network(duty: Duty, seats: list[Seat]) -> Iterator[Finding]:
         yield fault("hccn", str(error), "correct the file" if conf.exists() else mount)
         return
     problems: list[Finding] = []
-    for seat, nic in zip(seats, nics, strict=True):
-        ip = nic.ip if listed is None else listed.get(seat.physical or 0)
-        problems += _check_address(seat, ip, nic, "hccn_tool" if listed is None else str(conf))
-        problems += _check_link(seat, nic) if tool else ()
-        seat.ip, seat.tls = seat.ip or ip, None if nic.tls is None else nic.tls == "1"
-    yield from problems or [ok("hccn", ", ".join(f"NPU {seat.physical} is {seat.ip}" for seat in seats))]
+    for worker, nic in zip(workers, nics, strict=True):
+        ip = nic.ip if listed is None else listed.get(worker.physical or 0)
+        problems += _check_address(worker, ip, nic, "hccn_tool" if listed is None else str(conf))
+        problems += _check_link(worker, nic) if tool else ()
+        worker.ip, worker.tls = worker.ip or ip, None if nic.tls is None else nic.tls == "1"
+    yield from problems or [
+        ok("hccn", ", ".join(f"NPU {worker.physical} is {worker.ip}" for worker in workers))
+    ]
 
 
-def _check_address(seat: Seat, ip: str | None, nic: _Nic, origin: str) -> Iterator[Finding]:
-    number = seat.physical
+def _check_address(worker: Worker, ip: str | None, nic: _Nic, origin: str) -> Iterator[Finding]:
+    number = worker.physical
     assign = f"`hccn_tool -i {number} -ip -s address IP netmask MASK`"
     if not ip:
         remedy = f"assign one on the host with {assign}, which writes address_{number} to hccn.conf"
         yield fault("hccn", f"{origin} has no address for NPU {number}", remedy)
-    elif seat.ip and seat.ip != ip:
-        message = f"the topology gives NPU {number} the address {seat.ip}, but {origin} has {ip}"
+    elif worker.ip and worker.ip != ip:
+        message = f"the topology gives NPU {number} the address {worker.ip}, but {origin} has {ip}"
         yield fault("hccn", message, "correct device_ips")
     elif nic.ip and nic.ip != ip and ":" not in ip:
         message = f"{origin} gives NPU {number} the address {ip}, but the device has {nic.ip}"
         yield fault("hccn", message, f"set it again with {assign}")
 
 
-def _check_link(seat: Seat, nic: _Nic) -> Iterator[Finding]:
-    """Only warnings: HCCS needs no NIC, and the matrix shows whether any pair does."""
-    number = seat.physical
+def _check_link(worker: Worker, nic: _Nic) -> Iterator[Finding]:
+    """Checks a NIC's link and health.
+
+    It only warns: HCCS needs no NIC, and the matrix shows whether a pair needs one.
+    """
+    number = worker.physical
     if nic.link is None:
         remedy = f"see what `hccn_tool -i {number} -link -g` says; it may need root"
         yield warning("hccn", f"hccn_tool tells nothing about NPU {number}", remedy)
@@ -116,10 +125,10 @@ def _check_link(seat: Seat, nic: _Nic) -> Iterator[Finding]:
         yield warning("hccn", f"the network health of NPU {number} is {nic.health}", remedy)
 
 
-def _ask_nic(tool: str | None, seat: Seat) -> _Nic:
+def _query_nic(tool: str | None, worker: Worker) -> _Nic:
     answers = (
-        re.search(pattern, _run(tool, "-i", str(seat.physical), question, "-g"))
-        for question, pattern in _QUESTIONS.items()
+        re.search(pattern, _run(tool, "-i", str(worker.physical), query, "-g"))
+        for query, pattern in _QUERIES.items()
     )
     return _Nic(*(answer[1] if answer else None for answer in answers))
 
@@ -129,7 +138,7 @@ def _find(tool: str) -> str | None:
 
 
 def _run(tool: str | None, *arguments: str) -> str:
-    """What it prints, which is nothing if it is missing or hangs."""
+    """Runs a tool and returns its output, which is empty if the tool is missing or hangs."""
     with suppress(OSError, subprocess.TimeoutExpired):
         if tool:
             command = [tool, *arguments]

@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 
 from ascend_kv.tools.deploy.topology import OLDEST_CONNECTOR_RELEASE, PIPE_RELEASE, series
-from ascend_kv.tools.doctor.duty import Duty
 from ascend_kv.tools.doctor.findings import Finding, fault, ok, warning
+from ascend_kv.tools.doctor.scope import CheckScope
 
 CHECK = "versions"
 
@@ -36,23 +36,23 @@ def installed() -> dict[str, str]:
     return found
 
 
-def check(duty: Duty, versions: dict[str, str]) -> Iterator[Finding]:
+def check(scope: CheckScope, versions: dict[str, str]) -> Iterator[Finding]:
     yield ok(CHECK, ", ".join(f"{part} {version}" for part, version in versions.items()))
-    yield from _check_vllm(duty, versions)
-    if duty.on_npus and not duty.options.emulate:
-        yield from _check_ascend(duty, versions)
+    yield from _check_vllm(scope, versions)
+    if scope.on_npus and not scope.options.emulate:
+        yield from _check_ascend(scope, versions)
 
 
-def _check_vllm(duty: Duty, versions: dict[str, str]) -> Iterator[Finding]:
-    """Without a topology, vLLM may not be wanted at all."""
+def _check_vllm(scope: CheckScope, versions: dict[str, str]) -> Iterator[Finding]:
+    """Checks vLLM's version. Without a topology it only warns, because vLLM may not be needed."""
     vllm = versions.get("vllm")
-    problem = fault if duty.topology and not duty.options.emulate else warning
+    problem = fault if scope.topology and not scope.options.emulate else warning
     if not vllm:
-        if duty.topology:
+        if scope.topology:
             yield problem(CHECK, "vLLM is not installed", "run doctor where the engines will run")
     elif series(vllm) < OLDEST_CONNECTOR_RELEASE and not vllm.startswith(PIPE_RELEASE):
         yield problem(CHECK, f"no connector of ours works in vLLM {vllm}", "install vLLM 0.23 or later")
-    elif duty.topology and duty.uses_pool != vllm.startswith(PIPE_RELEASE):
+    elif scope.topology and scope.uses_pool != vllm.startswith(PIPE_RELEASE):
         yield problem(
             CHECK,
             f"the scripts are not written for vLLM {vllm}",
@@ -60,18 +60,18 @@ def _check_vllm(duty: Duty, versions: dict[str, str]) -> Iterator[Finding]:
         )
 
 
-def _check_ascend(duty: Duty, versions: dict[str, str]) -> Iterator[Finding]:
+def _check_ascend(scope: CheckScope, versions: dict[str, str]) -> Iterator[Finding]:
     for plugin, base in (("torch-npu", "torch"), ("vllm-ascend", "vllm")):
         if {plugin, base} <= versions.keys() and series(versions[plugin]) != series(versions[base]):
             message = f"{plugin} {versions[plugin]} is not made for {base} {versions[base]}"
             # vllm-ascend's main branch is numbered after its last release, not after its vLLM.
             yield (fault if base == "torch" else warning)(CHECK, message, _USE_THE_IMAGE)
-    if duty.topology and "vllm-ascend" not in versions:
+    if scope.topology and "vllm-ascend" not in versions:
         yield fault(CHECK, "vllm-ascend is not installed", _USE_THE_IMAGE)
-    mode, cann = duty.settings.datadist_mode, versions.get("CANN")
-    if cann and duty.uses_device_network and series(cann) < _OLDEST_CANN[mode]:
+    mode, cann = scope.settings.datadist_mode, versions.get("CANN")
+    if cann and scope.uses_device_network and series(cann) < _OLDEST_CANN[mode]:
         needed = "install CANN {}.{} or later".format(*_OLDEST_CANN[mode])
-        if duty.uses_pool:
+        if scope.uses_pool:
             yield warning(CHECK, f"the pool was not written for CANN {cann}", f"if a pair fails, {needed}")
         else:
             yield fault(CHECK, f"CANN {cann} has no {mode} mode", needed)

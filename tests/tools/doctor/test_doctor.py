@@ -44,12 +44,12 @@ def on_two_npus(tmp_path, monkeypatch):
     (tmp_path / "hccn_tool").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
 
-    def examine(conf, *arguments, **expected):
+    def run(conf, *arguments, **expected):
         (tmp_path / "hccn.conf").write_text(conf)
         flags = "--emulate", "--devices", 0, 1, "--hccn-conf", tmp_path / "hccn.conf"
         return doctor(*flags, *arguments, "--json", **expected)
 
-    return examine
+    return run
 
 
 def test_a_healthy_host_prints_its_matrix():

@@ -1,4 +1,4 @@
-"""What this host is to be checked for: by a topology's word, or else by what it has."""
+"""Works out what to check on this host, from a topology or else from what is installed."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+import msgspec
 
 from ascend_kv.base import config, net
 from ascend_kv.base.settings import Settings
@@ -31,17 +31,17 @@ class Options(NamedTuple):
     devices: Sequence[int] | None = None
 
 
-class Seat(Struct):
-    """Where one worker will sit: an NPU, or on a CPU just a process."""
+class Worker(msgspec.Struct):
+    """One worker that the fleet will run: its side, its host and its NPU, if it has one."""
 
     side: str  # prefill, decode or both
     host: str
-    name: str  # of its worker, for where there is no NPU to name
+    name: str  # shown when it has no NPU
     index: int | None = None  # of its NPU, as this process numbers them
     physical: int | None = None
     ip: str | None = None
     tls: bool | None = None
-    lane: int = 0  # only seats of one lane exchange KV
+    tp_rank: int = msgspec.field(default=0, name="lane")  # set for the V0 pipe, which pairs equal ranks
     pipe: dict[str, Any] | None = None  # the V0 pipe's KVTransferConfig
     usable: bool = True
 
@@ -52,7 +52,9 @@ class Seat(Struct):
 
 
 @dataclass
-class Duty:
+class CheckScope:
+    """What doctor checks on this host: its address, ports, settings and workers."""
+
     options: Options
     settings: Settings
     address: str
@@ -60,7 +62,7 @@ class Duty:
     ports: dict[int, str]  # what each is for
     topology: Topology | None = None
     interface: str | None = None
-    seats: list[Seat] = field(default_factory=list)  # a topology's
+    workers: list[Worker] = field(default_factory=list)  # empty without a topology
 
     @property
     def uses_pool(self) -> bool:
@@ -71,7 +73,7 @@ class Duty:
         return self.on_npus and self.settings.transport in ("auto", "datadist")
 
 
-def find(options: Options) -> Duty:
+def find(options: Options) -> CheckScope:
     flags = {"transport": options.transport, "datadist_mode": options.datadist_mode}
     given = {name: value for name, value in flags.items() if value}
     wanted = dict.fromkeys(options.ports, "--ports")
@@ -80,10 +82,10 @@ def find(options: Options) -> Duty:
     address = net.resolve(options.host or net.default_host())
     has_npus = Path("/dev/davinci_manager").exists() or find_spec("torch_npu")
     on_npus = bool(has_npus or options.emulate or options.transport == "datadist")
-    return Duty(options, config.parse(Settings, given | {"host": address}), address, on_npus, wanted)
+    return CheckScope(options, config.parse(Settings, given | {"host": address}), address, on_npus, wanted)
 
 
-def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: dict[int, str]) -> Duty:
+def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: dict[int, str]) -> CheckScope:
     placement = load(path)
     topology = placement.topology
     if not topology.on_npus and (options.emulate or options.transport == "datadist"):
@@ -100,7 +102,7 @@ def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: di
     has_own = os.environ.get("ASCEND_KV_SECRET") or os.environ.get("ASCEND_KV_SECRET_FILE")
     if topology.secret and not has_own and secret.exists():
         given["secret_file"] = secret
-    return Duty(
+    return CheckScope(
         options,
         config.parse(Settings, given),
         host.address,
@@ -108,7 +110,11 @@ def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: di
         wanted | _ports(topology, host, groups),
         topology,
         topology.interface_of(host),
-        [_seat(placement, group, worker) for group in groups for worker in range(_workers(topology, group))],
+        [
+            _worker(placement, group, rank)
+            for group in groups
+            for rank in range(_count_workers(topology, group))
+        ],
     )
 
 
@@ -135,14 +141,14 @@ def _ports(topology: Topology, host: Host, groups: list[EngineGroup]) -> dict[in
     return wanted
 
 
-def _workers(topology: Topology, group: EngineGroup) -> int:
+def _count_workers(topology: Topology, group: EngineGroup) -> int:
     return len(group.ranks) * topology.sides[group.side].workers
 
 
-def _seat(placement: Placement, group: EngineGroup, worker: int) -> Seat:
-    index = group.devices[worker] if group.devices else None
-    seat = Seat(group.side, group.host.address, f"worker {worker} of {group.name}", index)
+def _worker(placement: Placement, group: EngineGroup, rank: int) -> Worker:
+    index = group.devices[rank] if group.devices else None
+    worker = Worker(group.side, group.host.address, f"worker {rank} of {group.name}", index)
     if placement.topology.uses_pipe:
-        seat.lane, seat.ip = worker, placement.device_ips(group)[worker]
-        seat.pipe = engines.transfer_config(placement, group, proxy="")
-    return seat
+        worker.tp_rank, worker.ip = rank, placement.device_ips(group)[rank]
+        worker.pipe = engines.transfer_config(placement, group, proxy="")
+    return worker
