@@ -90,7 +90,4 @@ class LeaseAdmin:
             await self._call(server, Withdraw(request))
 
     async def _call(self, server: Address, request: Message, expected: Any = None) -> Any:
-        # Even starting a call may wait for a name server.
-        return await asyncio.wrap_future(
-            await asyncio.to_thread(self._caller.call, server, request, expected)
-        )
+        return await asyncio.wrap_future(self._caller.call(server, request, expected))
