@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ascend_kv.cli import options
+from ascend_kv.cli.proxy import port_number
 
 FORMAT_VERSION = 1
 _MAX_SHOWN_PER_CHECK = 8
@@ -22,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "topology", nargs="?", type=Path, help="check for this fleet: its devices, ports and settings"
     )
     parser.add_argument("--host", help="this host's address (default: as a worker would find it)")
-    parser.add_argument("--ports", type=_port, nargs="+", default=[], metavar="N", help="that must be free")
+    port = partial(port_number, lowest=1)
+    parser.add_argument("--ports", type=port, nargs="+", default=[], metavar="N", help="that must be free")
     parser.add_argument("--transport", type=str.lower, choices=["auto", "local", "tcp", "datadist"])
     npus = options.add_npu_arguments(parser, by_rank=True)
     npus.add_argument("--hccn-conf", type=Path, metavar="FILE", help="default: /etc/hccn.conf")
@@ -112,9 +115,3 @@ def _cell(pair: dict[str, Any]) -> Text:
         return Text(" FAIL", _STYLES["fault"])
     speed = pair["gb_per_s"]
     return Text("   ok" if speed is None else f"{speed:5.{1 if speed < 99 else 0}f}", _STYLES["ok"])
-
-
-def _port(text: str) -> int:
-    if (port := options.positive(text)) > 65535:
-        raise argparse.ArgumentTypeError(f"{port} is not a port")
-    return port

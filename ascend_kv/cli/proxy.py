@@ -15,8 +15,10 @@ FORMAT_VERSION = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="where both ports listen (default: 127.0.0.1)")
-    parser.add_argument("--port", type=_port, default=8000, help="for HTTP (default: 8000)")
-    parser.add_argument("--register-port", type=_port, metavar="PORT", help="for the engines' heartbeats")
+    parser.add_argument("--port", type=port_number, default=8000, help="for HTTP (default: 8000)")
+    parser.add_argument(
+        "--register-port", type=port_number, metavar="PORT", help="for the engines' heartbeats"
+    )
     for role in ("prefill", "decode"):
         parser.add_argument(
             f"--{role}",
@@ -77,7 +79,7 @@ def http_url(text: str) -> str:
     raise argparse.ArgumentTypeError("expected a URL of the form http://host:port")
 
 
-def _port(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) > 65535:
+def port_number(text: str, lowest: int = 0) -> int:
+    if not text.strip().isdecimal() or not lowest <= int(text) <= 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port")
     return int(text)
