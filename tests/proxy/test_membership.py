@@ -68,7 +68,7 @@ def test_malformed_frames_are_counted_and_dropped(proxy, fleet, engine, zmq_sock
         plain_frame(d, http_address="127.0.0.1"),
         plain_frame(d, http_address=f"user@{d.address}"),
         plain_frame(d, zmq_address="a:1\r\nX-Injected: 1"),
-        plain_frame(d, has_lease_server=True, zmq_address="nowhere"),
+        plain_frame(d, has_book=True, zmq_address="nowhere"),
     ]
     dealer = zmq_socket(proxy.register_port)
     for frame in [*frames, plain_frame(d, version=2)]:
