@@ -14,7 +14,8 @@ from ascend_kv.errors import ConfigError
 Location = tuple[str | int, ...]
 
 _MAX_VALUES = 100_000  # aliases can multiply a small file
-_TAB_WIDTHS = 2, 4, 8
+# A tab is eight columns wide. The space comes first because a backslash in quotes consumes one character.
+_WIDE_TAB = " \t      "
 
 
 class FieldError(ValueError):
@@ -46,6 +47,14 @@ class Source:
         return self.lines[location]
 
 
+class _Loader(yaml.SafeLoader):
+    """A loader that takes tabs for spaces, where PyYAML would refuse them, but keeps those inside a value."""
+
+    def peek(self, index: int = 0) -> Any:
+        # The scanner finds the structure with `peek`, and copies a value's text without it.
+        return super().peek(index).replace("\t", " ")
+
+
 def read(path: Path) -> Source:
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -54,36 +63,19 @@ def read(path: Path) -> Source:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
-    return _parse_with_tabs(path, text) if "\t" in text else _parse(path, text)
-
-
-def _parse_with_tabs(path: Path, text: str) -> Source:
-    """YAML forbids most tabs. They are harmless if the file means the same however wide they are."""
-    readings: list[Source | str] = []
-    for width in _TAB_WIDTHS:
-        try:
-            readings.append(_parse(path, text.replace("\t", " " * width)))
-        except ConfigError as error:
-            readings.append(str(error))
-    if any(reading != readings[0] for reading in readings):
-        line = text.count("\n", 0, text.index("\t")) + 1
-        raise ConfigError(
-            f"{path}:{line}: the file's meaning depends on how wide a tab is, and its first tab is here; "
-            "use spaces"
-        )
-    if isinstance(readings[0], str):
-        raise ConfigError(readings[0])
-    return readings[0]
+    return _parse(path, text.replace("\t", _WIDE_TAB))
 
 
 def _parse(path: Path, text: str) -> Source:
     lines: dict[Location, int] = {(): 1}
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _Loader)
         return Source(path, root and _plain(root, (), lines), lines)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f", {error.context} on line {error.context_mark.line + 1}" if error.context_mark else ""
+        if tabs := [number for number, row in enumerate(text.split("\n")[:line], 1) if "\t" in row]:
+            context += f"; the tab on line {tabs[-1]} counts as 8 spaces"
         raise ConfigError(f"{path}:{line}: not valid YAML: {error.problem}{context}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -102,7 +94,7 @@ def _plain(node: yaml.Node, at: Location, lines: dict[Location, int]) -> Any:
         return _plain_mapping(node, at, lines)
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, (*at, index), lines) for index, item in enumerate(node.value)]
-    return None if node.tag.endswith(":null") else node.value
+    return None if node.tag.endswith(":null") else _text(node)
 
 
 def _plain_mapping(node: yaml.MappingNode, at: Location, lines: dict[Location, int]) -> dict[str, Any]:
@@ -110,17 +102,21 @@ def _plain_mapping(node: yaml.MappingNode, at: Location, lines: dict[Location, i
     for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise FieldError(at, "a key must be plain text")
-        here = (*at, key.value)
+        here = (*at, _text(key))
         earlier, lines[here] = lines.get(here), key.start_mark.line + 1
         if earlier:
             raise FieldError(here, f"given twice, first on line {earlier}")
-        own[key.value] = _plain(value, here, lines)
+        own[_text(key)] = _plain(value, here, lines)
     merged = own.pop("<<", [])
     for parent in merged if isinstance(merged, list) else [merged]:
         if not isinstance(parent, dict):
             raise FieldError((*at, "<<"), "only a mapping can be merged")
         own = parent | own
     return own
+
+
+def _text(node: yaml.Node) -> str:
+    return str(node.value).replace(_WIDE_TAB, "\t")
 
 
 def _name(location: Location) -> str:

@@ -42,6 +42,8 @@ def _load(tmp_path, text):
         pytest.param(lambda text: text.replace("\n", " # why: not\n# more\n"), id="comments"),
         pytest.param(lambda text: text.replace("\n", "\n\n \n"), id="blank lines"),
         pytest.param(lambda text: text.replace("  ", "\t"), id="indented by tabs"),
+        pytest.param(lambda text: text.replace("\n  ", "\n\t"), id="a tab, then spaces"),
+        pytest.param(lambda text: text.replace(", ", ",\t").replace("  #", "\t#\t"), id="tabs in lists"),
         pytest.param(lambda text: text.replace(": ", ":\t").replace("\n", "\t\n\t\n"), id="stray tabs"),
         pytest.param(
             lambda text: re.sub(r"(?<=[ \[])([\d.]+)(?=[\n,\]}])", r'"\1"', text), id="quoted numbers"
@@ -55,6 +57,28 @@ def _load(tmp_path, text):
 def test_another_spelling_gives_the_same_files(tmp_path, respell):
     assert respell(DEEPSEEK) != DEEPSEEK
     assert output.files(_load(tmp_path, respell(DEEPSEEK))) == output.files(_load(tmp_path, DEEPSEEK))
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("a\tb\t# why", "a\tb"),
+        ("'\ta \t\tb\t'", "\ta \t\tb\t"),
+        ('"a\tb\\\tc\\td"', "a\tb\tc\td"),
+        ("'a        b'\t", "a        b"),
+        ("a\t\n\t\tb", "a b"),
+        ('"a\t\n\t\tb"', "a b"),
+        ("|\n\t\ta\n\t\t  b\n", "a\n  b\n"),
+        ("|\n\t\ta\tb\n\t\t\tc\n", "a\tb\n\tc\n"),
+    ],
+)
+def test_a_tab_is_kept_inside_a_value_and_is_white_space_around_it(tmp_path, typed, value):
+    assert _load(tmp_path, f"{SMALL}env:\n\tA:\t{typed}").topology.env == {"A": value}
+
+
+def test_tabs_line_up_the_fields_of_a_list_item(tmp_path):
+    tabbed = SMALL.replace("  - ", "-\t").replace("    devices", " \tdevices")
+    assert _load(tmp_path, tabbed) == _load(tmp_path, SMALL)
 
 
 def test_values_stay_as_they_were_typed(tmp_path):
@@ -82,7 +106,8 @@ def test_values_stay_as_they_were_typed(tmp_path):
         ("prefill:\n  tp: 2", "prefill:\n  tp: 16", "10: prefill.tp: an engine of tp 16 x pp 1 must fit on one host"),
         ("prefill:\n  tp: 2", "prefill:\n  tp:2", "9: prefill: bad value 'tp:2': expected fields"),
         ("prefill:\n", "prefill:\n  tp: 4\n", "11: prefill.tp: given twice, first on line 10"),
-        ("prefill:\n", "prefill:\n\tdp: 1\n", "10: the file's meaning depends on how wide a tab is"),
+        ("prefill:\n", "prefill:\n\tdp: 1\n", "11: not valid YAML: expected <block end>, but found '<block mapping start>', while parsing a block mapping on line 1; the tab on line 10 counts as 8 spaces"),
+        ("prefill:\n  tp: 2", "prefill:\n  tp: 2\n\tdp: 1", "11: not valid YAML: mapping values are not allowed here"),
         ("decode:\n", "decode:\n  instances: 6\n", "11: decode: instance 5 (dp 1 x tp 2 x pp 1) needs 1 host(s)"),
         ("decode:\n", "decode:\n  hosts: [192.0.2.9]\n", "12: decode.hosts: 192.0.2.9 is not among"),
         ("decode:\n", "decode:\n  args: {dtype: half}\n", "12: decode.args.dtype: it must be equal on both sides"),
