@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ascend_kv.cli import options
+from ascend_kv.cli.proxy import port_number
 
 FORMAT_VERSION = 1
-_SHOWN_ALIKE = 8
+_MAX_SHOWN_PER_CHECK = 8
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 
 
@@ -22,24 +24,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "topology", nargs="?", type=Path, help="check for this fleet: its devices, ports and settings"
     )
     parser.add_argument("--host", help="this host's address (default: as a worker would find it)")
-    parser.add_argument("--ports", type=_port, nargs="+", default=[], metavar="N", help="that must be free")
+    port = partial(port_number, lowest=1)
+    parser.add_argument("--ports", type=port, nargs="+", default=[], metavar="N", help="that must be free")
     parser.add_argument("--transport", type=str.lower, choices=["auto", "local", "tcp", "datadist"])
     npus = options.add_npu_arguments(parser, by_rank=True)
     npus.add_argument("--hccn-conf", type=Path, metavar="FILE", help="default: /etc/hccn.conf")
-    parser.set_defaults(datadist_mode=None)  # so that a topology's counts
+    parser.set_defaults(datadist_mode=None)  # so that the topology's setting applies
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from ascend_kv.tools import ranks
-    from ascend_kv.tools.doctor import duty
+    from ascend_kv.tools.doctor import scope
 
     ranks.leave_stdout_to_rank_0()
     place = ranks.place()
-    ours = duty.find(duty.Options(*(getattr(args, name) for name in duty.Options._fields)))
+    ours = scope.find(scope.Options(*(getattr(args, name) for name in scope.Options._fields)))
 
-    from ascend_kv.tools.doctor.examination import examine  # torch takes seconds to import
+    from ascend_kv.tools.doctor.runner import run_checks  # torch takes seconds to import
 
-    findings, seats, pairs = examine(ours, place)
+    findings, workers, pairs = run_checks(ours, place)
     is_healthy = all(finding.level != "fault" for finding in findings)
     return {
         "format_version": FORMAT_VERSION,
@@ -49,8 +52,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "transport": "pool" if ours.uses_pool else ours.settings.transport,
         "findings": msgspec.to_builtins(findings),
         "workers": [
-            {"name": str(seat), "side": seat.side, "host": seat.host, "npu": seat.physical, "ip": seat.ip}
-            for seat in seats
+            {
+                "name": str(worker),
+                "side": worker.side,
+                "host": worker.host,
+                "npu": worker.physical,
+                "ip": worker.ip,
+            }
+            for worker in workers
         ],
         "pairs": msgspec.to_builtins(pairs),
     }
@@ -75,17 +84,19 @@ def _show_findings(findings: list[dict[str, Any]], console: Console) -> None:
         for finding in (each for each in findings if each["host"] == host):
             level, check, remedy = finding["level"], finding["check"], finding["remedy"]
             seen[level, check] += 1
-            if seen[level, check] <= _SHOWN_ALIKE:
+            if seen[level, check] <= _MAX_SHOWN_PER_CHECK:
                 text = finding["message"] + (f"\nRemedy: {remedy}" if remedy else "")
                 table.add_row(Text(level, _STYLES[level]), check, text)
         for (level, check), count in seen.items():
-            if count > _SHOWN_ALIKE:
-                table.add_row(Text(level, _STYLES[level]), check, f"{count - _SHOWN_ALIKE} more; see --json")
+            if count > _MAX_SHOWN_PER_CHECK:
+                table.add_row(
+                    Text(level, _STYLES[level]), check, f"{count - _MAX_SHOWN_PER_CHECK} more; see --json"
+                )
         console.print(table)
 
 
 def _show_matrix(report: dict[str, Any], console: Console) -> None:
-    """In plain lines: a table would drop columns to fit the terminal."""
+    """Prints the pairs' results as plain lines, because a table would drop columns to fit the terminal."""
     workers = dict(enumerate(report["workers"]))
     owners = [number for number, worker in workers.items() if worker["side"] != "decode"]
     cells = {(pair["prefill"], pair["decode"]): _cell(pair) for pair in report["pairs"]}
@@ -104,9 +115,3 @@ def _cell(pair: dict[str, Any]) -> Text:
         return Text(" FAIL", _STYLES["fault"])
     speed = pair["gb_per_s"]
     return Text("   ok" if speed is None else f"{speed:5.{1 if speed < 99 else 0}f}", _STYLES["ok"])
-
-
-def _port(text: str) -> int:
-    if (port := options.positive(text)) > 65535:
-        raise argparse.ArgumentTypeError(f"{port} is not a port")
-    return port

@@ -15,8 +15,10 @@ FORMAT_VERSION = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="where both ports listen (default: 127.0.0.1)")
-    parser.add_argument("--port", type=_port, default=8000, help="for HTTP (default: 8000)")
-    parser.add_argument("--register-port", type=_port, metavar="PORT", help="for the engines' heartbeats")
+    parser.add_argument("--port", type=port_number, default=8000, help="for HTTP (default: 8000)")
+    parser.add_argument(
+        "--register-port", type=port_number, metavar="PORT", help="for the engines' heartbeats"
+    )
     for role in ("prefill", "decode"):
         parser.add_argument(
             f"--{role}",
@@ -65,7 +67,7 @@ def show(report: dict[str, Any], console: Console) -> None:
 
 
 def http_url(text: str) -> str:
-    """Takes host:port too, and the base URL of an OpenAI client."""
+    """Parses a server's URL. It also accepts host:port, and an OpenAI client's base URL with /v1."""
     text = text.strip()
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")
@@ -77,7 +79,7 @@ def http_url(text: str) -> str:
     raise argparse.ArgumentTypeError("expected a URL of the form http://host:port")
 
 
-def _port(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) > 65535:
+def port_number(text: str, lowest: int = 0) -> int:
+    if not text.strip().isdecimal() or not lowest <= int(text) <= 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port")
     return int(text)
