@@ -6,13 +6,16 @@ NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
 
-.PHONY: run test test-all lint format env clean
+.PHONY: run test test-engines test-all lint format env clean
 
 run: env
 	$(BIN)/ascend-kv bench
 
 test: env
 	$(PYTEST)
+
+test-engines: env
+	$(PYTEST) -m 'engine and not slow'
 
 test-all: env
 	$(PYTEST) -m 'not npu'

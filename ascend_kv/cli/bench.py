@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from ascend_kv.base.settings import TRANSPORTS
 from ascend_kv.cli import options
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools import ranks
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--transport",
         action="append",
         type=str.lower,
-        choices=["local", "tcp", "datadist", "pool"],
+        choices=[*TRANSPORTS, "pool"],
         help="can be repeated (default: local and tcp, or tcp across hosts)",
     )
     parser.add_argument(

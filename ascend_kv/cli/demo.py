@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from ascend_kv.base import net
+from ascend_kv.base.settings import TRANSPORTS
 from ascend_kv.cli import options
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.child import Child
@@ -20,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--prompt", default=_PROMPT)
     parser.add_argument("--max-tokens", type=options.positive, default=32)
-    parser.add_argument(
-        "--transport", type=str.lower, choices=["local", "tcp", "datadist", "pool"], default="local"
-    )
+    parser.add_argument("--transport", type=str.lower, choices=[*TRANSPORTS, "pool"], default="local")
     parser.add_argument(
         "--damage", action="store_true", help="zero the received values, to see the check fail"
     )

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ascend_kv.base.settings import TRANSPORTS
 from ascend_kv.cli import options
 from ascend_kv.cli.proxy import port_number
 
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", help="this host's address (default: as a worker would find it)")
     port = partial(port_number, lowest=1)
     parser.add_argument("--ports", type=port, nargs="+", default=[], metavar="N", help="that must be free")
-    parser.add_argument("--transport", type=str.lower, choices=["auto", "local", "tcp", "datadist"])
+    parser.add_argument("--transport", type=str.lower, choices=["auto", *TRANSPORTS])
     npus = options.add_npu_arguments(parser, by_rank=True)
     npus.add_argument("--hccn-conf", type=Path, metavar="FILE", help="default: /etc/hccn.conf")
     parser.set_defaults(datadist_mode=None)  # so that the topology's setting applies

@@ -69,8 +69,10 @@ class Body:
         return self.samples == 1 and not self.lists_prompts
 
     @property
-    def scores_prompt(self) -> bool:
-        """Whether it asks for the prompt's log-probabilities, which D has only if it computes the prompt."""
+    def needs_prefill(self) -> bool:
+        """Whether D must compute the prompt itself: for its log-probabilities, or for beam search."""
+        if self.get("use_beam_search", bool):
+            return True
         if any(self.raw(key) not in (b"", b"null") for key in _PROMPT_SCORES):
             return True
         # With `echo`, vLLM scores the prompt as it does the answer. In a chat it does so by default.

@@ -29,9 +29,9 @@ _MAX_ATTEMPTS = 4
 _MAX_REFUSALS = 64  # counted apart from attempts, because all the ranks of a data parallel group die together
 _FORWARDED_HEADERS = "Authorization", "traceparent", "tracestate", "X-Session-Id"
 _ROLE_NAMES = {"P": "prefill", "D": "decode"}
-_CANNOT_SCORE = (
-    "prompt_logprobs, and echo in a chat or with logprobs, make a decode instance compute the prompt, "
-    "and {}. See the connector's setting on_miss"
+_NEEDS_PREFILL = (
+    "prompt_logprobs, beam search, and echo in a chat or with logprobs make a decode instance compute the "
+    "prompt, and {}. See the connector's setting on_miss"
 )
 
 
@@ -132,7 +132,7 @@ class CompletionHandler:
                 refusals += failure.cause == "refused"
                 attempts += failure.cause != "refused"
                 # After a KV miss, the same pair can succeed with a new prefill.
-                is_first_miss = failure.may_be_miss and attempts == 1 and not segment.body.scores_prompt
+                is_first_miss = failure.may_be_miss and attempts == 1 and not segment.body.needs_prefill
                 may_retry = is_first_miss or self._may_try_another(failure, suspects, tried)
                 if (
                     attempts == _MAX_ATTEMPTS
@@ -146,10 +146,10 @@ class CompletionHandler:
     def _candidates(self, role: Role, body: Body, tried: set[Instance]) -> list[Instance]:
         if not (live := self._registry.live(role)):
             raise unavailable(role)
-        if role == "D" and body.scores_prompt:
+        if role == "D" and body.needs_prefill:
             live = [instance for instance in live if instance.prefills is not False]
         if not live:
-            raise ReplyError.from_message(400, _CANNOT_SCORE.format("none in this fleet does that"))
+            raise ReplyError.from_message(400, _NEEDS_PREFILL.format("none in this fleet does that"))
         return [instance for instance in live if instance not in tried] or live
 
     def _may_try_another(self, failure: _AttemptError, suspects: set[Instance], tried: set[Instance]) -> bool:
@@ -234,9 +234,9 @@ def unavailable(role: Role) -> ReplyError:
 
 
 def _error_for_client(failure: _AttemptError, body: Body) -> ReplyError:
-    if failure.may_be_miss and body.scores_prompt:
+    if failure.may_be_miss and body.needs_prefill:
         problem = f"the one at {failure.instance.address} answered 500, as it does if it must not"
-        return ReplyError.from_message(400, _CANNOT_SCORE.format(problem))
+        return ReplyError.from_message(400, _NEEDS_PREFILL.format(problem))
     return failure.reply
 
 

@@ -6,7 +6,7 @@ from tests.connector.trio import CACHED, COMPUTED, new_salt
 
 from .setups import REFUSED, SETUPS, TOKENS, Pair
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
 
 IN_CI = {
     ("0.23", "gdn-recompute-caching-2to1"),

@@ -93,6 +93,7 @@ def _on_the_emulator(cann, *arguments):
     )
 
 
+@pytest.mark.engine
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "route",
@@ -111,6 +112,7 @@ def test_the_demo_gives_a_single_processes_tokens(route):
     assert report["bytes"] == report["prompt_tokens"] * 30 * 2 * 3 * 64 * 4
 
 
+@pytest.mark.engine
 @pytest.mark.timeout(600)
 def test_damaged_kv_changes_the_demos_tokens():
     assert "DIFFER" in cli("demo", "--max-tokens", 12, "--damage", status=1)

@@ -11,7 +11,7 @@ from tests.support import eventually
 from .servers import Server
 from .trio import COMPUTED, LOADED, TO_PREFILL, new_salt
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 STORY = (

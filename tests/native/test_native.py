@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 SOURCES = [path for path in (*HERE.glob("*.cpp"), *CSRC.glob("*.cpp")) if path.name != "module.cpp"]
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 
 def _build(folder, compiler, *flags):
@@ -36,6 +36,11 @@ def _require_all_to_pass(*command):
     assert finished.stdout.splitlines() == [f"passed {name}" for name in sorted(defined)]
 
 
+def test_as_built(tmp_path):
+    _require_all_to_pass(_build(tmp_path, "g++", "-D_GLIBCXX_ASSERTIONS"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_under_sanitizers(tmp_path, sanitizers):
     flags = ["-O1", "-g1", "-D_GLIBCXX_ASSERTIONS", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
@@ -43,6 +48,7 @@ def test_under_sanitizers(tmp_path, sanitizers):
     _require_all_to_pass("setarch", platform.machine(), "-R", _build(tmp_path, "g++", *flags))
 
 
+@pytest.mark.slow
 def test_on_aarch64(tmp_path):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("needs the Debian packages g++-aarch64-linux-gnu and qemu-user")

@@ -11,6 +11,8 @@ from tests.support import eventually, free_port
 
 from .stages import Stage, described
 
+pytestmark = pytest.mark.engine
+
 _SETUPS = [("local", 1), ("tcp", 1), ("datadist", 1), ("tcp", 2), ("datadist", 2)]
 
 

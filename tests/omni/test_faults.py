@@ -10,6 +10,8 @@ from tests.support import eventually, free_port, frozen, resources
 
 from .stages import Stage
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture
 def start(spawn, tmp_path):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.engine
+
 ROOT = Path(__file__).parents[2]
 WITHOUT_DEPENDENCIES = ["vllm==0.9.1", "vllm-ascend==0.9.1"]
 NEEDED_TO_IMPORT = (

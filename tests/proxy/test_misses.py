@@ -12,6 +12,7 @@ TALK = {"messages": [{"role": "user", "content": "Hello"}]}
 SCORING = [
     (COMPLETE, ASK | {"prompt_logprobs": 0}),
     (COMPLETE, STREAM | {"echo": True, "logprobs": 0}),
+    (COMPLETE, ASK | {"use_beam_search": True}),
     (CHAT, TALK | {"prompt_logprobs": 1}),
     (CHAT, TALK | {"echo": True}),
 ]
@@ -39,7 +40,7 @@ def test_a_second_miss_reaches_the_client(proxy, fleet):
 
 
 @pytest.mark.parametrize(("path", "body"), SCORING)
-def test_scoring_a_prompt_needs_a_d_that_prefills(proxy, fleet, path, body):
+def test_what_cannot_use_loaded_kv_needs_a_d_that_prefills(proxy, fleet, path, body):
     p, d = fleet("PD", prefills=False)
     status, data = proxy.fetch(path, body)
     assert (status, b"on_miss" in data, p.seen) == (400, True, [])

@@ -229,7 +229,7 @@ class PipeDriver(RankDriver):
 
 
 def _layout_at(workload: Workload, tp: int) -> WorkerLayout:
-    """One rank's layout, with a layer for each cache. A block is [token, head, channel], as in vllm-ascend."""
+    """One rank's layout, with a layer for each cache, and blocks of [token, head, channel]."""
     heads, tokens = len(workload.heads_of(0, tp)), workload.tokens_per_block
     caches = {
         str(index): torch.empty(1, size // 4, dtype=torch.int32).view(1, tokens, heads, -1)

@@ -14,6 +14,8 @@ from tests.pipe.test_vllm_0_9_1 import python as python_0_9_1  # noqa: F401 (a f
 
 from .fleets import READY, TOPOLOGIES, calls_of, deployed, edited, flag
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
