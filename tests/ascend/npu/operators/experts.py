@@ -101,7 +101,8 @@ def grouped_matmul_swiglu_quant_weight_nz(x, weight, weight_scale, x_scale, grou
 
 def npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs):
     outputs = permuted_tokens[sorted_indices.long()].float().unflatten(0, probs.shape)
-    return (outputs * probs[..., None]).sum(1).to(permuted_tokens.dtype)
+    # For another rank's expert the weight is 0 and the row arbitrary. A padding token's row may hold NaN.
+    return (outputs * probs[..., None]).where(probs[..., None] != 0, 0).sum(1).to(permuted_tokens.dtype)
 
 
 def dispatch_ffn_combine(
