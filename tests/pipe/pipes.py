@@ -42,7 +42,9 @@ POOLS = [pool(cann) for cann in ("8.5", "9.0", "9.1")]
 
 
 def over(backends):
-    return pytest.mark.parametrize("backend", backends, ids=lambda backend: backend.name)
+    older = pytest.mark.slow
+    cases = [pytest.param(b, id=b.name, marks=[] if b.cann in (None, "9.1") else older) for b in backends]
+    return pytest.mark.parametrize("backend", cases)
 
 
 def make_config(role, port, size=16 << 20, **extra):

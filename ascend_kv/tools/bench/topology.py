@@ -39,9 +39,6 @@ class Flow(NamedTuple):
     request: int  # its index in the wave
     src: int
     dst: int
-    src_head: int
-    dst_head: int
-    heads: int
     size: int  # in bytes
 
 
@@ -104,12 +101,9 @@ class Topology(NamedTuple):
                 index,
                 request.prefill * self.prefill_tp + holders[(index + rank) % len(holders)],
                 self.prefills * self.prefill_tp + request.decode * self.decode_tp + rank,
-                src_head,
-                dst_head,
-                heads,
                 request.blocks * heads * head_bytes,
             )
             for index, request in enumerate(requests)
             for rank in range(self.decode_tp)
-            for holders, src_head, dst_head, heads in shares(src, dst, rank)
+            for holders, _, _, heads in shares(src, dst, rank)
         ]

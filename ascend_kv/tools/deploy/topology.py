@@ -39,7 +39,7 @@ Size = Annotated[Count, Field(le=1024)]
 class Section(Config):
     """A mapping in the file. Unknown fields are refused, and blank ones take their defaults."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())  # older pydantic warns of model_claim
 
     @model_validator(mode="before")
     @classmethod
