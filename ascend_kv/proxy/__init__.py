@@ -3,7 +3,8 @@
 server               start-up and shutdown
 routes, access       the HTTP routes; authorization for the admin ones
 listener             client connections, and their limits
-completion           one request: prefill, decode, retries and the release of its lease
+completion           one prompt: prefill, decode, retries and the release of its lease
+prompt_list          a list of prompts, served as a completion for each
 body, replies        the request's body; error responses
 relay, streaming     forwarding D's output to the client, buffered or streamed
 segments             continuing a request that D stopped as "recomputed"

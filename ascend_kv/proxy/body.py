@@ -12,6 +12,10 @@ T = TypeVar("T")
 
 _FIELDS = msgspec.json.Decoder(dict[str, Raw])
 _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+_ITEMS = msgspec.json.Decoder(list[Raw])
+_NULL, _EMPTY_LIST = Raw(b"null"), Raw(b"[]")
+_PROMPT_KEYS = "prompt_embeds", "prompt"
+_MAX_PROMPTS = 1 << 16
 _LIMITS = "max_completion_tokens", "max_tokens"
 _PROMPT_SCORES = "prompt_logprobs", "prompt_logprob_token_ids"
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -62,11 +66,26 @@ class Body:
 
     @property
     def lists_prompts(self) -> bool:
-        return bool(_SEVERAL_PROMPTS.match(memoryview(self._fields.get("prompt", b""))))
+        """Whether it is a completion of several prompts, or of a list of one."""
+        given = [self._fields[key] for key in _PROMPT_KEYS if self._fields.get(key, _NULL) != _NULL]
+        return not self.is_chat and (len(given) > 1 or any(map(_is_list, given)))
 
-    @property
-    def has_one_choice(self) -> bool:
-        return self.samples == 1 and not self.lists_prompts
+    def split(self) -> list[tuple[str, Raw]]:
+        """Each prompt with its key, in the order in which vLLM numbers them."""
+        prompts = [
+            (key, prompt)
+            for key in _PROMPT_KEYS
+            if (given := self._fields.get(key, _NULL)) not in (_NULL, _EMPTY_LIST)
+            for prompt in (_ITEMS.decode(given) if _is_list(given) else [given])
+        ]
+        if not 0 < len(prompts) <= _MAX_PROMPTS or any(_is_list(prompt) for _, prompt in prompts):
+            raise ReplyError.from_message(
+                400, f"a list holds 1 to {_MAX_PROMPTS} prompts, and no list of prompts"
+            )
+        return prompts
+
+    def with_only(self, prompt: tuple[str, Raw]) -> "Body":
+        return Body(self.edited(*_PROMPT_KEYS)._fields | dict([prompt]), is_chat=False)
 
     @property
     def needs_prefill(self) -> bool:
@@ -101,3 +120,8 @@ class Body:
     def _with_params(self, params: dict[str, Any]) -> bytes:
         params = params | (self.get("kv_transfer_params", dict) or {})  # the proxy's own, in a continuation
         return msgspec.json.encode(self._fields | {"kv_transfer_params": params} if params else self._fields)
+
+
+def _is_list(prompt: Raw) -> bool:
+    """Whether it is a list of prompts, and not one prompt's token ids."""
+    return bool(_SEVERAL_PROMPTS.match(memoryview(prompt)))

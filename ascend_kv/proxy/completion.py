@@ -21,7 +21,7 @@ from ascend_kv.proxy.registry import Instance, InstanceRegistry, UpstreamCall, d
 from ascend_kv.proxy.relay import BufferedRelay, Relay, Upstream
 from ascend_kv.proxy.replies import BAD_JSON, ReplyError
 from ascend_kv.proxy.segments import Segment, Usage
-from ascend_kv.proxy.streaming import StreamRelay
+from ascend_kv.proxy.streaming import ClientStream, StreamRelay
 
 log = logging.getLogger(__name__)
 
@@ -93,28 +93,46 @@ class _Pair:
         self.d.requests -= 1
 
 
-class CompletionHandler:
-    """Runs one request: a prefill and a decode for each segment, retried on other instances on failure."""
+class SinglePromptHandler:
+    """Answers a chat, or a completion of one prompt."""
 
     def __init__(self, services: Services, request: web.BaseRequest, body: Body) -> None:
-        self._session, self._registry, self._lease_admin = services
-        self._path = request.path
-        self._headers = {"Content-Type": "application/json", **forwarded_headers(request)}
-        self._relay: Relay = StreamRelay(body, request) if body.get("stream", bool) else BufferedRelay(body)
+        self._relay: Relay
+        if body.get("stream", bool):
+            stream = ClientStream(request)
+            self._relay, self._end = StreamRelay(body, stream), stream.end
+        else:
+            self._relay = buffered = BufferedRelay(body)
+            self._end = buffered.end
+        self._completion = Completion(services, request, self._relay)
         self.status: int | None = None  # set when the response is complete; an error event's code counts
 
     async def run(self) -> web.StreamResponse:
         failure = None
         try:
-            while self._relay.segments:
-                await self._serve(self._relay.segments.pop(0))
+            await self._completion.serve()
         except ReplyError as error:
             failure = error
         finally:
             # A client may hang up as soon as it has read the last event.
             if failure or (self._relay.is_segment_complete and not self._relay.segments):
                 self.status = failure.code if failure else 200
-        return await self._relay.end(failure)
+        return await self._end(failure)
+
+
+class Completion:
+    """Runs one prompt: a prefill and a decode for each segment, retried on other instances on failure."""
+
+    def __init__(self, services: Services, request: web.BaseRequest, relay: Relay) -> None:
+        self._session, self._registry, self._lease_admin = services
+        self._path = request.path
+        self._headers = {"Content-Type": "application/json", **forwarded_headers(request)}
+        self._relay = relay
+
+    async def serve(self) -> None:
+        """Passes the whole answer to the relay, or raises a ReplyError."""
+        while self._relay.segments:
+            await self._serve(self._relay.segments.pop(0))
 
     async def _serve(self, segment: Segment) -> None:
         prompt = routing.Prompt.of(segment.body)
@@ -168,7 +186,7 @@ class CompletionHandler:
                 async with self._post(pair.d, pair, body.for_decode(params)) as upstream:
                     # The first output of several choices does not show that all have their KV.
                     await self._relay.forward(
-                        segment, upstream, pair.note_pulled if body.has_one_choice else _do_nothing
+                        segment, upstream, pair.note_pulled if body.samples == 1 else _do_nothing
                     )
             finally:
                 is_consumed = self._relay.is_segment_complete
@@ -176,7 +194,7 @@ class CompletionHandler:
         finally:
             if ticket and not is_consumed:
                 self._lease_admin.release(ticket)
-            if not is_consumed and not (ticket and segment.body.has_one_choice):
+            if not is_consumed and not (ticket and segment.body.samples == 1):
                 self._lease_admin.withdraw(pair.p.lease_servers, pair.name)
 
     async def _prefill(self, segment: Segment, pair: _Pair) -> dict[str, Any]:

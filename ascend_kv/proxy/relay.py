@@ -85,9 +85,6 @@ class Relay(ABC):
     async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
         """Reads D's response to one segment, and queues a continuation for each unfinished choice."""
 
-    @abstractmethod
-    async def end(self, error: ReplyError | None) -> web.StreamResponse: ...
-
     def redact(self, data: bytes) -> bytes:
         """Hides the ticket and the token ids that the proxy added to the request.
 
@@ -132,20 +129,20 @@ class BufferedRelay(Relay):
 
     def __init__(self, body: Body) -> None:
         super().__init__(body)
-        self._data = b""
-        self._headers: dict[str, str] = {}
+        self.data = b""
+        self.headers: dict[str, str] = {}
 
     async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
         data = await upstream.read_all()
-        self._headers = upstream.headers
+        self.headers = upstream.headers
         if segment.index is None and not _was_recomputed(data):
-            self._data = self.redact(data)
+            self.data = self.redact(data)
         else:
             self._join(segment, data)
         self.is_segment_complete = True
 
     async def end(self, error: ReplyError | None) -> web.StreamResponse:
-        return error.as_response() if error else web.Response(body=self._data, headers=self._headers)
+        return error.as_response() if error else web.Response(body=self.data, headers=self.headers)
 
     def _join(self, segment: Segment, data: bytes) -> None:
         if not ((output := segments.read(data)) and output.choices):
@@ -153,13 +150,13 @@ class BufferedRelay(Relay):
         segment.note(output)
         answer = self._rewrite(segment, data)
         if segment.index is not None:
-            _prepend(msgspec.json.decode(self._data), answer)
-        self._data = msgspec.json.encode(answer)
+            _prepend(msgspec.json.decode(self.data), answer)
+        self.data = msgspec.json.encode(answer)
         self._count(segment)
         if not segment.recomputed_choices:
             return
         has_logprobs = self._body.raw("logprobs") not in (b"", b"null", b"false")
-        continuation = segment.continuation(0) if self._body.has_one_choice and not has_logprobs else None
+        continuation = segment.continuation(0) if self._body.samples == 1 and not has_logprobs else None
         if continuation and not continuation.required_prompt:
             self._queue_continuation(continuation, is_restart=not segment.has_written(0))
         else:  # the segments cannot be joined as text; the client has seen nothing yet, so start again

@@ -15,8 +15,9 @@ from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import KVError
 from ascend_kv.proxy import access, metrics
 from ascend_kv.proxy.body import Body
-from ascend_kv.proxy.completion import CompletionHandler, Services, forwarded_headers, unavailable
+from ascend_kv.proxy.completion import Services, SinglePromptHandler, forwarded_headers, unavailable
 from ascend_kv.proxy.listener import Listener
+from ascend_kv.proxy.prompt_list import PromptListHandler
 from ascend_kv.proxy.registry import Instance, State, UpstreamCall
 from ascend_kv.proxy.relay import Upstream
 from ascend_kv.proxy.replies import ClientLeftError, ReplyError, json_response
@@ -70,7 +71,8 @@ class Routes:
             data = await self.listener.read(request)
             with self.listener.serving(request, len(data)):
                 body = Body.parse(data, is_chat="/chat/" in request.path)
-                handler = CompletionHandler(self._services, request, body)
+                kind = PromptListHandler if body.lists_prompts else SinglePromptHandler
+                handler = kind(self._services, request, body)
                 return await handler.run()
         except ReplyError as error:
             status = error.status

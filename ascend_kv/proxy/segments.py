@@ -92,7 +92,7 @@ class Segment:
         self.recomputed_choices: list[int] = []
         self.required_prompt: list[int] | None = None
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
-        self._prompts: dict[int, Raw] = {}
+        self._prompt = _NULL  # its token ids, once D has told them
         self._prefilled: int | None = None
         self._uncounted_after: int | None = None  # see `note_prefill`
 
@@ -104,7 +104,7 @@ class Segment:
 
         Reasoning can be put in a prompt only as token ids, which an older vLLM ignores.
         """
-        if not self.required_prompt or (self._prompts and output.prompt_token_ids == _NULL):
+        if not self.required_prompt or (self._prompt != _NULL and output.prompt_token_ids == _NULL):
             return True
         return bool(msgspec.json.decode(output.prompt_token_ids) == self.required_prompt)
 
@@ -122,10 +122,10 @@ class Segment:
     def note(self, output: Output) -> None:
         self.usage = output.usage or self.usage
         if output.prompt_token_ids != _NULL:
-            self._prompts[0] = output.prompt_token_ids.copy()
+            self._prompt = output.prompt_token_ids.copy()
         for choice in output.choices:
             if choice.prompt_token_ids != _NULL:
-                self._prompts[choice.index // self.body.samples] = choice.prompt_token_ids.copy()
+                self._prompt = choice.prompt_token_ids.copy()
             if _advance(self._progress[choice.index], choice) or choice.finish_reason:
                 self.has_output = True
             if choice.stop_reason == RECOMPUTED and not self._is_at_limit(choice.index):
@@ -134,7 +134,7 @@ class Segment:
     def continuation(self, index: int) -> "Segment | None":
         """Builds the segment that continues a choice. Returns None if no engine could resume it."""
         progress, target = self._progress[index], index if self.index is None else self.index
-        prompt_ids = self._prompt_ids(index)
+        prompt_ids: list[int] | None = msgspec.json.decode(self._prompt)
         ids = prompt_ids + progress.tokens.tolist() if prompt_ids and self._has_tokens(index) else None
         needs_ids = progress.has_reasoned or self.required_prompt is not None
         if (
@@ -144,23 +144,19 @@ class Segment:
         ):
             return None
         extend = _extend_chat if self.body.is_chat else _extend_completion
-        if not (body := extend(self.body, index, progress.text.decode(), ids)):
+        if not (body := extend(self.body, progress.text.decode(), ids)):
             return None
         continuation = Segment(_reduce_limits(body.edited("n", "best_of"), self._produced(index)), target)
         continuation.required_prompt = ids if needs_ids else None
-        if not (ids or self.usage.completion_tokens or self.body.lists_prompts) and self._prefilled:
+        if not (ids or self.usage.completion_tokens) and self._prefilled:
             continuation._uncounted_after = self._prefilled + progress.events
         return continuation
-
-    def _prompt_ids(self, index: int) -> list[int] | None:
-        ids: list[int] | None = msgspec.json.decode(self._prompts.get(index // self.body.samples, _NULL))
-        return ids
 
     def _has_tokens(self, index: int) -> bool:
         return len(self._progress[index].tokens) >= self._progress[index].events
 
     def _produced(self, index: int) -> int:
-        counted = self.usage.completion_tokens if self.body.has_one_choice else None
+        counted = self.usage.completion_tokens if self.body.samples == 1 else None
         return len(self._progress[index].tokens) or counted or self._progress[index].events
 
     def _is_at_limit(self, index: int) -> bool:
@@ -198,17 +194,16 @@ def _is_constrained(body: Body) -> bool:
     )
 
 
-def _extend_completion(body: Body, index: int, text: str, ids: list[int] | None) -> Body | None:
+def _extend_completion(body: Body, text: str, ids: list[int] | None) -> Body | None:
     if ids:
         return body.edited("truncate_prompt_tokens", prompt=ids)
-    prompts = body.get("prompt", list) if body.lists_prompts else [body.get("prompt", object)]
-    prompt = prompts[index // body.samples] if prompts else None
+    prompt = body.get("prompt", object)
     if isinstance(prompt, str):
         return body.edited(prompt=prompt + text)
     return body.edited(prompt=prompt) if prompt and not text else None
 
 
-def _extend_chat(body: Body, _index: int, text: str, ids: list[int] | None) -> Body | None:
+def _extend_chat(body: Body, text: str, ids: list[int] | None) -> Body | None:
     """Appends the output so far to a chat request, as token ids and as an open assistant message.
 
     An engine that accepts the ids ignores the messages, and any other uses the text.

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from aiohttp import ClientError, web
@@ -16,10 +16,55 @@ from ascend_kv.proxy.relay import Relay, Upstream, require_bounded
 from ascend_kv.proxy.replies import ClientLeftError, ReplyError, event_of
 from ascend_kv.proxy.segments import RECOMPUTED, Segment
 
+DONE = b"data: [DONE]\n\n"
+
 _LAST_WRITE_S = 5
 _CANNOT_CONTINUE = (
     "the decode engine ran out of KV blocks, and this answer cannot be taken up where it stopped"
 )
+
+
+class EventStream(Protocol):
+    """Where a StreamRelay's events go."""
+
+    @property
+    def has_begun(self) -> bool: ...
+
+    async def send_events(self, events: list[bytes], headers: Mapping[str, str]) -> None: ...
+
+
+class ClientStream:
+    """The EventStream that is the client's response."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request = request
+        self._started_at = time.monotonic()
+        self._response = web.StreamResponse()
+        self._lock = asyncio.Lock()  # the prompts of a list share one stream
+
+    @property
+    def has_begun(self) -> bool:
+        return self._response.prepared
+
+    async def send_events(self, events: list[bytes], headers: Mapping[str, str]) -> None:
+        """Waiting for a slow client applies backpressure to D. The first call's `headers` are sent."""
+        try:
+            async with self._lock:
+                if not self._response.prepared:
+                    metrics.first_byte_seconds.observe(time.monotonic() - self._started_at)
+                    self._response.headers.update(headers)
+                    await self._response.prepare(self._request)
+                await self._response.write(b"".join(events))
+        except ConnectionError:
+            raise ClientLeftError from None
+
+    async def end(self, error: ReplyError | None) -> web.StreamResponse:
+        if error and not self.has_begun:
+            return error.as_response()
+        if error:
+            with suppress(asyncio.TimeoutError):  # the error may be that the client does not read
+                await asyncio.wait_for(self.send_events([error.as_event()], {}), _LAST_WRITE_S)
+        return self._response
 
 
 class StreamRelay(Relay):
@@ -29,11 +74,9 @@ class StreamRelay(Relay):
     attempts.
     """
 
-    def __init__(self, body: Body, request: web.BaseRequest) -> None:
+    def __init__(self, body: Body, stream: EventStream) -> None:
         super().__init__(body)
-        self._request = request
-        self._started_at = time.monotonic()
-        self._response = web.StreamResponse()
+        self._stream = stream
         self._first_event = b""
         self._is_resumed = False  # the client has had events of an earlier segment or attempt
         self._has_finished = False
@@ -41,7 +84,7 @@ class StreamRelay(Relay):
     async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
         if upstream.response.status != 200:
             await upstream.read_all()
-        self._is_resumed, self._has_finished = self._response.prepared, False
+        self._is_resumed, self._has_finished = self._stream.has_begun, False
         if not self._is_resumed:
             self._first_event = b""
         unfinished = b""
@@ -63,14 +106,6 @@ class StreamRelay(Relay):
                 raise ReplyError.from_message(503, _CANNOT_CONTINUE)
             self._queue_continuation(continuation, is_restart=not segment.has_written(index))
 
-    async def end(self, error: ReplyError | None) -> web.StreamResponse:
-        if error and not self._response.prepared:
-            return error.as_response()
-        if error:
-            with suppress(asyncio.TimeoutError):  # the error may be that the client does not read
-                await asyncio.wait_for(self._write(error.as_event()), _LAST_WRITE_S)
-        return self._response
-
     async def _read(self, upstream: Upstream) -> bytes:
         try:
             return await upstream.read_some()
@@ -87,26 +122,11 @@ class StreamRelay(Relay):
         except ReplyError:
             self.can_retry = not segment.has_output
             if segment.has_output:
-                await self._send(b"".join(shown), upstream)
+                await self._stream.send_events(shown, upstream.headers)
             raise
-        if data := b"".join(shown):
+        if any(shown):
             self.can_retry = self._is_resumed and not segment.has_output
-            await self._send(data, upstream)
-
-    async def _send(self, data: bytes, upstream: Upstream) -> None:
-        if not self._response.prepared:
-            metrics.first_byte_seconds.observe(time.monotonic() - self._started_at)
-            self._response.headers.update(upstream.headers)
-        await self._write(data)
-
-    async def _write(self, data: bytes) -> None:
-        """Writes to the client. Waiting for a slow one applies backpressure to D."""
-        try:
-            if not self._response.prepared:
-                await self._response.prepare(self._request)
-            await self._response.write(data)
-        except ConnectionError:
-            raise ClientLeftError from None
+            await self._stream.send_events(shown, upstream.headers)
 
     def _edit(self, segment: Segment, event: bytes, upstream: Upstream) -> bytes:
         """Returns the event as the client should see it, or b"" to drop it."""
@@ -118,9 +138,7 @@ class StreamRelay(Relay):
             return self.redact(event)
         if output.error:  # as for a failed load of KV, which comes under status 200
             code = output.error.get("code") if isinstance(output.error, dict) else None
-            raise ReplyError(
-                200, event + b"data: [DONE]\n\n", upstream.headers, code if type(code) is int else 500
-            )
+            raise ReplyError(200, event + DONE, upstream.headers, code if type(code) is int else 500)
         self._first_event = self._first_event or payload
         if self._is_resumed and not segment.starts_as_required(output):
             raise ReplyError.from_message(503, _CANNOT_CONTINUE)
@@ -128,7 +146,7 @@ class StreamRelay(Relay):
         needs_rewrite = self._is_resumed or bool(segment.recomputed_choices)
         for choice in output.choices:
             if choice.finish_reason:
-                self._has_finished = segment.body.has_one_choice
+                self._has_finished = segment.body.samples == 1
                 needs_rewrite |= choice.stop_reason == RECOMPUTED
         if not needs_rewrite:
             return self.redact(event)
