@@ -4,8 +4,8 @@ The names below, `AscendKVConnector`, `ascend_kv.errors` and `ascend_kv.emulator
 may change.
 """
 
+import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ascend_kv import errors
@@ -56,4 +56,6 @@ else:
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__", *(["AscendKVConnector"] if find_spec("vllm") else [])]
+        # help() fetches every name, and the connector cannot be loaded beside an old vLLM or none.
+        is_loaded = f"{__name__}.{_MODULES['AscendKVConnector']}" in sys.modules
+        return [*__all__, "__version__", *(["AscendKVConnector"] if is_loaded else [])]
