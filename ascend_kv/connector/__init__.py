@@ -3,6 +3,8 @@
 connector            vLLM's hooks, passed on to the parts below
 producer, consumer   in the scheduler: lease finished prefills; claim tickets and start loads
 misses, membership   in the scheduler: whether a decoder may prefill; registering with a proxy
+provenance           in the scheduler: what computed a request's KV, with `lora` and `media` as its parts
+deadlocks            in the scheduler: ends the waits that leases would keep up
 worker               in each worker: serves leases and loads KV, through a TransferAgent
 metadata             what the scheduler and its workers tell each other
 params               what P tells D in `kv_transfer_params`

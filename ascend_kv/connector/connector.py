@@ -19,14 +19,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from ascend_kv.base.closing import Closer
 from ascend_kv.connector import membership, metrics, misses, params
 from ascend_kv.connector.consumer import Consumer
+from ascend_kv.connector.deadlocks import DeadlockBreaker
+from ascend_kv.connector.lora import LoraDigests
+from ascend_kv.connector.media import MediaHasher
 from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask
 from ascend_kv.connector.producer import Producer
+from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.connector.stats import Entries, StatsBuffer
 from ascend_kv.connector.worker import Worker
 from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.sharding import tables
-from ascend_kv.vllm_support import ascend, connector_config, weight_version
-from ascend_kv.vllm_support.internals import SchedulerAccess, shorten_token_history
+from ascend_kv.vllm_support import ascend, checkpoint, connector_config, internals, weight_version
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +69,12 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._engine = engine = compat.describe_engine(vllm_config, kv_cache_config)
         self._fails_by_block = not compat.FAILS_BY_REQUEST and len(engine.groups) == 1
         self._weights_can_change = weight_version.is_backend(vllm_config)
-        self._weights = weight_version.SchedulerVersion()
         self._stats = StatsBuffer()
         self._producer: Producer | None = None
         self._consumer: Consumer | None = None
         self._worker: Worker | None = None
         self._heartbeat: Heartbeat | None = None
+        self._deadlocks: DeadlockBreaker | None = None
         self._last_metadata: ConnectorMetadata | None = None
         self._reports: list[LoadReport] = []
         self._bad_blocks: set[int] = set()
@@ -81,16 +84,22 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def _start_in_scheduler(self) -> None:
         settings, engine, transfer = self._settings, self._engine, self._kv_transfer_config
-        self._scheduler = SchedulerAccess(engine.has_state)
+        self._scheduler = internals.SchedulerAccess(engine.has_state)
         if transfer.is_kv_consumer and engine.on_ascend:
             ascend.require_scheduler_to_load(self._vllm_config, engine)
         self._prefills = not transfer.is_kv_consumer or misses.can_prefill(
             settings.on_miss, self._scheduler.vllm_config, engine
         )
-        if transfer.is_kv_producer:
-            self._producer = Producer(settings, engine, self._stats)
+        self._provenance = provenance = _track_provenance(self._vllm_config, settings.compatible_fingerprints)
+        self._weights = provenance.weights
         if transfer.is_kv_consumer:
-            self._consumer = Consumer(settings, engine, self._stats, expects_tickets=not self._producer)
+            expects_tickets = not transfer.is_kv_producer
+            self._consumer = Consumer(
+                settings, engine, provenance, self._stats, expects_tickets=expects_tickets
+            )
+        if transfer.is_kv_producer:
+            self._producer = Producer(settings, engine, provenance, self._stats)
+            self._deadlocks = DeadlockBreaker(self._producer, self._consumer)
         lease_server = self._producer.address if self._producer else None
         self._heartbeat = membership.join(settings, self._vllm_config, lease_server, prefills=self._prefills)
 
@@ -99,7 +108,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def _close_parts(self) -> None:
         parts = self._heartbeat, self._producer, self._consumer, self._worker
-        self._heartbeat = self._producer = self._consumer = self._worker = None
+        self._heartbeat = self._producer = self._consumer = self._worker = self._deadlocks = None
         for part in parts:
             if part:
                 part.close()
@@ -108,8 +117,12 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def on_new_request(self, request: Any) -> None:
         computes_all = compat.skips_external_kv(request)
-        if self._producer and not computes_all and self._producer.cut_prompt(request):
-            shorten_token_history(request, self._vllm_config, self._kv_cache_config)
+        if salt := self._provenance.on_new_request(request):
+            internals.salt_block_hashes(request, salt)
+        if self._producer:
+            self._producer.on_new_request(request)
+            if not computes_all and self._producer.cut_prompt(request):
+                internals.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
         if self._consumer:
             self._consumer.on_new_request(request)
         if computes_all:  # some schedulers do not ask us about such a request
@@ -120,11 +133,12 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler.restore_prefix(request)
         if self._weights.is_unknown or self._scheduler.is_failing(request):
             return None, False
+        if self._deadlocks and params.is_for_remote_decode(request) and self._deadlocks.defers_prefills:
+            return None, False
         count: int | None = 0
         if self._consumer:
             wanted = 0 if compat.skips_external_kv(request) else request.num_prompt_tokens - 1
-            version = self._weights.version
-            count = self._consumer.loadable(request.request_id, num_computed_tokens, wanted, version)
+            count = self._consumer.loadable(request, num_computed_tokens, wanted)
         if count is None or self._refuse_to_prefill(request, num_computed_tokens + count):
             return None, False
         if num_computed_tokens and not count and self._scheduler.hits_can_lack_state:
@@ -138,6 +152,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         is_for_decoding = not self._producer or params.params_of(request).get("do_remote_prefill")
         if self._prefills or missing <= 0 or not is_for_decoding:
             return False
+        if self._consumer and self._consumer.has_given_up(request.request_id):
+            return False  # only an engine that prefills does that
         if request.num_preemptions:
             cause = "it was preempted for want of KV memory (see recompute_scheduler_enable)"
         else:
@@ -157,6 +173,10 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._consumer.allocated(request, blocks.blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
+        if self._deadlocks:
+            self._deadlocks.on_step(
+                is_running=self._scheduler.is_running, is_paused=self._scheduler.is_paused
+            )
         return ConnectorMetadata(
             self._producer.take_tasks() if self._producer else [],
             self._consumer.take_tasks() if self._consumer else [],
@@ -186,7 +206,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._consumer.finish(request)
         if not self._producer:
             return False, None
-        held, transfer = self._producer.finish(request, block_ids, self._weights.version)
+        held, transfer = self._producer.finish(request, block_ids)
         return held, transfer.as_params(request, self._kv_transfer_config.engine_id) if transfer else None
 
     def reset_cache(self) -> bool:
@@ -290,6 +310,15 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
     ) -> metrics.Prometheus:
         return metrics.Prometheus(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+def _track_provenance(vllm_config: Any, compatible: Sequence[str]) -> ProvenanceTracker:
+    loras = LoraDigests(checkpoint.adapter_folder)
+    internals.watch_loras(loras.loading, loras.removed)
+    media = MediaHasher(
+        vllm_config.model_config.multimodal_config, vllm_config.cache_config.enable_prefix_caching
+    )
+    return ProvenanceTracker(checkpoint.fingerprint_of(vllm_config), compatible, loras, media)
 
 
 def _log_through_vllm() -> None:

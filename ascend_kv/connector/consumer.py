@@ -11,21 +11,24 @@ from msgspec.structs import replace
 
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
-from ascend_kv.connector import params
+from ascend_kv.connector import media, params
 from ascend_kv.connector.metadata import LoadReport, LoadTask, cause_of
 from ascend_kv.connector.params import FindPrompt, PromptInfo, TransferParams
+from ascend_kv.connector.provenance import Provenance, ProvenanceTracker
 from ascend_kv.connector.stats import StatsBuffer
+from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.errors import DeadlineError, KVError
+from ascend_kv.errors import DeadlineError, KVError, LeaseError, TicketError
 from ascend_kv.leases.client import ActiveClaim, LeaseClient
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.sharding import tables
 from ascend_kv.sharding.spec import EngineSpec
-from ascend_kv.vllm_support.weight_version import Version, mismatch
+from ascend_kv.vllm_support.weight_version import mismatch
 
 log = logging.getLogger(__name__)
 
 _CLAIMS_PER_PEER = 128
+_WATCHED_AFTER_S = 0.5  # most requests have been loaded by then, and cost P no further message
 
 
 class _Claimed(NamedTuple):
@@ -33,6 +36,7 @@ class _Claimed(NamedTuple):
 
     held: ActiveClaim
     prompt: PromptInfo
+    provenance: Provenance | None  # None from a P of version 0.1.0
 
 
 @dataclass(slots=True)
@@ -41,6 +45,11 @@ class _Waiting:
 
     claim: "Future[_Claimed]"
     cached: int = 0  # tokens that D had when vLLM last asked
+    has_ended: bool = False  # P has ended the lease
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.claim.done() and not (self.has_ended or self.claim.exception())
 
 
 @dataclass(slots=True)
@@ -56,20 +65,41 @@ class Consumer:
     """Holds each request's claim from its arrival until its load has ended."""
 
     def __init__(
-        self, settings: Settings, engine: EngineSpec, stats: StatsBuffer, *, expects_tickets: bool
+        self,
+        settings: Settings,
+        engine: EngineSpec,
+        provenance: ProvenanceTracker,
+        stats: StatsBuffer,
+        *,
+        expects_tickets: bool,
     ) -> None:
         self._secret = settings.secret_bytes
         self._engine = engine
+        self._provenance = provenance
         self._stats = stats
         self._expects_tickets = expects_tickets
         self._unused: dict[str, Ticket] = {}  # discarded when their request ends
         self._waiting: dict[str, _Waiting] = {}
         self._loading: dict[str, _Loading] = {}
+        self._given_up: set[str] = set()
+        self._has_warned = False
         self._tasks: list[LoadTask] = []
         self._caller = Caller(settings)
         self._lease_client = LeaseClient(self._caller)
         # A claim may take several calls, for which the scheduler's thread must not wait.
         self._executor = KeyedExecutor("ascend_kv-claim", _CLAIMS_PER_PEER)
+
+    @property
+    def has_claims(self) -> bool:
+        """Whether a queued request is keeping some lease alive."""
+        return any(waiting.is_claimed for waiting in self._waiting.values())
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loading)
+
+    def has_given_up(self, request_id: str) -> bool:
+        return request_id in self._given_up
 
     def on_new_request(self, request: Any) -> None:
         """Claims the request's ticket at once, so that the lease is renewed while it is queued."""
@@ -85,23 +115,22 @@ class Consumer:
                 claim = self._executor.submit(
                     transfer.ticket.address, partial(self._claim, request, transfer)
                 )
-                self._waiting[request.request_id] = _Waiting(claim)
+                waiting = self._waiting[request.request_id] = _Waiting(claim)
+                self._caller.loop.after(_WATCHED_AFTER_S, partial(self._watch, request.request_id, waiting))
         except KVError as error:
             self._miss(request.request_id, error)
 
-    def loadable(self, request_id: str, cached: int, wanted: int, weight_version: Version) -> int | None:
+    def loadable(self, request: Any, cached: int, wanted: int) -> int | None:
         """How many tokens after the `cached` ones can be loaded, up to `wanted`. None until P answers."""
-        waiting = self._waiting.get(request_id)
+        waiting = self._waiting.get(request.request_id)
         if waiting is None:
             return 0
         if wanted > cached:
             if not waiting.claim.done():
                 return None
-            if error := waiting.claim.exception() or mismatch(
-                waiting.claim.result().prompt.weight_version, weight_version
-            ):
-                self._release_unloaded(request_id)
-                self._miss(request_id, error)
+            if error := waiting.claim.exception() or self._why_unusable(waiting, request):
+                self._release_unloaded(request.request_id)
+                self._miss(request.request_id, error)
                 return 0
             offered = waiting.claim.result().prompt.num_tokens
             if offered > cached and (offered <= wanted or self._engine.can_drop_last_token):
@@ -115,13 +144,25 @@ class Consumer:
             self._release_unloaded(request.request_id)
             return
         waiting = self._waiting.pop(request.request_id)
-        held, prompt = waiting.claim.result()
+        held = waiting.claim.result().held
         # A block with a hash is in the prefix cache, where other requests read it.
         writable = [[tables.NULL_BLOCK if b.block_hash else b.block_id for b in group] for group in blocks]
         groups = tables.covering(waiting.cached + count, self._engine.groups, writable)
         del self._unused[request.request_id]
         self._loading[request.request_id] = _Loading(request, held)
-        self._tasks.append(LoadTask(request.request_id, held.leased, groups, prompt.weight_version))
+        self._tasks.append(
+            LoadTask(request.request_id, held.leased, groups, self._provenance.weights.version)
+        )
+
+    def give_up_claims(self) -> None:
+        """Releases the leases of all queued requests, which this engine must then compute."""
+        for request_id in [name for name, waiting in self._waiting.items() if waiting.is_claimed]:
+            self._release_unloaded(request_id)
+            self._given_up.add(request_id)
+            self._stats.note("misses", "deadlock")
+            log.warning(
+                "request %r is computed here, since our own leases leave no room to load it", request_id
+            )
 
     def take_tasks(self) -> list[LoadTask]:
         tasks, self._tasks = self._tasks, []
@@ -144,6 +185,7 @@ class Consumer:
         """Releases the request's lease, however it ended. That also cuts a running load short."""
         request_id = request.request_id
         self._release_unloaded(request_id)
+        self._given_up.discard(request_id)
         if loading := self._loading.get(request_id):
             self._lease_client.release(loading.held)
             # vLLM ends a request whose load failed before we hear why. An abort is no failure.
@@ -163,13 +205,63 @@ class Consumer:
             question = FindPrompt(prompt.batch, index)
             found, prompt = self._caller.call(ticket.address, question, TransferParams).result()
             ticket = replace(found, host=ticket.host, port=ticket.port)
-        digest = params.prompt_digest(request, prompt)
+        held = self._await_claim(ticket, params.prompt_digest(request, prompt))
+        try:
+            claimed = _Claimed(
+                held, prompt, wire.decode(held.provenance, Provenance) if held.provenance else None
+            )
+            # A router may send D the tokens alone.
+            if request.mm_features and not self._has_same_media(claimed, request.mm_features):
+                raise TicketError("the ticket is for other images or media")
+        except Exception:
+            self._lease_client.abandon(held)
+            raise
+        return claimed
+
+    def _await_claim(self, ticket: Ticket, digest: bytes) -> ActiveClaim:
         while True:
             try:
-                return _Claimed(self._lease_client.claim(ticket, digest).result(), prompt)
+                return self._lease_client.claim(ticket, digest).result()
             except DeadlineError:
                 # P's workers hear of a lease only between steps. Its first term bounds this loop.
                 self._lease_client.confirm(ticket).result()
+
+    def _has_same_media(self, claimed: _Claimed, features: Sequence[Any]) -> bool:
+        hasher, ticket = self._provenance.media, claimed.held.leased.ticket
+        if not claimed.provenance:
+            return claimed.prompt.media == media.label(features)
+        if claimed.provenance.media and claimed.provenance.media == hasher.quick(features):
+            return True
+        theirs = self._caller.call(ticket.address, media.HashMedia(ticket.id), bytes)
+        return bool(hasher.content(features) == theirs.result())
+
+    def _watch(self, request_id: str, waiting: _Waiting) -> None:
+        """Listens for the end of a queued request's lease. That is then a miss, and not a failed load."""
+
+        def is_queued() -> bool:
+            return self._waiting.get(request_id) is waiting
+
+        def watch(claim: "Future[_Claimed]") -> None:
+            if not claim.exception():
+                on_end = partial(setattr, waiting, "has_ended", True)
+                self._lease_client.await_end(claim.result().held.leased.ticket, on_end, is_queued)
+
+        waiting.claim.add_done_callback(watch)
+
+    def _why_unusable(self, waiting: _Waiting, request: Any) -> KVError | None:
+        held, prompt, provenance = waiting.claim.result()
+        if waiting.has_ended:
+            return LeaseError("P ended the lease while the request was queued here")
+        if error := mismatch(prompt.weight_version, self._provenance.weights.version.name):
+            return error
+        if provenance:
+            return self._provenance.mismatch(provenance, request)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "the P at %s has no fingerprint, so its weights go unchecked", held.leased.ticket.address
+            )
+        return None
 
     def _release_unloaded(self, request_id: str) -> None:
         """Releases a claim under which nothing will be loaded."""

@@ -6,6 +6,7 @@ from ascend_kv.errors import KVError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
+from ascend_kv.vllm_support.weight_version import Version
 
 
 class ServeTask(NamedTuple):
@@ -22,7 +23,7 @@ class LoadTask(NamedTuple):
     request_id: str
     leased: LeasedBlocks
     tables: Groups  # with null blocks wherever nothing may be written
-    weight_version: str | None = None  # that made the KV
+    weights: Version = Version()  # under which the scheduler accepted the KV
 
 
 class LoadReport(NamedTuple):

@@ -45,8 +45,6 @@ def _conflict(vllm_config: Any) -> str | None:
     transfer = vllm_config.kv_transfer_config
     if transfer.kv_load_failure_policy != "fail":
         return f"kv_load_failure_policy is {transfer.kv_load_failure_policy}, so set it to fail"
-    if getattr(getattr(vllm_config, "aux_output_config", None), "enable_return_routed_experts", False):
-        return "--enable-return-routed-experts computes the prompt to record its experts, so leave it out"
     listed = transfer.kv_connector_extra_config.get("connectors")
     if transfer.kv_connector != _OURS and listed and listed[0].get("kv_connector") != _OURS:
         return f"an earlier connector's partial hit would leave the rest to compute, so list {_OURS} first"

@@ -22,7 +22,7 @@ class PromptInfo(Struct, frozen=True, omit_defaults=True, rename=lambda name: f"
     """What a lease's KV was computed from. The digest covers all but `batch`, so a wrong value is a miss."""
 
     num_tokens: Annotated[int, Meta(gt=0, lt=1 << 32)]
-    media: Id | None = None
+    media: Id | None = None  # see `media.label`
     batch: Id | None = None  # under which P finds the leases of a completion's other prompts
     weight_version: str | None = None
 
@@ -73,6 +73,10 @@ def params_of(request: Any) -> Mapping[str, Any]:
     return params if isinstance(params, Mapping) else {}
 
 
+def is_for_remote_decode(request: Any) -> bool:
+    return bool(params_of(request).get("do_remote_decode"))
+
+
 def parent_id(request_id: str) -> str:
     """Strips the number that vLLM puts before the request id of each sample when `n` is above 1."""
     return _SAMPLE.sub("", request_id)
@@ -84,20 +88,18 @@ def place_in_batch(request_id: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else ("", 0)
 
 
-def media_of(request: Any) -> str | None:
-    """A digest of the request's images and other media, whose placeholder tokens are all alike."""
-    items = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
-    return hashlib.sha256(wire.encode(items)).hexdigest()[:32] if items else None
+def completion_of(request_id: str) -> str:
+    """What the requests that share one HTTP answer have in common."""
+    return place_in_batch(request_id)[0] or parent_id(request_id)
 
 
 def prompt_digest(request: Any, prompt: PromptInfo) -> bytes:
-    """A digest of all that the KV of the prompt's first tokens depends on."""
+    """A digest of the prompt, which a claim must equal. `Provenance` has the rest that KV depends on."""
     count = prompt.num_tokens
     lora = request.lora_request and request.lora_request.lora_name
-    media = media_of(request) or prompt.media  # a router may send D the tokens alone
     tokens = (request.prompt_token_ids or [])[:count]
     digest = hashlib.sha256(
-        wire.encode((count, tokens, lora, request.cache_salt, media, prompt.weight_version))
+        wire.encode((count, tokens, lora, request.cache_salt, prompt.media, prompt.weight_version))
     )
     if request.prompt_embeds is not None:
         digest.update(request.prompt_embeds[:count].cpu().contiguous().view(torch.uint8).numpy())

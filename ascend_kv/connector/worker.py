@@ -13,14 +13,14 @@ from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask, cause_
 from ascend_kv.control import wire
 from ascend_kv.core.agent import Read, TransferAgent
 from ascend_kv.core.store import ReadStats, RemoteStore
-from ascend_kv.errors import KVError
+from ascend_kv.errors import KVError, TicketError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.sharding.caches import WorkerLayout, describe
 from ascend_kv.sharding.planner import ReshardPlanner
 from ascend_kv.sharding.spec import EngineSpec
 from ascend_kv.transports.base import StoreMetadata
-from ascend_kv.vllm_support.weight_version import WorkerVersion, mismatch
+from ascend_kv.vllm_support.weight_version import WorkerVersion
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +68,8 @@ class Worker:
     def load(self, task: LoadTask) -> None:
         """Starts a load. Call it on the model's thread, whose queued work may still touch the blocks."""
         # An update that flushed no cache may have overtaken the scheduler.
-        if error := mismatch(task.weight_version, WorkerVersion.version):
-            self._fail(task, error)
+        if task.weights != WorkerVersion.version:
+            self._fail(task, TicketError("this engine's weights have changed since the KV was claimed"))
             return
         try:
             load = self._agent.load(

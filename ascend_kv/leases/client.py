@@ -25,6 +25,7 @@ from ascend_kv.memory.plan import Groups
 
 _RENEWALS_PER_TERM = 4
 _RETRY_S = 0.25
+_UNANSWERED_KEPT = 4096
 
 
 class LeasedBlocks(NamedTuple):
@@ -40,6 +41,7 @@ class ActiveClaim(NamedTuple):
 
     leased: LeasedBlocks
     holder: str
+    provenance: bytes
 
 
 @dataclass(slots=True)
@@ -63,18 +65,26 @@ class LeaseClient:
         self._name = reader_name()
         self._lock = threading.Lock()
         self._renewals: dict[tuple[Address, str], _Renewal] = {}  # by the server's address and boot id
+        self._unanswered: dict[str, str] = {}  # by transfer id: the holder of a claim that got no answer
         caller.loop.every(TICK_S, self._renew)
 
     def claim(self, ticket: Ticket, digest: bytes = b"") -> "Future[ActiveClaim]":
         """Becomes a holder of the lease, if it was offered with this `digest`."""
-        holder = secrets.token_hex(16)
+        # An unanswered claim may have reached the server. Under a new name we would be a second holder.
+        holder = self._unanswered.pop(ticket.id, None) or secrets.token_hex(16)
         claim: Future[ActiveClaim] = Future()
         claim.set_running_or_notify_cancel()
-        request = messages.Claim(ticket.boot, ticket.id, holder, digest, self._name)
+        request = messages.Claim(ticket.boot, ticket.id, holder, digest, self._name, checks_provenance=True)
         pending_s = max(self._caller.settings.timeout_s - 1, 0)
-        self._caller.call(ticket.address, request, messages.Granted, pending_s).add_done_callback(
-            lambda answer: settle(claim, lambda: self._keep_renewed(ticket, holder, answer.result()))
-        )
+
+        def answered(answer: "Future[messages.Granted]") -> None:
+            if isinstance(answer.exception(), PeerError | DeadlineError):
+                if len(self._unanswered) >= _UNANSWERED_KEPT:
+                    self._unanswered.clear()
+                self._unanswered[ticket.id] = holder
+            settle(claim, lambda: self._keep_renewed(ticket, holder, answer.result()))
+
+        self._caller.call(ticket.address, request, messages.Granted, pending_s).add_done_callback(answered)
         return claim
 
     def confirm(self, ticket: Ticket) -> "Future[None]":
@@ -103,19 +113,23 @@ class LeaseClient:
         request = messages.Ready(ticket.boot, ticket.id, rank, metadata)
         self._caller.call(ticket.address, request).add_done_callback(answered)
 
-    def await_end(self, ticket: Ticket, on_end: Callable[[], object]) -> None:
+    def await_end(
+        self, ticket: Ticket, on_end: Callable[[], object], is_wanted: Callable[[], bool] = lambda: True
+    ) -> None:
         """Calls `on_end` once the server says that the lease has ended. Its silence does not end one."""
+        ask_again = partial(self.await_end, ticket, on_end, is_wanted)
 
         def answered(answer: "Future[bool]") -> None:
             if answer.exception():
-                self._caller.loop.after(_RETRY_S, partial(self.await_end, ticket, on_end))
+                self._caller.loop.after(_RETRY_S, ask_again)
             elif answer.result():
                 on_end()
             else:
-                self.await_end(ticket, on_end)
+                ask_again()
 
-        request, wait_s = messages.AwaitEnd(ticket.boot, ticket.id), self._caller.settings.timeout_s
-        self._caller.call(ticket.address, request, bool, wait_s).add_done_callback(answered)
+        if is_wanted():
+            request, wait_s = messages.AwaitEnd(ticket.boot, ticket.id), self._caller.settings.timeout_s
+            self._caller.call(ticket.address, request, bool, wait_s).add_done_callback(answered)
 
     def _keep_renewed(self, ticket: Ticket, holder: str, granted: messages.Granted) -> ActiveClaim:
         groups = [messages.blocks_from(group) for group in granted.groups]
@@ -123,7 +137,7 @@ class LeaseClient:
         with self._lock:
             first = _Renewal(period_s, time.monotonic() + period_s)
             self._renewals.setdefault((ticket.address, ticket.boot), first).lease_ids[holder] = ticket.id
-        return ActiveClaim(LeasedBlocks(ticket, groups, granted.stores), holder)
+        return ActiveClaim(LeasedBlocks(ticket, groups, granted.stores), holder, granted.provenance)
 
     def _let_go(
         self, claim: ActiveClaim, message: type[messages.Release | messages.Abandon]

@@ -27,6 +27,7 @@ class Claim(LeaseMessage):
     holder: Id
     digest: bytes = field(default=b"", name="binding")
     reader: Annotated[str, Meta(max_length=300)] = ""  # what operators know the claimant by
+    checks_provenance: bool = False
 
 
 class Take(Claim):
@@ -42,6 +43,7 @@ class Granted(Struct):
     term_s: Annotated[float, Meta(gt=0, le=1e6)]
     groups: list[bytes]
     stores: list[bytes] = field(name="cards")  # by store rank
+    provenance: bytes = b""  # what the owner says of how the blocks were computed
 
 
 class Renew(Message):

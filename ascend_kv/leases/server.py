@@ -1,6 +1,7 @@
 """The owner's side of leases. It holds no tensors, and answers on the control thread."""
 
 import hashlib
+import logging
 import secrets
 import threading
 import time
@@ -17,6 +18,8 @@ from ascend_kv.leases import messages
 from ascend_kv.leases.table import MAX_HOLDERS, Ending, LeaseTable
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -47,6 +50,7 @@ class _Offer:
     id: str
     groups: list[bytes]
     digest: bytes
+    provenance: bytes
     exclusive: bool
     on_end: Callable[[str, Ending], None] | None
     stores: dict[int, bytes] = field(default_factory=dict)  # of the stores that are ready
@@ -69,7 +73,7 @@ class LeaseServer:
         self._lock = threading.Lock()
         self._just_ended: list[tuple[_Offer, Ending]] = []
         self._readers: dict[str, tuple[int, float]] = {}  # by name: its claims, and the time of the last
-        self._closed = False
+        self._closed = self._has_warned = False
         self._leases: LeaseTable[_Offer] = LeaseTable(
             settings.lease_s, settings.max_lease_s, lambda *ended: self._just_ended.append(ended)
         )
@@ -98,17 +102,17 @@ class LeaseServer:
         *,
         first_term_s: float | None = None,
         digest: bytes = b"",
+        provenance: bytes = b"",
         exclusive: bool = False,
         on_end: Callable[[str, Ending], None] | None = None,
     ) -> Lease:
         """Opens a lease, which is pending until every store is ready.
 
-        Only a claim with an equal `digest` succeeds, and if `exclusive` only one at a time. `on_end` gets the
-        transfer id once, on any thread, and must not block.
+        Only a claim with an equal `digest` succeeds, and if `exclusive` only one at a time. It is told the
+        `provenance`. `on_end` gets the transfer id once, on any thread, and must not block.
         """
-        offer = _Offer(
-            secrets.token_hex(16), [blocks.tobytes() for blocks in groups], digest, exclusive, on_end
-        )
+        tables = [blocks.tobytes() for blocks in groups]
+        offer = _Offer(secrets.token_hex(16), tables, digest, provenance, exclusive, on_end)
         with self._lock:
             if self._closed:
                 raise ClosedError("this side has been closed")
@@ -192,8 +196,11 @@ class LeaseServer:
             raise LeaseError("another reader holds the lease")
         self._leases.claim(offer.id, request.holder)
         self._note_claim(offer, request.holder, request.reader)
+        if offer.provenance and not request.checks_provenance and not self._has_warned:
+            self._has_warned = True
+            log.warning("the reader %r has no fingerprint, so it may use KV of other weights", request.reader)
         stores = [offer.stores[rank] for rank in range(self._stores)]
-        return messages.Granted(self._settings.lease_s, offer.groups, stores)
+        return messages.Granted(self._settings.lease_s, offer.groups, stores, offer.provenance)
 
     def _renew(self, request: messages.Renew) -> list[str]:
         return [holder for lease_id, holder in request.holds if not self._leases.renew(lease_id, holder)]

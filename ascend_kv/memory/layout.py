@@ -8,6 +8,7 @@ from ascend_kv.errors import LayoutError
 from ascend_kv.memory import _native
 
 Natural = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Positive = Annotated[int, Meta(gt=0, lt=1 << 62)]
 
 
 class BlockFormat(Struct, frozen=True, array_like=True):

@@ -8,9 +8,8 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ascend_kv.base.config import Count
 from ascend_kv.errors import ConfigError, LayoutError
-from ascend_kv.memory.layout import Natural
+from ascend_kv.memory.layout import Natural, Positive
 from ascend_kv.memory.tensors import dtype_name, require_plain
 from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
 
@@ -23,8 +22,8 @@ _NZ_WIDTH = 16  # in elements
 class Axis(NamedTuple):
     """One dimension of a block."""
 
-    size: int = 1
-    stride: int = 0  # in bytes
+    size: Positive = 1
+    stride: Natural = 0  # in bytes
 
 
 class Piece(Struct, frozen=True, array_like=True):
@@ -56,9 +55,10 @@ class WorkerLayout(Struct, frozen=True):
     """What one worker's caches hold. It reaches readers in the store's metadata."""
 
     identity: Identity
-    tensor_parallel: Count
+    tensor_parallel: Positive
     groups: tuple[Group, ...]
     caches: tuple[Cache, ...]  # in the order of the store's regions
+    has_fingerprint: bool = False  # its scheduler has one, which says more than the model's name
 
 
 _Described = tuple[torch.Tensor, tuple[Piece, ...]]
@@ -78,7 +78,10 @@ def describe(engine: EngineSpec, kv_caches: Mapping[str, Any]) -> tuple[WorkerLa
         except LayoutError as error:
             shapes = " and ".join(f"{dtype_name(view.dtype)} {tuple(view.shape)}" for view in views)
             raise LayoutError(f"unknown cache layout: {name} is {shapes}, but {error}") from None
-    return WorkerLayout(engine.identity, engine.tensor_parallel, engine.groups, tuple(caches)), tensors
+    layout = WorkerLayout(
+        engine.identity, engine.tensor_parallel, engine.groups, tuple(caches), has_fingerprint=True
+    )
+    return layout, tensors
 
 
 def _owners(

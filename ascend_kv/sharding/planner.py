@@ -55,7 +55,7 @@ class ReshardPlanner:
         self._templates: dict[tuple[range, _Pairing], list[_CopyTemplate]] = defaultdict(list)
         for field in structs.fields(Identity):
             values = [getattr(side.identity, field.name) for side in (self._theirs, ours)]
-            if None not in values:
+            if None not in values and not (field.name == "model" and self._theirs.has_fingerprint):
                 _require_equal(field.encode_name, *values)
         found = defaultdict(list)
         for stage, layout in enumerate(stages):

@@ -4,13 +4,13 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from ascend_kv.base.config import Count
+from ascend_kv.memory.layout import Positive
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
     """What must be equal on two engines for one to use the other's KV. None is a field that a peer lacks."""
 
-    model: str | None = field(default=None, name="the served model name")
+    model: str | None = field(default=None, name="the served model name")  # unless both have fingerprints
     dtype: str | None = field(default=None, name="the dtype")
     cache_dtype: str | None = field(default=None, name="the KV cache dtype")
 
@@ -19,7 +19,7 @@ class Group(Struct, frozen=True, array_like=True):
     """Layers that share a block table."""
 
     kind: Literal["all", "window", "state", "nothing"]  # of a prompt; "nothing" is never transferred
-    block_size: Count  # in tokens
+    block_size: Positive  # in tokens
 
 
 class Attention(NamedTuple):

@@ -51,6 +51,12 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
         raise ConfigError(
             "--enable-sleep-mode is not supported: sleep frees the KV memory that peers have links to"
         )
+    if getattr(getattr(vllm_config, "aux_output_config", None), "enable_return_routed_experts", False):
+        raise ConfigError(
+            "--enable-return-routed-experts is not supported: the experts do not travel with KV"
+        )
+    if getattr(vllm_config.cache_config, "calculate_kv_scales", False):
+        raise ConfigError("--calculate-kv-scales is not supported: each engine would find scales of its own")
     dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
     groups = kv_cache_config.kv_cache_groups
     return EngineSpec(

@@ -1,15 +1,26 @@
 """The connector's settings, from vLLM's KVTransferConfig."""
 
+import re
 from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator
+
 from ascend_kv.base import config
-from ascend_kv.base.config import AnyCase, Seconds
+from ascend_kv.base.config import AnyCase, CommaSeparated, Seconds
 from ascend_kv.base.settings import Settings
 from ascend_kv.discovery.registration import Registration
 
 _VLLM_DEFAULT_PORT = 14579
 
+ANY_FINGERPRINT = "*"
+
 OnMiss = Literal["auto", "compute", "fail"]
+
+
+def _require_fingerprint(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{16}", text) and text != ANY_FINGERPRINT:
+        raise ValueError(f"expected the 16 hex digits that an engine logs, or {ANY_FINGERPRINT}")
+    return text
 
 
 class ConnectorSettings(Settings, Registration):
@@ -17,6 +28,9 @@ class ConnectorSettings(Settings, Registration):
 
     first_lease_s: Seconds = 60.0
     on_miss: Annotated[OnMiss, AnyCase] = "auto"
+    compatible_fingerprints: Annotated[
+        tuple[Annotated[str, AnyCase, AfterValidator(_require_fingerprint)], ...], CommaSeparated
+    ] = ()
 
 
 def read(kv_transfer_config: Any, data_parallel_rank: int) -> ConnectorSettings:

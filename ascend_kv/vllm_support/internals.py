@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property, partial
+from contextlib import AbstractContextManager
+from functools import cached_property, partial, wraps
 from typing import Any
 
 import vllm
@@ -30,6 +31,15 @@ class SchedulerAccess:
         self._failing: dict[str, Any] = {}
         self._hidden_hashes: dict[str, Any] = {}
         self._is_wrapped = False
+
+    @property
+    def is_running(self) -> bool:
+        """Whether any request is being computed."""
+        return bool(self._scheduler.running)
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._scheduler.pause_state)
 
     def fail(self, request: Any) -> None:
         """Ends a waiting request with an error when the next step ends. Until then, answer None about it."""
@@ -104,6 +114,36 @@ def shorten_token_history(request: Any, vllm_config: Any, kv_cache_config: Any) 
     else:
         del request.block_hashes[-1:]
         request.update_block_hashes()
+
+
+def salt_block_hashes(request: Any, salt: str) -> None:
+    """Keeps a new request from the cached blocks of those that had another `salt`, or none."""
+    own_salt, request.cache_salt = request.cache_salt, repr((request.cache_salt, salt))
+    request.block_hashes.clear()
+    request.update_block_hashes()
+    request.cache_salt = own_salt
+
+
+def watch_loras(
+    loading: Callable[[Any], AbstractContextManager[None]], removed: Callable[[int], None]
+) -> None:
+    """Reports the engine's loads and removals of adapters. Call it while the engine builds its scheduler."""
+    if (core := _caller_with("add_lora")) is None:
+        return
+    add_lora, remove_lora = core.add_lora, core.remove_lora
+
+    # vLLM reads these signatures, to decode the arguments of a call.
+    @wraps(add_lora)
+    def add(lora_request: Any) -> Any:
+        with loading(lora_request):
+            return add_lora(lora_request)
+
+    @wraps(remove_lora)
+    def remove(lora_id: int) -> Any:
+        removed(lora_id)
+        return remove_lora(lora_id)
+
+    core.add_lora, core.remove_lora = add, remove
 
 
 class WeightWorker:

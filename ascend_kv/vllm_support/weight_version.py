@@ -1,15 +1,19 @@
-"""Which version of the weights an engine has, so that KV is used only under the weights that made it."""
+"""Which weights an engine has been pushed, so that KV is used only under the weights that made it."""
 
 import secrets
 from collections.abc import Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascend_kv.errors import TicketError
 
 BACKEND = "ascend_kv"
 
-Version = str | None
-"""None for the weights that an engine was started on."""
+
+class Version(NamedTuple):
+    """The last push. Both fields are None for the weights that an engine was started on."""
+
+    name: str | None = None  # the trainer's, which also tells apart changes that a sample misses
+    digest: str | None = None  # of the weights' samples
 
 
 def is_backend(vllm_config: Any) -> bool:
@@ -17,8 +21,8 @@ def is_backend(vllm_config: Any) -> bool:
     return getattr(vllm_config.weight_transfer_config, "backend", None) == BACKEND
 
 
-def mismatch(theirs: Version, ours: Version) -> TicketError | None:
-    """The error for KV that was made under other weights than ours, or None."""
+def mismatch(theirs: str | None, ours: str | None) -> TicketError | None:
+    """The error for KV that was made under a version of another name than ours, or None."""
     if theirs == ours:
         return None
     there, here = (
@@ -27,14 +31,14 @@ def mismatch(theirs: Version, ours: Version) -> TicketError | None:
     return TicketError(f"the KV was made under {there}, and this engine has {here}")
 
 
-def _unlike_any_other() -> str:
-    return f"incomplete-{secrets.token_hex(8)}"
+def _unlike_any_other() -> Version:
+    return Version(f"incomplete-{secrets.token_hex(8)}")
 
 
 class WorkerVersion:
     """The version of this worker's weights. Weight sync sets it, and the connector reports it each step."""
 
-    version: Version = None
+    version = Version()
 
     @classmethod
     def begin(cls) -> None:
@@ -46,9 +50,9 @@ class SchedulerVersion:
     """The version that the workers last reported. It is unknown between a flush and their next report."""
 
     def __init__(self) -> None:
-        self.version: Version = None
+        self.version = Version()
         self.is_unknown = False
-        self._reported: Set[Version] = {None}
+        self._reported: Set[Version] = {self.version}
 
     def on_reports(self, reported: Set[Version]) -> bool:
         """Takes the workers' versions. Returns whether they have changed."""

@@ -17,7 +17,7 @@ from ascend_kv.base import config
 from ascend_kv.base.config import Config
 from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError
-from ascend_kv.vllm_support import connector_config, weight_version
+from ascend_kv.vllm_support import checkpoint, connector_config, weight_samples, weight_version
 from ascend_kv.vllm_support.internals import WeightWorker
 from ascend_kv.weights import folder, reader, workers
 from ascend_kv.weights.reader import NamedTensor
@@ -58,6 +58,8 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
         self._worker.answer_for_ranks(partial(workers.ranks, vllm_config.parallel_config))
         self._settings = connector_config.read_if_ours(vllm_config.kv_transfer_config)
         self._publisher: Address | None = None
+        # Read now, since the folder may be written again. A push need not replace every tensor.
+        self._samples = checkpoint.sample_weights(vllm_config) or {}
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> RawInfo:
         return RawInfo(init_dict)
@@ -99,8 +101,9 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
             )
             weight_version.WorkerVersion.begin()
             with closing(tensors):
-                (load_weights or self.model.load_weights)(tensors)
-            weight_version.WorkerVersion.version = source.version
+                (load_weights or self.model.load_weights)(map(self._sample, tensors))
+            digest = weight_samples.digest(self._samples)
+            weight_version.WorkerVersion.version = weight_version.Version(source.version, digest)
 
     def finish_weight_update(self) -> None:
         with self._fail_together():
@@ -116,6 +119,10 @@ class AscendKVWeightEngine(WeightTransferEngine):  # type: ignore[misc]
         `trainer_args` holds a `version` and a `publisher`, which is a WeightPublisher.
         """
         trainer_args["publisher"].publish(trainer_args["version"], iterator)
+
+    def _sample(self, named: NamedTensor) -> NamedTensor:
+        self._samples[named[0]] = weight_samples.of_tensor(*named)
+        return named
 
     def _fail_together(self) -> AbstractContextManager[None]:
         return workers.fail_together(self._worker.abandon_update)

@@ -115,7 +115,7 @@ REFUSALS = {
     "nz": ("mla", NZ | {"transfer": {"kv_role": "kv_both"}}, "enable_kv_nz cannot prefill"),
     "experts": (
         "gdn",
-        {"enable_return_routed_experts": True} | consumer("fail"),
+        {"enable_return_routed_experts": True} | consumer("compute"),
         "--enable-return-routed-experts",
     ),
     "typo": ("gqa", consumer("recompute"), "bad value 'recompute' for on_miss"),

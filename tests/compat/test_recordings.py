@@ -14,6 +14,7 @@ import zmq
 import ascend_kv
 from ascend_kv import Node, release
 from ascend_kv.connector import params
+from ascend_kv.connector.provenance import Provenance
 from ascend_kv.control import wire
 from ascend_kv.core import mailbox, packed
 from ascend_kv.discovery import registration
@@ -58,6 +59,7 @@ ANSWERS = {
     "FindNotes": dict[str, DirectoryEntry],
     "FindPrompt": params.TransferParams,
     "Hail": int,
+    "HashMedia": bytes,
     "Identify": int,
     "ListReaders": list[messages.Reader],
     "Pack": packed.Packed,
@@ -95,7 +97,8 @@ def _with_later_fields(frame):
 
 def test_every_kind_of_request_has_been_recorded(recording):
     assert len(KINDS) == len(list(_kinds(wire.Message)))
-    assert KINDS.keys() == recording["calls"].keys() - {"an error", "Claim on datadist"}
+    recorded = {kind for each in raw.RECORDINGS.values() for kind in each["calls"]}
+    assert KINDS.keys() == recorded - {"an error", "Claim on datadist"}
 
 
 def test_recorded_messages_mean_the_same(recording):
@@ -113,8 +116,8 @@ def test_recorded_messages_mean_the_same(recording):
             continue
         later = wire.decode(_with_later_fields(bytes.fromhex(call["reply"])), wire.Reply)
         assert type(later.outcome(ANSWERS.get(request.kind))) is type(answer)
-        for card in getattr(answer, "cards", ()):
-            for transport, contact in _understood(card, StoreMetadata).connection_info.items():
+        for store in answer.stores if request.kind == "Claim" else ():
+            for transport, contact in _understood(store, StoreMetadata).connection_info.items():
                 _understood(
                     contact,
                     datadist._ConnectionInfo if transport == "datadist" else host._ConnectionInfo,
@@ -132,6 +135,12 @@ def test_the_connectors_handshake_says_all_that_it_did(recording):
         theirs = bytes.fromhex(recording["handshakes"][name])
         assert _includes(msgpack.unpackb(wire.encode(ours)), msgpack.unpackb(theirs)), name
         assert wire.decode(_with_later_fields(theirs), WorkerLayout) == _understood(theirs, WorkerLayout)
+
+
+def test_a_recorded_provenance_is_read_whole(recording):
+    if "provenance" not in recording:
+        pytest.skip("this release sent none")
+    assert _understood(bytes.fromhex(recording["provenance"]), Provenance).lora
 
 
 def test_recorded_kv_transfer_params_are_read_whole(recording):

@@ -110,3 +110,5 @@ def test_vllm_engines(closing, tmp_path_factory, one, other, family):
     trio, prompt = Trio(p, d, single), prompt_of(230)
     decoded = trio.hand_over(prompt)
     assert (decoded.tokens, decoded.counted[LOADED]) == (trio.alone(prompt), 229)
+    assert trio.hand_over(prompt).counted[LOADED] == 229
+    assert sum(nursery.log.read_text().count("has no fingerprint") for nursery in (ours, theirs)) == 1

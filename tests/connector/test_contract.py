@@ -97,21 +97,10 @@ def test_sleep_mode_is_refused(start):
         engine.rebuild_with("model_config", enable_sleep_mode=True)
 
 
-def test_the_binding_covers_lora_media_and_embeddings(start):
+def test_the_digest_covers_the_adapters_name_and_embeddings(start):
     (engine,) = start({"kv_role": "kv_both"})
-    variants = [
-        {},
-        {"lora": "a"},
-        {"lora": "b"},
-        {"image": "a"},
-        {"image": "b"},
-        {"embedding": 1},
-        {"embedding": 2},
-    ]
+    variants = [{}, {"lora": "a"}, {"lora": "b"}, {"embedding": 1}, {"embedding": 2}]
     assert len({engine.binding(**variant) for variant in variants}) == len(variants)
-    assert (
-        engine.binding(media_of="a") == engine.binding(image="a") != engine.binding(image="b", media_of="a")
-    )
 
 
 def test_an_older_version_is_refused_by_name_and_still_starts(tmp_path):

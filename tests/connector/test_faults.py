@@ -64,11 +64,11 @@ def test_one_failed_rank_fails_the_whole_load(nursery):
     assert (healthy.tokens, healthy.counted[COMPUTED]) == (decoded.tokens, 1)
 
 
-def test_another_model_fails_the_request_and_names_the_field(nursery):
-    trio = Trio.start(nursery, "llama", p={"served_model_name": "old"}, d={"served_model_name": "new"})
+def test_another_dtype_fails_the_request_and_names_the_field(nursery):
+    trio = Trio.start(nursery, "llama", p={"dtype": "bfloat16"})
     decoded = trio.hand_over(PROMPT)
     assert (decoded.reason, decoded.counted["ascend_kv_failures:layout"]) == ("error", 1)
-    assert "the served model name differs: 'old' on the peer and 'new' here" in nursery.log.read_text()
+    assert "the dtype differs: 'bfloat16' on the peer and 'float32' here" in nursery.log.read_text()
 
 
 def test_an_idle_producer_frees_an_unclaimed_lease(nursery):

@@ -13,7 +13,7 @@ from ascend_kv.leases.ticket import Ticket
 from tests.faults import raw
 from tests.fixtures.record import BLOCKS
 
-CALLS = raw.RECORDINGS["version-1"]["calls"]
+CALLS = raw.RECORDINGS["0.1.0"]["calls"]
 ROUNDS = [1, pytest.param(15, marks=pytest.mark.slow)]
 _ADDRESSES = "address", "contacts"  # left alone, so that a reader connects only to our own sockets
 _ODD_VALUES = [
@@ -124,7 +124,7 @@ def test_no_ticket_gives_another_kind_of_error():
     for _ in range(5000):
         name, secret = chance.choice([("ticket", b""), ("signed ticket", b"x")])
         try:
-            outcomes.add(type(Ticket.parse(mutated(raw.RECORDINGS["version-1"][name], chance), secret)))
+            outcomes.add(type(Ticket.parse(mutated(raw.RECORDINGS["0.1.0"][name], chance), secret)))
         except KVError as error:
             outcomes.add(type(error))
     assert {outcome.__name__ for outcome in outcomes} == {"Ticket", "TicketError"}

@@ -106,8 +106,8 @@ class Protocol(RuleBasedStateMachine):
         self.patch.setattr(LeaseServer, "_notify", self._overwriting_after(LeaseServer._notify))
 
     def _overwriting_after(self, announce):
-        def announced(book, offer, ending):
-            announce(book, offer, ending)
+        def announced(server, offer, ending):
+            announce(server, offer, ending)
             self.endings[offer.id] += 1
             self.seen[ending] += 1
             lease, blocks, _ = self.offers[offer.id]
@@ -130,16 +130,6 @@ class Protocol(RuleBasedStateMachine):
             self.wrong.append("a pull succeeded with other bytes than were offered")
         self.caches[reader][blocks] = BLANK
         self.free[reader][:0] = blocks
-
-    def _move(self):
-        """What a healthy machine would do next."""
-        if tasks := self.world.runnable():
-            tasks[0].step()
-        elif self.world.packets:
-            self.world.packets.pop(0)()
-        else:
-            return False
-        return True
 
     @initialize(size=st.sampled_from([2, 9]), reader=st.sampled_from([1, 2]))
     def begin(self, size, reader):
@@ -171,7 +161,7 @@ class Protocol(RuleBasedStateMachine):
     @rule(moves=st.integers(1, 40))
     def go_on(self, moves):
         for _ in range(moves):
-            if not self._move():
+            if not self.world.move():
                 break
 
     @precondition(lambda self: self.world.runnable())
@@ -238,7 +228,7 @@ class Protocol(RuleBasedStateMachine):
         self.world.advance(LEASE_S)
         ended_in_time = self.endings == Counter(list(self.offers))
         for _ in range(3 * len(self.pulls) + 4):
-            while self._move():
+            while self.world.move():
                 pass
             self.world.advance(TIMEOUT_S + 0.5)
         assert ended_in_time

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.rigs import MAPPED, TCP, NodeHost, emulated, pulls_exactly
-from tests.support import eventually, free_port, resources
+from tests.support import eventually, free_port, frozen, resources
 
 _RIGS = {
     "local": MAPPED,
@@ -54,6 +54,17 @@ def test_a_pull_queued_for_five_terms_still_gets_its_blocks(spawn):
     consumer.run(_let_it_read)
     assert consumer.finish_pulls() == [None]
     assert consumer.snapshot() == expected
+
+
+def test_a_claim_that_got_no_answer_does_not_outlast_the_next_try(spawn):
+    producer, consumer = spawn(NodeHost, TCP, lease_s=60), spawn(NodeHost, TCP, timeout_s=1)
+    assert pulls_exactly(producer, consumer)
+    ticket = producer.offer(list(range(8)))
+    with frozen(producer):
+        consumer.start_pulls((ticket, list(range(8))))
+        assert consumer.finish_pulls() != [None]
+    consumer.pull(ticket, list(range(8)))
+    assert producer.wait(ticket, 10)
 
 
 @pytest.mark.parametrize("rig", [TCP, *_RIGS.values()], ids=["tcp", *_RIGS])

@@ -72,6 +72,16 @@ class World:
         self._tasks = [task for task in self._tasks if not task.has_ended]
         return [task for task in self._tasks if task.is_ready()]
 
+    def move(self):
+        """Does what a healthy machine would do next. Returns whether there was anything."""
+        if tasks := self.runnable():
+            tasks[0].step()
+        elif self.packets:
+            self.packets.pop(0)()
+        else:
+            return False
+        return True
+
     def advance(self, seconds):
         self.now += seconds
         for endpoint in self.endpoints.values():
@@ -211,14 +221,14 @@ class Transport:
     def buffer_device(preferred):
         return None
 
-    def grant_access(self, key, blocks):
+    def grant_access(self, key, blocks_by_group):
         self.admitted.add(key)
 
     def revoke_access(self, key):
         self.admitted.discard(key)
 
-    def link(self, card):
-        return self._world.transports[card.boot]
+    def link(self, metadata):
+        return self._world.transports[metadata.boot]
 
     def read(self, key, plan, into):
         for copy in plan:

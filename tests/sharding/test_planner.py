@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from ascend_kv.errors import BlockError, LayoutError
+from ascend_kv.control import wire
+from ascend_kv.errors import BlockError, LayoutError, ProtocolError
 from ascend_kv.memory import tensors
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.sharding import tables
-from ascend_kv.sharding.caches import describe
+from ascend_kv.sharding.caches import WorkerLayout, describe
 from ascend_kv.sharding.heads import Split, shares
 from ascend_kv.sharding.planner import ReshardPlanner
 from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
@@ -136,9 +137,11 @@ def one_layer(layer, cache, kind="all", block_size=32, **engine):
     return describe(EngineSpec(**fields), {"layer": cache})[0]
 
 
-def test_another_model_is_refused():
+def test_another_model_is_refused_by_name_if_the_peer_has_no_fingerprint():
     caches = Attention(0, 2, 32), torch.zeros(4, 32, 2, 8)
     theirs, ours = (one_layer(*caches, identity=Identity(name)) for name in "ab")
+    ReshardPlanner([theirs], ours, 0)
+    theirs = structs.replace(theirs, has_fingerprint=False)
     with pytest.raises(LayoutError, match="served model name differs: 'a' on the peer and 'b' here"):
         ReshardPlanner([theirs], ours, 0)
 
@@ -220,3 +223,11 @@ def test_lookahead_blocks_shift_nothing():
 def test_a_block_that_the_peer_lacks_fails_the_load(src, message):
     with pytest.raises(BlockError, match=message):
         tables.pair_tokens(np.array(src), np.array([1, 2]), 1, 1)
+
+
+@pytest.mark.parametrize("field", ["tensor_parallel", "groups"])
+def test_a_handshake_with_a_size_of_zero_does_not_decode(field):
+    layout = one_layer(Attention(0, 2, 32), torch.zeros(4, 32, 2, 8))
+    zero = {"tensor_parallel": 0, "groups": (Group("all", 0),)}[field]
+    with pytest.raises(ProtocolError, match=f">= 1 - at `\\$.{field}"):
+        wire.decode(wire.encode(structs.replace(layout, **{field: zero})), WorkerLayout)

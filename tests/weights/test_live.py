@@ -15,7 +15,7 @@ from tests.cli.test_cli import cli
 from tests.connector.environments import CURRENT
 from tests.connector.processes import Process
 from tests.connector.servers import Server
-from tests.connector.trio import LOADED, TO_PREFILL, prompt_of
+from tests.connector.trio import LOADED, TO_PREFILL, new_salt, prompt_of
 from tests.support import eventually
 
 from .trainers import Trainer
@@ -179,6 +179,26 @@ def test_a_lease_from_before_an_update_yields_no_old_kv(pair, push, updated, cau
     push("new", pair.p, pair.d)
     tokens, counted = hand_over(lambda: None)
     assert (tokens, counted[LOADED]) == (pair.tokens["new"], len(BODY["prompt"]) - 1)
+
+
+def test_pushes_are_told_apart_by_their_content(pair, folders, spawn, push):
+    def loaded():
+        body = {"cache_salt": new_salt()}
+        prefilled = pair.p.post(COMPLETE, BODY | body | {"max_tokens": 1, "kv_transfer_params": TO_PREFILL})
+        before = pair.d.metrics()
+        _tokens(pair.d, kv_transfer_params=prefilled["kv_transfer_params"], **body)
+        return (pair.d.metrics() - before)[LOADED]
+
+    trainer = spawn(Trainer)
+    for name, server in (("old", pair.p), ("new", pair.d)):
+        trainer.publish("one name", folders[name])
+        trainer.push([server.url])
+    assert not loaded()
+    trainer.publish("one tensor", {"model.norm.weight": torch.ones(_SIZES["hidden_size"])})
+    trainer.push([pair.p.url, pair.d.url])
+    assert not loaded()
+    push("old", pair.p, pair.d)
+    assert loaded()
 
 
 def test_vllms_trainer_interface(pair, folders, push, tmp_path):

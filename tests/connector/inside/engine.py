@@ -5,9 +5,12 @@ from collections import Counter
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
+from PIL import Image
 from vllm import LLM, SamplingParams, TokensPrompt
 from vllm.config import KVTransferConfig
+from vllm.lora.request import LoRARequest
 
 from ascend_kv.connector import AscendKVConnector
 
@@ -37,6 +40,7 @@ class Engine:
         self._scheduler = self._core.scheduler
         self._names = map(str, itertools.count())
         self._finished: dict[str, Any] = {}
+        self._loras: dict[str, LoRARequest] = {}
         self._paused = False
         self._record_every_step()
 
@@ -51,14 +55,34 @@ class Engine:
         self._paused = paused
 
     def submit(
-        self, tokens: list[int], params: Any = None, salt: str | None = None, name: str = "", **sampling: Any
+        self,
+        tokens: list[int],
+        params: Any = None,
+        salt: str | None = None,
+        name: str = "",
+        lora: str = "",
+        image: int = 0,
+        uuid: str | None = None,
+        **sampling: Any,
     ) -> str:
+        """`lora` names a loaded adapter, and `image` is the seed of a random picture."""
         name = name or next(self._names)
         defaults = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "detokenize": False}
         extra = {"kv_transfer_params": params} if params else None
         prompt = TokensPrompt(prompt_token_ids=tokens, **{"cache_salt": salt} if salt else {})
-        self._engine.add_request(name, prompt, SamplingParams(**defaults | sampling, extra_args=extra))
+        if image:
+            pixels = np.random.default_rng(image).integers(256, size=(32, 32, 3), dtype=np.uint8)
+            prompt["multi_modal_data"] = {"image": Image.fromarray(pixels)}
+            prompt |= {"multi_modal_uuids": {"image": [uuid]}} if uuid else {}
+        sampling = SamplingParams(**defaults | sampling, extra_args=extra)
+        self._engine.add_request(name, prompt, sampling, lora_request=self._loras.get(lora))
         return name
+
+    def load_lora(self, name: str, folder: str, in_place: bool = False) -> None:
+        """As the API server does it: an adapter gets a new id unless it is loaded in place."""
+        number = self._loras[name].lora_int_id if in_place else int(next(self._names)) + 1
+        self._loras[name] = LoRARequest(name, number, folder, load_inplace=in_place)
+        self._engine.add_lora(self._loras[name])
 
     def collect(self, name: str) -> dict[str, Any]:
         self._paused = False

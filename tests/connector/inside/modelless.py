@@ -18,7 +18,6 @@ from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
@@ -147,22 +146,16 @@ class Modelless:
         vars(getattr(self._config, section)).update(fields)
         AscendKVConnector(self._config, self._scheduler.connector.role, self._cache_config)
 
-    def binding(self, lora: str = "", image: str = "", embedding: float = 0, media_of: str = "") -> bytes:
-        """`media_of` is the image that P saw, where this side sees none."""
-
-        def request(shown: str) -> Request:
-            media = MultiModalFeatureSpec(None, "image", shown, PlaceholderRange(0, 2))
-            return Request(
-                "request",
-                None if embedding else [1, 2, 3],
-                SamplingParams(),
-                None,
-                prompt_embeds=torch.full((3, 4), embedding, dtype=torch.bfloat16) if embedding else None,
-                lora_request=LoRARequest(lora, 1, "path") if lora else None,
-                mm_features=[media] if shown else None,
-            )
-
-        return params.prompt_digest(request(image), PromptInfo(3, params.media_of(request(media_of))))
+    def binding(self, lora: str = "", embedding: float = 0) -> bytes:
+        request = Request(
+            "request",
+            None if embedding else [1, 2, 3],
+            SamplingParams(),
+            None,
+            prompt_embeds=torch.full((3, 4), embedding, dtype=torch.bfloat16) if embedding else None,
+            lora_request=LoRARequest(lora, 1, "path") if lora else None,
+        )
+        return params.prompt_digest(request, PromptInfo(3))
 
     def _contents(self, name: str) -> dict[str, list[Any]]:
         """What each layer holds at each place of the request's table."""

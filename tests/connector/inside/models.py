@@ -1,5 +1,6 @@
 """Tiny models with random weights, large enough that their output depends on every KV block."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -64,7 +65,30 @@ _FAMILIES = {
 
 class Model:
     def __init__(self, family: str, folder: str) -> None:
-        kind, fields = _FAMILIES[family]
         torch.manual_seed(0)
+        if family == "blip":
+            _save_blip(folder)
+            return
+        kind, fields = _FAMILIES[family]
         config = transformers.AutoConfig.for_model(kind, **_COMMON | fields)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def _save_blip(folder: str) -> None:
+    """A vision model whose processor needs no torchvision. An image becomes 16 tokens before the prompt."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    sizes["initializer_range"] = 0.5
+    config = transformers.Blip2Config(
+        vision_config={"image_size": 32, "patch_size": 8, **sizes},
+        qformer_config=sizes,
+        text_config={"model_type": "llama", "architectures": ["LlamaForCausalLM"], **_COMMON},
+        num_query_tokens=16,
+        image_token_index=1000,
+        initializer_range=0.5,
+    )
+    transformers.Blip2ForConditionalGeneration(config).save_pretrained(folder)
+    words = {"<image>" if token == 1000 else f"w{token}": token for token in range(1024)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    )
+    transformers.Blip2Processor(transformers.BlipImageProcessor(size=32), tokenizer).save_pretrained(folder)
