@@ -313,7 +313,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
 
 def _track_provenance(vllm_config: Any, compatible: Sequence[str]) -> ProvenanceTracker:
-    loras = LoraDigests(checkpoint.adapter_folder)
+    loras = LoraDigests(checkpoint.adapter_folder, vllm_config.lora_config)
     internals.watch_loras(loras.loading, loras.removed)
     media = MediaHasher(
         vllm_config.model_config.multimodal_config, vllm_config.cache_config.enable_prefix_caching

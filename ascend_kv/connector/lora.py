@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from ascend_kv.control import wire
 from ascend_kv.vllm_support import weight_samples
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,10 @@ class _Adapter:
 class LoraDigests:
     """The digest of each adapter, taken from its files when vLLM loads them."""
 
-    def __init__(self, folder_of: Callable[[str], Path]) -> None:
+    def __init__(self, folder_of: Callable[[str], Path], config: Any = None) -> None:
+        """`config` is vLLM's LoRAConfig, which says to which modules an adapter is applied."""
+        applied_to = config and (sorted(config.target_modules or ()), config.enable_tower_connector_lora)
+        self._settings = {"": wire.encode(applied_to)}
         self._folder_of = folder_of
         self._adapters: dict[str, _Adapter] = {}
 
@@ -76,11 +80,18 @@ class LoraDigests:
 
     def _read(self, lora: Any) -> _Adapter:
         folder = self._folder_of(lora.lora_path)
-        if not (digest := _digest(stamp := _stamp(folder))):
+        if not (digest := self._digest(stamp := _stamp(folder))):
             log.warning("LoRA %r is known by its name alone, since %s cannot be read", lora.lora_name, folder)
         earlier = self._adapters.get(lora.lora_name)
         is_replacement = bool(earlier and (earlier.is_replacement or earlier.digest != digest))
         return _Adapter(lora.lora_int_id, folder, stamp, digest, is_replacement)
+
+    def _digest(self, stamp: _Stamp) -> str | None:
+        try:
+            samples = weight_samples.of_files(list(stamp))
+        except (OSError, MemoryError, OverflowError, msgspec.DecodeError):  # a file may be half written
+            return None
+        return weight_samples.digest(samples | self._settings) if samples else None
 
 
 def _stamp(folder: Path) -> _Stamp:
@@ -90,10 +101,3 @@ def _stamp(folder: Path) -> _Stamp:
             status = (folder / name).stat()
             stamp[folder / name] = status.st_ino, status.st_size, status.st_ctime_ns
     return stamp
-
-
-def _digest(stamp: _Stamp) -> str | None:
-    try:
-        return weight_samples.digest(weight_samples.of_files(list(stamp))) if stamp else None
-    except (OSError, MemoryError, OverflowError, msgspec.DecodeError):  # a file may be half written
-        return None

@@ -28,6 +28,7 @@ _LONGROPE = re.compile(r'"(longrope|su)"')
 def of_settings(vllm_config: Any, saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Fingerprint:
     """The settings' part of the fingerprint. `saved` is the model's config.json."""
     model, cache = vllm_config.model_config, vllm_config.cache_config
+    media = model.multimodal_config
     config = dict(_flattened(saved)) | dict(_flattened(overrides))
     rope = json.dumps([value for key, value in config.items() if "rope" in key], default=str)
     fingerprint = {
@@ -40,6 +41,8 @@ def of_settings(vllm_config: Any, saved: Mapping[str, Any], overrides: Mapping[s
     flags = {
         "--quantization": not is_quantised and model.quantization,  # else vLLM names a kernel
         "--quantization-config": getattr(model, "quantization_config", None),
+        "video pruning": getattr(media, "video_pruning_rate", None)
+        and [media.video_pruning_rate, getattr(media, "video_pruning_method", "evs")],
         "the sliding window": model.get_sliding_window(),
         "--kv-cache-dtype-skip-layers": sorted(cache.kv_cache_dtype_skip_layers),
         "LongRoPE's long factors, which --max-model-len selects": bool(_LONGROPE.search(rope))

@@ -14,7 +14,10 @@ LONG = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings"
 
 def of(saved=None, overrides=None, max_model_len=1024, quantization=None, window=None):
     model = SimpleNamespace(
-        quantization=quantization, max_model_len=max_model_len, get_sliding_window=lambda: window
+        multimodal_config=None,
+        quantization=quantization,
+        max_model_len=max_model_len,
+        get_sliding_window=lambda: window,
     )
     config = SimpleNamespace(model_config=model, cache_config=SimpleNamespace(kv_cache_dtype_skip_layers=[]))
     return fingerprint.of_settings(config, SAVED | (saved or {}), overrides or {})
