@@ -37,7 +37,11 @@ class Link(Protocol):
         """Whether the packed route would be quicker than the direct one."""
 
     def read(self, key: bytes, plan: Plan, into: Memory) -> None:
-        """Carries out the plan. It returns or raises only once no more bytes can land, and is thread-safe."""
+        """Carries out the plan. It returns or raises only once no more bytes can land, and is thread-safe.
+
+        It raises PeerError for a lost peer, DeadlineError after `timeout_s` without progress, and
+        ClosedError once interrupted.
+        """
 
 
 class Transport(Protocol):
@@ -54,13 +58,19 @@ class Transport(Protocol):
         """The device for buffers that this transport moves: `preferred` if it can, or None for the host."""
 
     def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
-        """Lets whoever shows `key` read these blocks."""
+        """Lets whoever shows `key` read these blocks. The arena's group comes after those of the caches."""
 
     def revoke_access(self, key: bytes) -> None:
-        """Undoes `grant_access`. A transport that can do so also stops reads that are under way."""
+        """Undoes `grant_access`, and stops the reads under way if it can.
+
+        The key may be unknown or already revoked. It runs on the control thread, so it must not block.
+        """
 
     def link(self, metadata: StoreMetadata) -> Link:
-        """Connects to a store, or returns the connection that exists."""
+        """Connects to a store, or returns the connection that exists.
+
+        Raises ConfigError if the store's `connection_info` lacks this transport.
+        """
 
     def interrupt(self) -> None:
         """Makes our reads, present and future, end soon."""
