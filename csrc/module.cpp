@@ -6,6 +6,7 @@
 
 #include <unordered_map>
 
+#include "allocation.h"
 #include "copy.h"
 #include "link.h"
 #include "server.h"
@@ -128,6 +129,12 @@ void bind_memory(py::module_& module) {
       .def_buffer([](const SharedMemory& memory) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(memory.data()),
                                static_cast<py::ssize_t>(memory.size()));
+      });
+
+  py::class_<Allocation>(module, "Allocation", py::buffer_protocol())
+      .def_static("of", &Allocation::of)
+      .def_buffer([](const Allocation& allocation) {
+        return py::buffer_info(allocation.data, static_cast<py::ssize_t>(allocation.size));
       });
 
   module.def("measure",

@@ -70,7 +70,7 @@ class TransferAgent:
         except Exception:
             self.endpoint.close()
             raise
-        self.lease_server = LeaseServer(self.endpoint)
+        self.lease_server = LeaseServer(self.endpoint, require_intact=self._require_in_place)
         self._lease_client = LeaseClient(self.endpoint)
         self._backlogs: WeakValueDictionary[str, _Backlog] = WeakValueDictionary()  # by boot id
         self._pulls = KeyedExecutor("ascend_kv-pull", _PULLS_PER_PEER)
@@ -104,6 +104,7 @@ class TransferAgent:
                 self._store.revoke_access(transfer_id)  # it may have ended before access was granted
 
         self.store.require_own(groups)
+        self._require_in_place()
         lease = self.lease_server.offer(groups, first_term_s=first_term_s, exclusive=exclusive, on_end=ended)
         transfer_id = lease.ticket["id"]
         self._store.grant_access(transfer_id, groups, report_ready)
@@ -117,6 +118,7 @@ class TransferAgent:
             on_end()
 
         self.store.require_own(groups)
+        self._require_in_place()
         report_ready = partial(self._lease_client.report_ready, ticket, rank, self._store.metadata)
         self._store.grant_access(ticket.id, groups, report_ready)
         self._lease_client.await_end(ticket, ended)
@@ -149,6 +151,9 @@ class TransferAgent:
         """Reads from a lease that another process has claimed, and will release."""
         pull = self._prepare(leased.ticket, planner, on_success)
         return self._pulls.submit(leased.ticket.boot, partial(self._run, pull, leased, None))
+
+    def _require_in_place(self) -> None:
+        self._store.caches.require_in_place()
 
     def _prepare(self, ticket: Ticket, planner: Planner, on_success: OnSuccess | None) -> _Pull:
         """Runs on the caller's thread, whose queued device work may still touch the destination."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.errors import CapacityError, KVError, ProtocolError
+from ascend_kv.errors import CapacityError, KVError, LayoutError, ProtocolError
 from ascend_kv.leases import messages
 from ascend_kv.leases.client import reader_name
 from ascend_kv.leases.server import LeaseServer
@@ -35,6 +35,7 @@ class InlinePull:
     def __init__(self, endpoint: Endpoint, lease_server: LeaseServer, caches: Memory) -> None:
         self._endpoint = endpoint
         self._lease_server = lease_server
+        self._caches = caches
         self._rows = _as_rows(caches)
         self._block_bytes = sum(region.form.size for region in caches.layout)
         self._name = reader_name()
@@ -68,6 +69,7 @@ class InlinePull:
     def close(self) -> None:
         """Waits for callbacks. Call it after the endpoint has closed."""
         self._callbacks.close()
+        del self._caches
 
     def _answer(self, request: messages.Take) -> bytes:
         if request.holder not in self._answers:
@@ -83,11 +85,16 @@ class InlinePull:
         require_equal_counts(len(blocks), count)
         if count * self._block_bytes > MAX_BYTES:
             raise CapacityError(f"only a lease of up to {MAX_BYTES} bytes can be taken in one message")
+        self._caches.require_in_place()
         return b"".join([rows[blocks].tobytes() for rows in self._rows])
 
     def _scatter(self, data: bytes, blocks: Blocks) -> KVError | None:
         if len(data) != len(blocks) * self._block_bytes:
             return ProtocolError(f"the peer sent {len(data)} bytes for {len(blocks)} blocks")
+        try:
+            self._caches.require_in_place()
+        except LayoutError as error:
+            return error
         at = 0
         for rows in self._rows:
             shape = len(blocks), rows.shape[1]

@@ -17,7 +17,8 @@ from ascend_kv.core.store import ReadStats, RemoteStore
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.server import Lease
 from ascend_kv.leases.ticket import Ticket
-from ascend_kv.memory.plan import as_blocks, require_distinct, whole_blocks
+from ascend_kv.memory.plan import Blocks, as_blocks, require_distinct, whole_blocks
+from ascend_kv.memory.storage import require_storage
 from ascend_kv.memory.tensors import Memory
 
 BlockIds = Sequence[int] | NDArray[Any] | torch.Tensor
@@ -64,7 +65,7 @@ class Node:
 
     def offer(self, blocks: BlockIds) -> Lease:
         """Leases these blocks of every cache. Send `lease.ticket` to the reader by any means."""
-        return self._agent.offer([as_blocks(blocks)])
+        return self._agent.offer([_as_blocks(blocks)])
 
     def pull(self, ticket: Mapping[str, Any], blocks: BlockIds) -> "Future[None]":
         """Copies the ticket's blocks into ours, in order, and releases the lease.
@@ -73,7 +74,7 @@ class Node:
         destination holds nothing usable, and the ticket is good until its lease ends.
         """
         parsed = Ticket.parse(ticket, self._settings.secret_bytes)
-        ours = [as_blocks(blocks)]
+        ours = [_as_blocks(blocks)]
         self._agent.store.require_own(ours)
         require_distinct(ours[0])
         if self._inline and self._inline.can_pull(parsed, ours[0]):
@@ -106,10 +107,15 @@ class Node:
             self._inline.trust(read.source.boot)
 
 
+def _as_blocks(ids: BlockIds) -> Blocks:
+    return as_blocks(require_storage(ids, "the block list") if isinstance(ids, torch.Tensor) else ids)
+
+
 def _flatten(caches: Any) -> Iterator[Any]:
     if isinstance(caches, Mapping):
         caches = caches.values()
-    if isinstance(caches, str | bytes) or hasattr(caches, "shape") or not isinstance(caches, Iterable):
+    is_array = isinstance(caches, torch.Tensor | str | bytes) or hasattr(caches, "shape")
+    if is_array or not isinstance(caches, Iterable):
         yield caches
     else:
         for cache in caches:

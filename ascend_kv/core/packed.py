@@ -164,6 +164,7 @@ class Packer:
         packed = self._staging.packed(slot, gather)
         _native.measure(gather, self._caches.regions, packed.regions)
         require_leased(gather, self._caches.layout, self._blocks_of(transfer_id))
+        self._caches.require_in_place()
         device = self._caches.device
         with device.side_stream() if device else nullcontext(), torch.inference_mode():
             tensors.copy(gather, self._caches, packed, self._settings.threads)

@@ -124,6 +124,7 @@ class Store:
             return ReadStats(metadata, 0, began_at)
         # A one-sided transport reads whatever it is told to.
         require_leased(plan, metadata.layout, source.leased.groups)
+        into.require_in_place()
         link = self._transport.link(metadata)
         link_s = time.monotonic() - began_at
         packed = self._goes_packed(link, plan, into)
@@ -135,6 +136,8 @@ class Store:
                 link.read(self._key(transfer_id), plan, into)
         except (PeerError, DeadlineError) as error:
             raise type(error)(f"reading from {metadata.address} over {link.name}: {error}") from None
+        finally:
+            into.require_in_place()
         return ReadStats(metadata, size, began_at, link_s)
 
     def interrupt(self) -> None:

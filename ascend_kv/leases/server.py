@@ -66,7 +66,11 @@ class LeaseServer:
     Only it ends a lease, so its word that one is still live is what makes a read valid.
     """
 
-    def __init__(self, endpoint: Endpoint, stores: int = 1) -> None:
+    def __init__(
+        self, endpoint: Endpoint, stores: int = 1, require_intact: Callable[[], None] = lambda: None
+    ) -> None:
+        """A reader's release fails if `require_intact` raises."""
+        self._require_intact = require_intact
         self._endpoint = endpoint
         self._settings = settings = endpoint.settings
         self._stores = stores
@@ -81,7 +85,7 @@ class LeaseServer:
             messages.Claim: self._claim,
             messages.Renew: self._renew,
             messages.Confirm: self._confirm,
-            messages.Release: lambda m: self._leases.release(self._id_in(m), m.holder),
+            messages.Release: self._release,
             messages.Abandon: lambda m: self._leases.abandon(self._id_in(m), m.holder),
             messages.Discard: lambda m: self._leases.discard(m.id),
             messages.Ready: lambda m: self._ready(self._id_in(m), m.rank, m.metadata),
@@ -207,6 +211,10 @@ class LeaseServer:
 
     def _confirm(self, request: messages.Confirm) -> None:
         self._leases.confirm(self._id_in(request))
+
+    def _release(self, request: messages.Release) -> None:
+        self._leases.release(self._id_in(request), request.holder)
+        self._require_intact()
 
     def _ready(self, transfer_id: str, rank: int, metadata: bytes) -> None:
         if not 0 <= rank < self._stores:

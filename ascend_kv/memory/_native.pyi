@@ -16,6 +16,14 @@ class SharedMemory:
     def __init__(self, size: int, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+class Allocation:
+    """A buffer over the bytes of a torch storage, which keeps them allocated."""
+
+    @staticmethod
+    def of(storage: int, address: int, size: int, /) -> Allocation | None:
+        """`storage` is the storage's `_cdata`. Returns None if this torch cannot share an allocation."""
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 class Server:
     """Serves leased blocks on the listening sockets, from native threads."""
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ascend_kv.errors import LayoutError
 from ascend_kv.memory import npu
 from ascend_kv.memory.layout import Natural
+from ascend_kv.memory.storage import retain
 from ascend_kv.memory.tensors import dtype_name, require_plain
 
 _ALIGNMENT = 64
@@ -52,7 +53,7 @@ def wrap(tensor: torch.Tensor | None, name: str = "the tensor") -> tuple[TensorM
     """A tensor's description and its bytes in order, which may still be the tensor's own memory."""
     if tensor is None:
         return TensorMeta(), torch.empty(0, dtype=torch.int8)
-    dense = require_plain(tensor, name).resolve_conj().resolve_neg().contiguous()
+    dense = retain(require_plain(tensor, name).resolve_conj().resolve_neg().contiguous())
     meta = TensorMeta(dtype_name(dense.dtype), tuple(dense.shape), npu.is_npu_tensor(dense))
     return meta, dense.as_strided((dense.numel(),), (1,)).view(torch.int8)
 

@@ -12,6 +12,7 @@ from ascend_kv.errors import LayoutError
 from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import BlockFormat, Layout, Region, native_regions
 from ascend_kv.memory.plan import Blocks, Plan
+from ascend_kv.memory.storage import require_storage, retain
 
 
 def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -34,14 +35,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def require_plain(tensor: object, name: str) -> torch.Tensor:
-    """Returns `tensor`, detached. Raises unless it is a dense tensor on the CPU or an NPU."""
+    """Returns `tensor`, detached. Raises unless it is a dense tensor in CPU or NPU memory."""
     if not isinstance(tensor, torch.Tensor):
         raise LayoutError(f"{name} is a {type(tensor).__name__}, not a tensor")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise LayoutError(f"{name} is sparse, nested or quantized; only dense tensors can be carried")
     if not (tensor.is_cpu or npu.is_npu_tensor(tensor)):
         raise LayoutError(f"{name} is on {tensor.device}; only CPU and NPU tensors can be carried")
-    return tensor.detach()
+    return require_storage(tensor, name)
 
 
 class Memory:
@@ -59,15 +58,29 @@ class Memory:
         self.layout: Layout = tuple(_region_of(tensor, group, index) for index, (tensor, group) in grouped)
         self.addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.regions = native_regions(self.layout, self.addresses)
+        self._originals: Sequence[torch.Tensor] = ()
 
     @classmethod
     def of_caches(cls, caches: Sequence[torch.Tensor], groups: Sequence[int] | None = None) -> "Memory":
+        """Describes a caller's tensors, which it may later move: see `require_in_place`."""
         tensors = [require_plain(cache, f"cache {index}") for index, cache in enumerate(caches)]
+        if any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
+            raise LayoutError("a cache is a conjugated or negated view, so its values are not its bytes")
         places = {str(tensor.device) for tensor in tensors}
         if len(places) > 1:
             raise LayoutError(f"the caches must be on one device, not on {' and '.join(sorted(places))}")
         on_npu = tensors and npu.is_npu_tensor(tensors[0])
-        return cls(tensors, npu.Device(tensors[0].device.index) if on_npu else None, groups)
+        device = npu.Device(tensors[0].device.index) if on_npu else None
+        memory = cls(list(map(retain, tensors)), device, groups)
+        memory._originals = tuple(caches)
+        return memory
+
+    def require_in_place(self) -> None:
+        """Raises if one of the caller's tensors no longer lies where it did, so that our bytes are stale."""
+        now = list(map(torch.Tensor.data_ptr, self._originals))
+        if now and now != self.addresses:
+            index = list(map(operator.eq, now, self.addresses)).index(False)
+            raise LayoutError(f"cache {index} has moved or was freed since it was registered")
 
     @cached_property
     def block_counts(self) -> list[int]:

@@ -18,6 +18,7 @@ from ascend_kv.core.arena import Part
 from ascend_kv.errors import ProtocolError
 from ascend_kv.memory import npu
 from ascend_kv.memory.layout import Natural
+from ascend_kv.memory.storage import require_storage
 from ascend_kv.memory.tensor_meta import TensorMeta, aligned, wrap
 
 _EXT_BUFFER, _EXT_OMNI = 1, 2  # msgpack extension codes
@@ -98,6 +99,7 @@ class _BufferCollector:
 
     def extract(self, value: Any) -> Ext:
         if isinstance(value, torch.Tensor):
+            value = require_storage(value, "a tensor of the payload")
             meta, data = wrap(value if value.is_cpu or npu.is_npu_tensor(value) else value.cpu())
             return self._reference("tensor", meta.dtype_name or "", meta.shape, data)
         if isinstance(value, np.ndarray) and value.dtype.kind not in "OVT":

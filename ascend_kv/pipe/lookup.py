@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ascend_kv.errors import CapacityError, DeadlineError, DuplicateError, KVError, LayoutError
+from ascend_kv.memory.storage import require_storage
 from ascend_kv.pipe.pipe import AscendPipe
 from ascend_kv.pipe.vllm_bases import KVLookupBufferBase
 
@@ -89,6 +90,7 @@ class _Entry(NamedTuple):
         request = _ENGINE_SUFFIX.sub("", req_id or "")
         routed = _ROUTED_ID.search(request)
         digest = hashlib.sha256(hashlib.sha256(request.encode(errors="replace")).digest())
+        tokens = require_storage(tokens, "input_tokens")
         digest.update(tokens.cpu().to(torch.int64).contiguous().numpy().tobytes())
         return cls(digest.hexdigest(), routed["producer"] if routed else None)
 
