@@ -94,6 +94,11 @@ bool Link::alive() {
   return !idle_.empty() || reads_ > 0;
 }
 
+void Link::drop_idle() {
+  const std::lock_guard lock(mutex_);
+  idle_.clear();
+}
+
 void Link::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;

@@ -22,6 +22,8 @@ class Link {
   void read(const Key& key, const Plan& plan, const Regions& into);
   // Drops the connections that the server has closed, and returns whether any is left or in use.
   bool alive();
+  // Closes the pooled connections. Later reads make new ones.
+  void drop_idle();
   // Makes current and future reads fail promptly.
   void close();
 

@@ -118,6 +118,8 @@ void translate(std::exception_ptr thrown) {
     raise(error.fault, error.what());
   } catch (const std::system_error& error) {  // no thread could be started
     raise(Fault::Capacity, error.what());
+  } catch (const std::bad_alloc&) {
+    raise(Fault::Capacity, "this process is out of memory");
   }
 }
 
@@ -176,6 +178,7 @@ void bind_server(py::module_& module) {
            })
       .def("revoke_access",
            [](Server& server, const std::string& key) { server.access_table().revoke_access(to_key(key)); })
+      .def("drop_idle", &Server::drop_idle)
       .def("close", &Server::close, WithoutGil());
 }
 
@@ -194,6 +197,7 @@ void bind_link(py::module_& module) {
              link.read(lease, plan, into.regions);
            })
       .def("alive", &Link::alive)
+      .def("drop_idle", &Link::drop_idle)
       .def("close", &Link::close, WithoutGil());
 }
 

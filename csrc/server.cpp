@@ -59,6 +59,11 @@ void Server::close() {
   wakeup_ = Fd();
 }
 
+void Server::drop_idle() {
+  must_drop_idle_ = true;
+  wake();
+}
+
 void Server::wake() { eventfd_write(wakeup_.get(), 1); }
 
 void Server::accept_until_closed() {
@@ -70,12 +75,21 @@ void Server::accept_until_closed() {
     if (poll(watched.data(), watched.size(), -1) <= 0) continue;
     eventfd_t ignored;
     eventfd_read(wakeup_.get(), &ignored);
+    if (must_drop_idle_.exchange(false)) {
+      for (const Connection& c : connections_) {
+        if (!c.is_unauthenticated && c.idle_since.load() != kNotIdle) c.socket.shut_down();
+      }
+    }
     connections_.remove_if([](Connection& connection) {
       if (connection.finished) connection.thread.join();
       return !connection.thread.joinable();
     });
     for (size_t index = 0; index < listeners_.size(); ++index) {
-      if (watched[index].revents) accept_from(listeners_[index]);
+      try {
+        if (watched[index].revents) accept_from(listeners_[index]);
+      } catch (const std::bad_alloc&) {
+        // That reader's connection is lost. An exception that left this thread would end the process.
+      }
     }
   }
   for (Connection& connection : connections_) connection.socket.shut_down();
@@ -92,12 +106,17 @@ void Server::accept_from(const Fd& listener) {
       std::this_thread::sleep_for(std::chrono::milliseconds(kPollIntervalMs));
     return;
   }
-  if (!make_room()) return refuse(Socket(std::move(fd)));
+  if (!make_room()) {
+    return refuse(Socket(std::move(fd)), "the store is serving " + std::to_string(max_connections_) +
+                                             " connections, which is the limit");
+  }
   Connection& connection = connections_.emplace_back(std::move(fd));
   try {
     connection.thread = std::thread([this, &connection] { serve(connection); });
-  } catch (const std::system_error&) {
+  } catch (const std::exception&) {
+    Socket unserved = std::move(connection.socket);
     connections_.pop_back();
+    refuse(std::move(unserved), "the store's process is out of threads");
   }
 }
 
@@ -135,9 +154,7 @@ bool Server::evict_longest_idle() {
   return true;
 }
 
-void Server::refuse(Socket socket) const {
-  const std::string text =
-      "the store is serving " + std::to_string(max_connections_) + " connections, which is the limit";
+void Server::refuse(Socket socket, const std::string& text) const {
   StallGuard no_wait(0, closed_, Fault::Closed);
   try {
     send_error_reply(socket, Error(Fault::Capacity, text), no_wait);
@@ -168,6 +185,7 @@ void Server::answer(Connection& connection) {
   Request request;
   Selection selection;
   std::shared_ptr<const AccessGrant> grant;
+  std::shared_ptr<SharedMemory> new_ring;
   try {
     request = receive_request(socket, request_guard);
     grant = access_table_.find(request.key);
@@ -176,6 +194,11 @@ void Server::answer(Connection& connection) {
     selection = receive_selection(socket, request, request_guard);
     check(request, selection, socket);
     grant->check(selection, group_of_region_);
+    // Before the reply, which can then say that descriptors or memory ran out.
+    if (request.kind == RequestKind::ReadByRing && !connection.ring) {
+      new_ring = SharedMemory::create(Ring::kBytes, Access::ReadWrite);
+      connection.ring.emplace(new_ring->file());
+    }
   } catch (const Error& error) {
     send_error_reply(socket, error, request_guard);
     throw;
@@ -186,7 +209,9 @@ void Server::answer(Connection& connection) {
     case RequestKind::ReadBySocket:
       return socket.send(ok_reply(), cursor, guard);
     case RequestKind::ReadByRing:
-      return send_by_ring(connection, cursor, guard);
+      socket.send(ok_reply(), guard);
+      if (new_ring) socket.send_file(std::exchange(new_ring, nullptr)->file(), guard);
+      return connection.ring->send(cursor, socket, guard);
     case RequestKind::Map:
       return send_shared_memory(socket, guard);
   }
@@ -201,16 +226,6 @@ void Server::check(const Request& request, const Selection& selection, const Soc
   if (request.range.begin > request.range.end || request.range.end > size) {
     throw Error(Fault::Protocol, "the requested range lies outside the plan");
   }
-}
-
-void Server::send_by_ring(Connection& connection, Cursor& cursor, StallGuard& guard) {
-  connection.socket.send(ok_reply(), guard);
-  if (!connection.ring) {
-    const auto memory = SharedMemory::create(Ring::kBytes, Access::ReadWrite);
-    connection.ring.emplace(memory->file());
-    connection.socket.send_file(memory->file(), guard);
-  }
-  connection.ring->send(cursor, connection.socket, guard);
 }
 
 void Server::send_shared_memory(Socket& socket, StallGuard& guard) {

@@ -24,6 +24,8 @@ class Server {
   ~Server() { close(); }
 
   AccessTable& access_table() { return access_table_; }
+  // Soon closes the connections that await another request. Their readers make new ones.
+  void drop_idle();
   // Stops serving, and returns once no thread touches the regions.
   void close();
   // Whether this is a forked child's copy, which has none of the threads and must not be destroyed.
@@ -45,11 +47,10 @@ class Server {
   void accept_from(const Fd& listener);
   bool make_room();
   bool evict_longest_idle();
-  void refuse(Socket socket) const;
+  void refuse(Socket socket, const std::string& text) const;
   void serve(Connection& connection);
   void answer(Connection& connection);
   void check(const Request& request, const Selection& selection, const Socket& socket) const;
-  void send_by_ring(Connection& connection, Cursor& cursor, StallGuard& guard);
   void send_shared_memory(Socket& socket, StallGuard& guard);
   void wake();
 
@@ -62,7 +63,7 @@ class Server {
   std::vector<std::shared_ptr<SharedMemory>> shared_;
   std::vector<Placement> placements_;
   AccessTable access_table_;
-  std::atomic<bool> closed_{false};
+  std::atomic<bool> closed_{false}, must_drop_idle_{false};
   Fd wakeup_;
   std::list<Connection> connections_;  // only the acceptor thread uses it
   std::thread acceptor_;

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ascend_kv.base.resources import capacity_errors, translated
 from ascend_kv.errors import CapacityError, ClosedError
 
 T = TypeVar("T")
@@ -70,12 +71,8 @@ class KeyedExecutor:
 
     def _start_worker(self, key: Hashable, queue: _Queue) -> None:
         thread = threading.Thread(target=self._work, args=(key, queue), name=self._name, daemon=True)
-        try:
+        with capacity_errors():
             thread.start()
-        except RuntimeError as error:
-            raise CapacityError(
-                f"cannot start a thread ({error}); is the limit on processes too low?"
-            ) from None
         self._queues[key] = queue
         queue.workers += 1
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
@@ -105,6 +102,6 @@ def settle(future: "Future[T]", function: Callable[[], T]) -> None:
     try:
         result = function()
     except Exception as error:  # noqa: BLE001
-        future.set_exception(error)
+        future.set_exception(translated(error))
     else:
         future.set_result(result)

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from ascend_kv.base.resources import capacity_errors
 from ascend_kv.errors import ConfigError, PeerError
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ def resolve(host: str) -> str:
     if is_numeric(host):
         return host
     try:
-        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+        with capacity_errors():
+            found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise PeerError(f"cannot resolve the host name {host!r}: {error}") from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
@@ -66,7 +68,7 @@ def is_ours(host: str) -> bool:
     """Whether this machine can listen at `host`."""
     try:
         ip = resolve(host)
-        with socket.socket(family_of(ip)) as probe:
+        with capacity_errors(), socket.socket(family_of(ip)) as probe:
             probe.bind((ip, 0))
     except OSError:
         return False
@@ -95,9 +97,7 @@ def listen(ips: Sequence[str], ports: Sequence[int]) -> list[socket.socket]:
             listeners = []
             try:
                 for ip in ips:
-                    listener = socket.create_server(
-                        (ip, port), family=family_of(ip), backlog=socket.SOMAXCONN, dualstack_ipv6=ip == "::"
-                    )
+                    listener = _listen_at(ip, port)
                     listeners.append(unless_all_succeed.enter_context(listener))
                     listener.setblocking(False)
                     port = listener.getsockname()[1]
@@ -116,6 +116,13 @@ def free_port() -> int:
     """Finds a free loopback port, for a program that must be told one. Another may take it meanwhile."""
     with listen(["127.0.0.1"], [0])[0] as probe:
         return int(probe.getsockname()[1])
+
+
+@capacity_errors()
+def _listen_at(ip: str, port: int) -> socket.socket:
+    return socket.create_server(
+        (ip, port), family=family_of(ip), backlog=socket.SOMAXCONN, dualstack_ipv6=ip == "::"
+    )
 
 
 @lru_cache(maxsize=4096)

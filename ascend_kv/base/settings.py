@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, SecretBytes, model_validator
 
 from ascend_kv.base.config import AnyCase, Config, Count, PortOrZero, PortRange, Seconds
+from ascend_kv.base.resources import capacity_errors
 
 TRANSPORTS = {
     "local": "ascend_kv.transports.host.transport:HostTransport",
@@ -31,7 +32,8 @@ def transport_or(*others: str) -> AfterValidator:
 
 def _read_secret(path: str) -> bytes:
     try:
-        secret = Path(path).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8).strip()
+        with capacity_errors():
+            secret = Path(path).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8).strip()
     except OSError as error:
         raise ValueError(f"cannot read the secret file {path}: {error.strerror}") from None
     if not secret:

@@ -11,7 +11,7 @@ import zmq
 from msgspec import Raw
 from zmq.utils.monitor import parse_monitor_message
 
-from ascend_kv.base import net
+from ascend_kv.base import net, resources
 from ascend_kv.base.executor import KeyedExecutor, settle
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
@@ -19,6 +19,7 @@ from ascend_kv.control.loop import TICK_S, Channel, Loop
 from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, KVError, PeerError, ProtocolError
 
 _MAX_PEERS = 4096
+_DESCRIPTORS_PER_PEER = 4  # the socket, the two ends of its monitor, and the connection
 _WATCHED_EVENTS = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
 
 
@@ -58,6 +59,7 @@ class Client:
         self._lookups = KeyedExecutor("ascend_kv-resolve", width=1)  # never closed: one may hang
         self._closed = False
         loop.every(TICK_S, self._expire)
+        loop.when_short_of_descriptors(self._drop_idle)
 
     def call(
         self, address: Address, body: wire.Message, expected: Any = None, wait_s: float = 0
@@ -105,9 +107,12 @@ class Client:
             call.sent_at = time.monotonic()
             connection.calls[call.number] = call
 
+    @resources.capacity_errors()
     def _connect(self, address: Address) -> _Connection:
         if len(self._connections) >= _MAX_PEERS:
             self._evict()
+        self._loop.make_room()
+        resources.require_descriptors(_DESCRIPTORS_PER_PEER)  # or ZeroMQ would report a refused connection
         socket = self._loop.context.socket(zmq.DEALER)
         monitor = lookup = None
         try:
@@ -147,6 +152,10 @@ class Client:
         if not idle:
             raise CapacityError(f"calls to {_MAX_PEERS} peers are in flight, which is the limit")
         self._disconnect(min(idle, key=idle.__getitem__))
+
+    def _drop_idle(self) -> None:
+        for address in [address for address, connection in self._connections.items() if not connection.calls]:
+            self._disconnect(address)
 
     def _receive(self, address: Address, frames: list[bytes]) -> None:
         connection = self._connections[address]

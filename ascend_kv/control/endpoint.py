@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from ascend_kv.base import net
 from ascend_kv.base.settings import Settings
@@ -43,15 +44,20 @@ class Endpoint(Caller):
         except PeerError as error:
             raise ConfigError(str(error)) from None
         self.ips = [ip for ip in self.ips if net.is_wildcard(ip)][:1] or self.ips
-        listeners = net.listen(self.ips, [settings.port] if settings.port else settings.free_ports)
         if not settings.secret_bytes:
             for ip in self.ips:
                 net.warn_if_exposed(ip)
         advertised = net.default_host() if net.is_wildcard(host) else host
-        self.address = net.Address(advertised, listeners[0].getsockname()[1])
         self.boot = secrets.token_hex(16)
         super().__init__(settings)
-        self.server = self.loop.run(lambda: Server(self.loop, listeners, settings.secret_bytes))
+        with ExitStack() as unless_started:
+            unless_started.callback(self.loop.close, super()._close_sockets)
+            listeners = net.listen(self.ips, [settings.port] if settings.port else settings.free_ports)
+            for listener in listeners:
+                unless_started.enter_context(listener)
+            self.address = net.Address(advertised, listeners[0].getsockname()[1])
+            self.server = self.loop.run(lambda: Server(self.loop, listeners, settings.secret_bytes))
+            unless_started.pop_all()
 
     def _close_sockets(self) -> None:
         super()._close_sockets()

@@ -23,6 +23,7 @@ class ConnectionLimiter:
 
     def __init__(self, loop: Loop, router: "zmq.Socket[bytes]", listeners: Sequence[socket.socket]) -> None:
         """Call it on the loop, before `router` takes the listeners over."""
+        self._loop = loop
         self._router = router
         self._port_number = listeners[0].getsockname()[1]
         self._listeners = {listener.fileno() for listener in listeners}
@@ -49,6 +50,7 @@ class ConnectionLimiter:
             self._accepted.discard(event["value"])
             return
         self._accepted.add(event["value"])
+        self._loop.make_room()
         limit = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3)
         if len(self._accepted) > limit:
             for descriptor in sorted(self._accepted, key=self._silent_ms, reverse=True)[: limit // 4]:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import zmq
 
+from ascend_kv.base import resources
 from ascend_kv.base.executor import settle
 from ascend_kv.errors import ClosedError
 
@@ -23,6 +24,10 @@ T = TypeVar("T")
 
 TICK_S = 0.05
 _MAX_SOCKETS = 1 << 14
+_DESCRIPTORS_TO_START = 24  # a whole Node's
+_THREADS_TO_START = 3  # ours and ZeroMQ's
+_SPARE_DESCRIPTORS = 32
+_SWEEP_S = 0.5
 _MESSAGES_PER_TURN = 256
 # As plain integers, because arithmetic on pyzmq's enums takes microseconds.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -35,10 +40,15 @@ class Loop:
     It is on bare epoll, because asyncio's dispatch took a fifth of a pull's fixed cost.
     """
 
+    @resources.capacity_errors()
     def __init__(self) -> None:
+        # ZeroMQ aborts the process if it runs out of either while it starts.
+        resources.require_descriptors(_DESCRIPTORS_TO_START)
+        resources.require_threads(_THREADS_TO_START)
         # Our own context, so that closing it ends ZeroMQ's threads too.
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+        self.context.socket(zmq.PAIR).close()  # its first socket starts it
         self._epoll = select.epoll()
         self._wakeup = os.eventfd(0)
         self._epoll.register(self._wakeup, select.EPOLLIN | select.EPOLLET)  # so it need never be read
@@ -46,11 +56,13 @@ class Loop:
         self._ready: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._timers: list[tuple[float, int, Callable[[], object]]] = []  # a heap
         self._tiebreak = itertools.count()
+        self._drop_idle: list[Callable[[], object]] = []
         self._lock = threading.Lock()
         self._closed = False
         self._running = True
         self._thread = threading.Thread(target=self._run, name="ascend_kv-control", daemon=True)
         self._thread.start()
+        self.every(_SWEEP_S, self.make_room)
 
     def post(self, callback: Callable[..., object], *args: Any) -> bool:
         """Runs `callback` on the loop, unless it is closed. Any thread may call this."""
@@ -78,6 +90,16 @@ class Loop:
 
         self.post(tick)
 
+    def when_short_of_descriptors(self, drop_idle: Callable[[], object]) -> None:
+        """Has `make_room` call `drop_idle`, which must close the connections that can be remade later."""
+        self._drop_idle.append(drop_idle)
+
+    def make_room(self) -> None:
+        """Drops idle connections if the process has few descriptors left. Call it on the loop."""
+        if not resources.has_descriptors(_SPARE_DESCRIPTORS):
+            for drop_idle in self._drop_idle:
+                drop_idle()
+
     def attach(self, socket: "zmq.Socket[bytes]", receive: Callable[[list[bytes]], None]) -> "Channel":
         return Channel(self, socket, receive)
 
@@ -92,7 +114,7 @@ class Loop:
         del self._readers[descriptor]
 
     def close(self, last: Callable[[], None]) -> None:
-        """Runs what was posted, then `last`, which must close every socket."""
+        """Runs what was posted, then `last`. Sockets that it leaves open lose their unsent messages."""
 
         def finish() -> None:
             self._running = False
@@ -104,9 +126,10 @@ class Loop:
             os.eventfd_write(self._wakeup, 1)
         self._thread.join()
         self._timers.clear()
+        self._drop_idle.clear()
         self._epoll.close()
         os.close(self._wakeup)
-        self.context.term()
+        self.context.destroy(linger=0)
 
     def _at(self, when: float, callback: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (when, next(self._tiebreak), callback))

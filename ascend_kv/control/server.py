@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import zmq
 
 from ascend_kv.base.net import Address
+from ascend_kv.base.resources import translated
 from ascend_kv.control import wire
 from ascend_kv.control.limiter import ConnectionLimiter
 from ascend_kv.control.loop import TICK_S, Loop
@@ -141,9 +142,9 @@ class Server:
 def _outcome_of(function: Callable[[], object]) -> object:
     try:
         return function()
-    except KVError as error:
-        return error
     except Exception as error:
+        if isinstance(known := translated(error), KVError):
+            return known
         # A fault fails one request, never the thread that serves the others.
         log.exception("a request failed unexpectedly")
         return KVError(f"the peer failed unexpectedly, with {type(error).__name__}; see its log")

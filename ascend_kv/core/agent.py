@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from ascend_kv.base.closing import Closer
 from ascend_kv.base.executor import KeyedExecutor
+from ascend_kv.base.resources import capacity_errors
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.store import ReadStats, RemoteStore, Store
@@ -60,6 +61,7 @@ class TransferAgent:
     of an engine's ranks, whose agents use `serve` and `load`.
     """
 
+    @capacity_errors()
     def __init__(
         self, settings: Settings, caches: Memory, also_at: Sequence[str] = (), adapter_info: bytes = b""
     ) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ascend_kv.base.resources import capacity_errors, require_addressable
 from ascend_kv.memory.tensor_meta import aligned
 
 _REUSED_FROM, _REUSED_UP_TO = 4 << 20, 1 << 30
@@ -25,6 +26,7 @@ class Buffers:
     def __init__(self) -> None:
         self._spares: deque[NDArray[np.int8]] = deque(maxlen=_SPARES)
 
+    @capacity_errors()
     def empty(self, size: int) -> torch.Tensor:
         if size < _REUSED_FROM:
             return torch.empty(size, dtype=torch.int8, device="cpu")
@@ -50,4 +52,5 @@ class Buffers:
             while True:
                 if len(spare := self._spares.pop()) == size:
                     return spare
+        require_addressable(size)
         return np.empty(size, np.int8)  # NumPy asks the kernel for huge pages, and torch does not

@@ -45,6 +45,10 @@ class InlinePull:
         self._callbacks = KeyedExecutor("ascend_kv-pull", _IN_FLIGHT)
         endpoint.server.handle(messages.Take, self._answer)
 
+    @property
+    def is_pulling(self) -> bool:
+        return bool(self._in_flight)
+
     def trust(self, boot: str) -> None:
         """Allows inline pulls from a peer. Call it after an ordinary pull, which has checked its layout."""
         if len(self._trusted) >= _PEERS_KEPT:

@@ -1,7 +1,10 @@
 """Node: offer blocks of your caches, and pull other nodes' blocks into them."""
 
+import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -24,13 +27,15 @@ from ascend_kv.memory.tensors import Memory
 BlockIds = Sequence[int] | NDArray[Any] | torch.Tensor
 
 _TAKES_INLINE = b"express"  # in a store's metadata, and so fixed
+_COLLECT_S = 0.5
 
 
 class Node:
     """Offers blocks of its caches to other nodes, and pulls theirs. Any thread may call any method.
 
     `caches` are tensors with blocks on dim 0, in a list, or nested as vLLM hands them over.
-    docs/configuration.md explains the other arguments; None means the default.
+    docs/configuration.md explains the other arguments; None means the default. A node that is dropped
+    unclosed closes itself, once its leases and pulls have ended.
     """
 
     def __init__(
@@ -61,7 +66,10 @@ class Node:
             self._settings, memory, adapter_info=_TAKES_INLINE if is_inline else b""
         )
         self._inline = InlinePull(agent.endpoint, agent.lease_server, memory) if is_inline else None
-        self._close = Closer(self._close_parts)
+        self._close = Closer(partial(_close_parts, agent, self._inline))
+        agent.endpoint.loop.every(
+            _COLLECT_S, partial(_close_if_dropped, weakref.ref(self), agent, self._inline, self._close)
+        )
 
     def offer(self, blocks: BlockIds) -> Lease:
         """Leases these blocks of every cache. Send `lease.ticket` to the reader by any means."""
@@ -96,15 +104,26 @@ class Node:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _close_parts(self) -> None:
-        self._agent.close()
-        if self._inline:
-            self._inline.close()
-
     def _allow_inline(self, reads: list[ReadStats]) -> None:
         (read,) = reads
         if self._inline and read.size and read.source.adapter_info == _TAKES_INLINE:
             self._inline.trust(read.source.boot)
+
+
+def _close_parts(agent: TransferAgent, inline: InlinePull | None) -> None:
+    agent.close()
+    if inline:
+        inline.close()
+
+
+def _close_if_dropped(
+    node: "weakref.ref[Node]", agent: TransferAgent, inline: InlinePull | None, close: Closer
+) -> None:
+    # An ordinary pull refers to its node until it has ended.
+    is_in_use = node() or len(agent.lease_server) or (inline and inline.is_pulling)
+    if not is_in_use and threading.main_thread().is_alive():  # else `close` is about to run at exit
+        # Closing waits for this thread, and the interpreter's exit must wait for closing.
+        threading.Thread(target=close, name="ascend_kv-close", daemon=False).start()
 
 
 def _as_blocks(ids: BlockIds) -> Blocks:

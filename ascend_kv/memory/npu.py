@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 
+from ascend_kv.base.resources import capacity_errors, require_addressable
 from ascend_kv.errors import ConfigError
 
 Fence = Callable[[], None]
@@ -47,9 +48,12 @@ class Device:
         """Makes this the calling thread's current device. A new thread starts on device 0."""
         self._npu.set_device(self.index)
 
+    @capacity_errors()
     def empty(self, size: int) -> torch.Tensor:
+        require_addressable(size)
         return torch.empty(size, dtype=torch.int8, device=self.upload(torch.empty(0)).device)
 
+    @capacity_errors()
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         self.select()
         return cast(torch.Tensor, cast(Any, tensor).npu())
@@ -101,7 +105,9 @@ def aligned_empty(device: Device, size: int) -> torch.Tensor:
     return buffer[lead : lead + size]
 
 
+@capacity_errors()
 def pinned(size: int) -> torch.Tensor:
+    require_addressable(size)
     return torch.empty(size, dtype=torch.int8).pin_memory()
 
 

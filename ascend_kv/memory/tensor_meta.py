@@ -5,6 +5,7 @@ import math
 import torch
 from msgspec import Struct
 
+from ascend_kv.base.resources import capacity_errors
 from ascend_kv.errors import LayoutError
 from ascend_kv.memory import npu
 from ascend_kv.memory.layout import Natural
@@ -49,6 +50,7 @@ class TensorMeta(Struct, frozen=True):
         return data.view(self.dtype).view(self.shape)
 
 
+@capacity_errors()
 def wrap(tensor: torch.Tensor | None, name: str = "the tensor") -> tuple[TensorMeta, torch.Tensor]:
     """A tensor's description and its bytes in order, which may still be the tensor's own memory."""
     if tensor is None:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from ascend_kv.base.resources import require_addressable
 from ascend_kv.errors import LayoutError
 from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import BlockFormat, Layout, Region, native_regions
@@ -25,6 +26,7 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
         raise LayoutError(f"the shape {tuple(sizes)} has a negative size")
     dtype = dtype or torch.get_default_dtype()
     size = math.prod(sizes) * dtype.itemsize
+    require_addressable(max(size, *sizes, 0))
     if size == 0:
         return torch.empty(sizes, dtype=dtype)
     return torch.frombuffer(_native.SharedMemory(size), dtype=dtype).view(sizes)

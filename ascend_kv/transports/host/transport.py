@@ -87,6 +87,7 @@ class HostTransport:
                 settings.timeout_s,
             )
         endpoint.loop.every(_SWEEP_S, self._drop_dead_links)
+        endpoint.loop.when_short_of_descriptors(self._drop_idle)
 
     @staticmethod
     def buffer_device(preferred: npu.Device | None) -> None:
@@ -142,6 +143,12 @@ class HostTransport:
             f"the peer at {metadata.address} cannot be reached over local: it is dead, on another host or in "
             "another network namespace; use the transport tcp or auto between hosts"
         )
+
+    def _drop_idle(self) -> None:
+        self._server.drop_idle()
+        with self._lock:
+            for link in self._links.values():
+                link.native.drop_idle()
 
     def _drop_dead_links(self) -> None:
         # Our mapping would keep a dead peer's whole cache in memory.
