@@ -12,6 +12,9 @@ constexpr uint64_t kRingFrom = 32 << 10;
 // A stream that runs on a core for less than this share of its time is short of CPU.
 constexpr double kShortOfCpuBelow = 0.65;
 
+// The share of the timeout that a pooled connection may stall for. The rest is for a new one.
+constexpr double kPooledShareOfStall = 0.25;
+
 int64_t thread_cpu_ns() {
   timespec used;
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
@@ -45,23 +48,28 @@ Link::Link(std::string host, uint16_t port, Regions remote, unsigned threads, do
 // A connection that failed is in an unknown state, so only success returns it to the pool.
 template <class Use>
 void Link::with_connection(const Use& use) {
-  StallGuard guard(stall_s_, closed_, Fault::Closed);
-  guard.throw_if_stopped();
-  std::optional<Connection> connection = take_idle();
-  try {
-    if (connection) use(*connection, guard);
-  } catch (const Error& error) {
-    // A firewall or the server may have dropped the idle connection. A read is safe to repeat on a new one.
-    if (error.fault != Fault::Peer) throw;
-    connection.reset();
-    guard.record_progress();
-  }
-  if (!connection) {
-    connection = Connection{Socket::connect(host_, port_, guard), nullptr};
+  const auto attempt = [&](std::optional<Connection> connection, double stall_s) {
+    StallGuard guard(stall_s, closed_, Fault::Closed);
+    guard.throw_if_stopped();
+    if (!connection) connection = Connection{Socket::connect(host_, port_, guard), nullptr};
     use(*connection, guard);
+    const std::lock_guard lock(mutex_);
+    if (!closed_) idle_.push_back(std::move(*connection));
+  };
+  double stall_s = stall_s_;
+  if (std::optional<Connection> pooled = take_idle()) {
+    const double pooled_s = stall_s_ * kPooledShareOfStall;
+    try {
+      return attempt(std::move(pooled), pooled_s);
+    } catch (const Error& error) {
+      // The server may have closed it, or a firewall may be dropping its packets, and those of the other
+      // pooled connections. A read is safe to repeat on a new one.
+      if (error.fault != Fault::Peer && error.fault != Fault::Deadline) throw;
+      if (error.fault == Fault::Deadline) stall_s -= pooled_s;
+      drop_idle();
+    }
   }
-  const std::lock_guard lock(mutex_);
-  if (!closed_) idle_.push_back(std::move(*connection));
+  attempt(std::nullopt, stall_s);
 }
 
 void Link::read(const Key& key, const Plan& plan, const Regions& into) {

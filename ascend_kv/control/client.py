@@ -3,6 +3,7 @@
 import itertools
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,6 +22,10 @@ from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, KVError,
 _MAX_PEERS = 4096
 _DESCRIPTORS_PER_PEER = 4  # the socket, the two ends of its monitor, and the connection
 _WATCHED_EVENTS = zmq.EVENT_CONNECT_RETRIED | zmq.EVENT_DISCONNECTED
+# The share of the timeout after which a silent connection is probed, and again after which it is remade.
+_SILENT_SHARE = 0.2
+# Every release refuses this version at once, and no call has this number.
+_PROBE = wire.frame(wire.Request(version=0, call=-1))
 
 
 @dataclass
@@ -44,6 +49,7 @@ class _Connection:
     monitor: Channel
     calls: dict[int, _Call] = field(default_factory=dict)
     heard_at: float | None = None
+    probed_at: float | None = None  # if nothing has been heard since
     is_resolved: bool = False  # until then, its calls wait unsent
 
 
@@ -165,7 +171,7 @@ class Client:
             for call in self._disconnect(address):
                 call.future.set_exception(ProtocolError(f"the peer at {address} sent a {error}"))
             return
-        connection.heard_at = time.monotonic()
+        connection.heard_at, connection.probed_at = time.monotonic(), None
         if answered := connection.calls.pop(reply.call, None):
             settle(answered.future, partial(reply.outcome, answered.expected))
 
@@ -195,11 +201,28 @@ class Client:
             for call in late:
                 del connection.calls[call.number]
             # A silent connection may be half open; the next call starts a new one.
-            if late and (connection.heard_at or 0) < late[-1].sent_at:
+            if (late and (connection.heard_at or 0) < late[-1].sent_at) or self._fails_probe(connection, now):
                 for call in self._disconnect(address):
                     self._send(address, call)
             for call in late:
                 call.future.set_exception(DeadlineError(f"timed out: the peer at {address} did not answer"))
+
+    def _fails_probe(self, connection: _Connection, now: float) -> bool:
+        """Probes a connection that has fallen silent, and returns whether the answer is overdue.
+
+        A firewall that forgets a flow tells neither end. Silence alone proves nothing, because a peer may
+        hold its answers back.
+        """
+        if connection.heard_at is None or not connection.calls:
+            return False
+        since = now - self._timeout_s * _SILENT_SHARE
+        if connection.probed_at is not None:
+            return connection.probed_at < since
+        if max(connection.heard_at, next(iter(connection.calls.values())).sent_at) < since:
+            connection.probed_at = now
+            with suppress(zmq.Again):
+                connection.channel.send(_PROBE)
+        return False
 
     def _disconnect(self, address: Address, linger_ms: int = 0) -> list[_Call]:
         connection = self._connections.pop(address)
