@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
@@ -21,8 +21,8 @@ from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.wire import Message
-from ascend_kv.core.staging import PAGE_BYTES, SLOTS_PER_PEER, Slot, Staging, pages_from
-from ascend_kv.errors import BlockError, DeadlineError, LeaseError
+from ascend_kv.core.staging import PAGE_BYTES, Slot, Staging, pages_from
+from ascend_kv.errors import BlockError, LeaseError, PeerError
 from ascend_kv.leases.messages import blocks_from
 from ascend_kv.leases.table import Ending, LeaseTable
 from ascend_kv.leases.ticket import Id, read_key
@@ -32,6 +32,11 @@ from ascend_kv.memory.plan import Copy, Groups, Plan, chunks, require_leased
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Link, StoreMetadata, Transport
 
+SLOTS_PER_PEER = 2
+"""Enough to fill one while the other travels."""
+
+# For how long a reader asks to keep a slot that others want, on its first attempt and on its second.
+_HOLDS_S = 0.25, 2.0
 _request_numbers = count()
 
 
@@ -54,6 +59,7 @@ class Pack(Message):
     reader: Id
     gathers: list[Gather] = field(name="strips")
     number: Natural = 0  # the reader's count of its requests, by which a repeated one is known
+    hold_s: float | None = None  # after this, the slot may go to another reader, if none is free
 
 
 class Packed(Struct):
@@ -82,7 +88,8 @@ class _Filled(NamedTuple):
 class Packer:
     """The owner's end of the packed route: gathers chunks into slots, and leases each slot.
 
-    A slot is freed by its reader, by that reader's later requests, or with the lease on its blocks.
+    A slot is freed by its reader, by that reader's later requests, with the lease on its blocks, or for
+    another reader once its `hold_s` has passed.
     """
 
     def __init__(
@@ -141,7 +148,7 @@ class Packer:
         size = sum(copy.size for copy in gather)
         if not (gather and all(copy.size for copy in gather) and size <= self._staging.slot_bytes):
             raise BlockError(f"a chunk must have no empty part, and at most {self._staging.slot_bytes} bytes")
-        slot = self._staging.outbound.take(request.reader, self._settings.timeout_s)
+        slot = self._staging.outbound.take(self._settings.timeout_s)
         try:
             self._fill(slot, gather, size, request.id)
             return self._lease(slot, size, request)
@@ -158,6 +165,7 @@ class Packer:
             self._filled[answer.slot] = _Filled(request, answer, slot)
             self._slots.open(answer.slot, answer.slot, self._term_s)
             self._slots.claim(answer.slot, request.reader)
+            self._staging.outbound.allow_preemption(slot, request.hold_s, partial(self._revoke, answer.slot))
         return answer
 
     def _fill(self, slot: Slot, gather: Plan, size: int, transfer_id: str) -> None:
@@ -178,6 +186,10 @@ class Packer:
         with self._lock:
             self._slots.release(request.slot, request.reader)
 
+    def _revoke(self, slot_id: str) -> None:
+        with self._lock:
+            self._slots.revoke(slot_id)
+
     def _expire(self) -> None:
         with self._lock:
             self._slots.expire()
@@ -185,13 +197,6 @@ class Packer:
     def _reclaim(self, slot_id: str, _: Ending) -> None:
         self._transport.revoke_access(read_key(slot_id, self._settings.secret_bytes))
         self._staging.outbound.give_back(self._filled.pop(slot_id).slot)
-
-
-class _Requested(NamedTuple):
-    """A chunk that the owner has been asked to gather."""
-
-    chunk: Plan
-    packed: "Future[Packed]"
 
 
 class Unpacker:
@@ -214,73 +219,72 @@ class Unpacker:
         self._transfer_id = transfer_id
         self._into = into
         self._device = into.device or staging.memory.device
-        self._scattering: tuple[Slot, npu.Fence | None] | None = None
+        self._scattered: npu.Fence | None = None
 
     def read(self, plan: Plan) -> None:
         """Carries out the plan. It returns or raises only once the last scatter has landed."""
-        requests = map(self._request, chunks(plan, min(self._staging.slot_bytes, self._metadata.slot_bytes)))
+        unconfirmed = deque(chunks(plan, min(self._staging.slot_bytes, self._metadata.slot_bytes)))
+        try:
+            for hold_s in _HOLDS_S:
+                with suppress(LeaseError):  # we were slow, and a slot went to another reader
+                    return self._read_chunks(unconfirmed, hold_s)
+            self._read_chunks(unconfirmed, None)
+        finally:
+            if self._scattered:
+                self._scattered()
+
+    def _read_chunks(self, unconfirmed: deque[Plan], hold_s: float | None) -> None:
+        """Reads the chunks in order, and removes each once its slot has been confirmed."""
+        requests = ((chunk, self._request(chunk, hold_s)) for chunk in list(unconfirmed))
         requested = deque(islice(requests, SLOTS_PER_PEER))
-        confirmations = []
+        confirmations: deque[Future[None]] = deque()
         try:
             while requested:
                 chunk, answer = requested[0]
                 self._fetch(chunk, answer.result())
-                confirmations.append(self._free(requested.popleft().packed.result()))
+                requested.popleft()
+                confirmations.append(self._free(answer.result()))
                 requested.extend(islice(requests, 1))
+                while confirmations and (confirmations[0].done() or not requested):
+                    confirmations.popleft().result()
+                    unconfirmed.popleft()
         finally:
             for _, answer in requested:
                 answer.add_done_callback(lambda done: done.exception() or self._free(done.result()))
-            self._finish_scatter()
-        for confirmation in confirmations:
-            confirmation.result()
 
-    def _request(self, chunk: Plan) -> _Requested:
+    def _request(self, chunk: Plan, hold_s: float | None) -> "Future[Packed]":
         gathers = [
             Gather(c.src_region, c.src_blocks.tobytes(), c.src_offset, c.length, c.repeat, c.src_stride)
             for c in chunk
         ]
-        request = Pack(self._transfer_id, self._endpoint.boot, gathers, next(_request_numbers))
-        return _Requested(chunk, self._endpoint.call(self._metadata.address, request, Packed))
+        request = Pack(self._transfer_id, self._endpoint.boot, gathers, next(_request_numbers), hold_s)
+        return self._endpoint.call(self._metadata.address, request, Packed)
 
     def _free(self, packed: Packed) -> "Future[None]":
         return self._endpoint.call(self._metadata.address, FreeSlot(packed.slot, self._endpoint.boot))
 
     def _fetch(self, chunk: Plan, packed: Packed) -> None:
         size = sum(copy.size for copy in chunk)
-        slot = self._take_slot()
-        try:
-            whole = Copy(
-                len(self._metadata.layout),
-                0,
-                pages_from(packed.first_page, size),
-                slot.pages(size),
-                PAGE_BYTES,
-            )
-            self._link.read(read_key(packed.slot, self._settings.secret_bytes), [whole], self._staging.memory)
-        finally:
-            self._finish_scatter()
-            self._scattering = slot, None
+        with self._staging.receiving(self._settings.timeout_s) as slot:
+            theirs = pages_from(packed.first_page, size)
+            whole = Copy(len(self._metadata.layout), 0, theirs, slot.pages(size), PAGE_BYTES)
+            try:
+                self._link.read(read_key(packed.slot, self._settings.secret_bytes), [whole], slot.arena)
+            except PeerError:
+                # An owner that takes a slot back in mid-read just closes the connection.
+                if isinstance(cause := self._free(packed).exception(), LeaseError):
+                    raise cause from None
+                raise
+            self._scatter(slot, chunk)
+
+    def _scatter(self, slot: Slot, chunk: Plan) -> None:
+        self._into.require_in_place()
         scatter = [_scattering(index, copy) for index, copy in enumerate(chunk)]
         with self._device.side_stream() if self._device else nullcontext():
             try:
                 tensors.copy(scatter, self._staging.packed(slot, chunk), self._into, self._settings.threads)
             finally:
-                self._scattering = slot, self._device.fence() if self._device else None
-
-    def _take_slot(self) -> Slot:
-        try:
-            return self._staging.inbound.take(self._metadata.boot, 0)
-        except DeadlineError:
-            # Readers that each kept one slot while waiting for another could wait for ever.
-            self._finish_scatter()
-            return self._staging.inbound.take(self._metadata.boot, self._settings.timeout_s)
-
-    def _finish_scatter(self) -> None:
-        if self._scattering:
-            (slot, scattered), self._scattering = self._scattering, None
-            if scattered:
-                scattered()
-            self._staging.inbound.give_back(slot)
+                self._scattered = slot.scattered = self._device.fence() if self._device else None
 
 
 def _gathering(index: int, gather: Gather) -> Copy:

@@ -1,7 +1,12 @@
 """The staging arena of the packed route. Half of its slots send, and the other half receive."""
 
+import math
 import threading
-from collections.abc import Hashable
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,17 +20,17 @@ from ascend_kv.memory.tensors import Memory, empty
 PAGE_BYTES = 64 << 10
 """The arena's block size. Some transports need it equal on both sides, so it is part of the protocol."""
 
-SLOTS_PER_PEER = 2
-"""Enough to fill one while the other travels, and few enough that a stalled peer cannot hold them all."""
-
 _SLOTS = 16
 
 
-class Slot(NamedTuple):
+@dataclass(slots=True)
+class Slot:
     """Room for one chunk."""
 
+    arena: Memory
     first_page: int
     buffer: torch.Tensor
+    scattered: npu.Fence | None = None  # a device may still be reading the last chunk
 
     def pages(self, size: int) -> Blocks:
         return pages_from(self.first_page, size)
@@ -35,33 +40,60 @@ def pages_from(first_page: int, size: int) -> Blocks:
     return np.arange(first_page, first_page - (-size // PAGE_BYTES))
 
 
+def slots_of(arena: Memory, count: int) -> list[Slot]:
+    """Divides an arena of pages into equal slots."""
+    pages = arena.layout[0].blocks // count
+    return [Slot(arena, index * pages, part) for index, part in enumerate(arena.tensors[0].view(count, -1))]
+
+
+class _Owner(NamedTuple):
+    """From when a taken slot may be taken back, and how."""
+
+    preemptible_at: float = math.inf
+    preempt: Callable[[], object] = lambda: None
+
+
 class Slots:
-    """A pool of slots, of which one peer may hold only a few."""
+    """A pool of slots. When none is free, it takes one back from a peer that is overdue."""
 
     def __init__(self, slots: list[Slot]) -> None:
-        self._free = slots
-        self._owners: dict[int, Hashable] = {}
+        self._free = deque(slots)
+        self._owners: dict[int, _Owner] = {}  # by first page
         self._changed = threading.Condition()
         self._closed = False
 
-    def take(self, peer: Hashable, timeout_s: float) -> Slot:
-        def can_take() -> bool:
-            return bool(self._free) and list(self._owners.values()).count(peer) < SLOTS_PER_PEER
+    def take(self, timeout_s: float) -> Slot:
+        deadline = time.monotonic() + timeout_s
+        while True:
+            with self._changed:
+                if self._closed:
+                    raise ClosedError("the staging arena has been closed")
+                if self._free:
+                    slot = self._free.pop()
+                    self._owners[slot.first_page] = _Owner()
+                    return slot
+                page, owner = min(self._owners.items(), key=lambda item: item[1].preemptible_at)
+                if (now := time.monotonic()) < owner.preemptible_at:
+                    if now >= deadline:
+                        raise DeadlineError(f"timed out: no staging slot came free in {timeout_s:g} s")
+                    self._changed.wait(min(owner.preemptible_at, deadline) - now)
+                    continue
+                self._owners[page] = _Owner()
+            owner.preempt()
 
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._closed or can_take(), timeout_s):
-                raise DeadlineError(f"timed out: no staging slot came free in {timeout_s:g} s")
-            if self._closed:
-                raise ClosedError("the staging arena has been closed")
-            slot = self._free.pop()
-            self._owners[slot.first_page] = peer
-            return slot
+    def allow_preemption(self, slot: Slot, after_s: float | None, preempt: Callable[[], object]) -> None:
+        """Lets `take` call `preempt` after that time, if one is given. It must give the slot back."""
+        if after_s is not None:
+            with self._changed:
+                self._owners[slot.first_page] = _Owner(time.monotonic() + after_s, preempt)
+                self._changed.notify_all()
 
     def give_back(self, slot: Slot) -> None:
         with self._changed:
             del self._owners[slot.first_page]
             if not self._closed:
-                self._free.append(slot)
+                # Reusing the latest touches the least memory, but one in use by the device should rest.
+                (self._free.appendleft if slot.scattered else self._free.append)(slot)
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -76,16 +108,37 @@ class Staging:
 
     def __init__(self, size: int, caches: Memory, device: npu.Device | None) -> None:
         """Puts the arena on `device`, or else on the host."""
-        slot_pages = size // _SLOTS // PAGE_BYTES
-        self.slot_bytes = slot_pages * PAGE_BYTES
+        self.slot_bytes = size // _SLOTS // PAGE_BYTES * PAGE_BYTES
         self._device = device
         buffer = self._allocate(_SLOTS * self.slot_bytes, caches)
         # A group of its own, after those of the caches.
         self.group = len(caches.block_counts)
         self.memory = Memory([buffer.view(-1, PAGE_BYTES)], self._device, [self.group])
-        slots = [Slot(index * slot_pages, part) for index, part in enumerate(buffer.view(_SLOTS, -1))]
+        slots = slots_of(self.memory, _SLOTS)
         # Apart, or two peers that read from each other could each wait for the other's slots.
         self.outbound, self.inbound = Slots(slots[: _SLOTS // 2]), Slots(slots[_SLOTS // 2 :])
+
+    @contextmanager
+    def receiving(self, timeout_s: float) -> Iterator[Slot]:
+        """Lends a slot to read one chunk into.
+
+        It cannot be taken back from a stalled read, whose bytes may yet land. But host transports can read
+        into any memory, so on the host a temporary slot saves the wait.
+        """
+        try:
+            slot = self.inbound.take(timeout_s if self._device else 0)
+        except DeadlineError:
+            if self._device:
+                raise
+            pages = torch.empty(self.slot_bytes, dtype=torch.int8, device="cpu").view(-1, PAGE_BYTES)
+            yield from slots_of(Memory([pages], None), 1)
+            return
+        try:
+            if slot.scattered:
+                slot.scattered()
+            yield slot
+        finally:
+            self.inbound.give_back(slot)
 
     def packed(self, slot: Slot, chunk: Plan) -> Memory:
         """Views a slot as one region for each copy of `chunk`, which holds that copy's bytes without gaps."""

@@ -5,18 +5,24 @@ Bad peers would hold what they have for ten minutes, so a pull that waited for t
 
 import ctypes
 import os
+import signal
 import socket
 import struct
+from itertools import count
 from threading import Barrier
 
 import psutil
+import pytest
 
+from ascend_kv.transports.datadist.transport import _RemoteLink
 from ascend_kv.transports.host.transport import HostLink
-from tests.rigs import MIB, TCP, NodeHost, pulls_exactly
+from tests.rigs import MIB, TCP, NodeHost, emulated, pulls_exactly
 from tests.support import eventually
 
 _PATIENT = {"timeout_s": 600, "lease_s": 600}
 _PACKED = TCP.with_settings(route="packed", staging_bytes=MIB)
+_EMULATED = emulated(route="packed").with_settings(staging_bytes=MIB)
+_NAMES = ["tcp", "datadist"]
 _BLOCKS = list(range(12))  # which take several chunks
 _SO_ATTACH_FILTER, _BPF_RETURN = 26, 6
 
@@ -47,3 +53,57 @@ def test_pulls_go_on_when_a_firewall_drops_the_old_flows(spawn):
     owner.run(_drop_all_flows)
     for _ in range(4):
         assert pulls_exactly(owner, reader, [1], [2])
+
+
+def _freeze_in_mid_pull(_, pid):
+    """Stops a process, perhaps this one, just before we read the second chunk of the next pull."""
+    originals, reads = {link: link.read for link in (HostLink, _RemoteLink)}, count(1)
+
+    def freeze_and_read(link, *args):
+        if next(reads) == 2:
+            for kind, read in originals.items():
+                kind.read = read
+            os.kill(pid, signal.SIGSTOP)
+            assert eventually(lambda: pid == os.getpid() or _is_stopped(pid))
+        originals[type(link)](link, *args)
+
+    for kind in originals:
+        kind.read = freeze_and_read
+
+
+def _is_stopped(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
+def _pull_and_freeze(owner, reader, victim, blocks):
+    reader.run(_freeze_in_mid_pull, victim.pid)
+    reader.begin("start_pulls", (owner.offer(blocks), blocks))
+    assert eventually(lambda: _is_stopped(victim.pid), 30)
+
+
+@pytest.mark.parametrize("rig", [_PACKED, _EMULATED], ids=_NAMES)
+def test_frozen_readers_delay_nobody_and_finish_when_they_thaw(spawn, rig):
+    owner, healthy = spawn(NodeHost, rig, **_PATIENT), spawn(NodeHost, rig, device=1, timeout_s=30)
+    readers = [spawn(NodeHost, rig, device=device, **_PATIENT) for device in range(2, 8)]
+    expected = [reader.snapshot().after_pulling(owner.snapshot(), _BLOCKS, _BLOCKS) for reader in readers]
+    for reader in readers:
+        _pull_and_freeze(owner, reader, reader, _BLOCKS)
+    assert pulls_exactly(owner, healthy, _BLOCKS, _BLOCKS)
+    for reader, whole in zip(readers, expected, strict=True):
+        os.kill(reader.pid, signal.SIGCONT)
+        assert reader.finish_pulls() == [None]
+        assert reader.snapshot() == whole
+
+
+def _pull_within(host, ticket, blocks, timeout_s):
+    host.node.pull(ticket, blocks).result(timeout_s)
+
+
+@pytest.mark.parametrize(("rig", "devices"), [(_PACKED, [0] * 9), (_EMULATED, range(2, 8))], ids=_NAMES)
+def test_frozen_owners_delay_nobody(spawn, rig, devices):
+    reader, healthy = spawn(NodeHost, rig, **_PATIENT), spawn(NodeHost, rig, device=1)
+    for owner in [spawn(NodeHost, rig, device=device) for device in devices]:
+        _pull_and_freeze(owner, reader, owner, list(range(20, 32)))
+    expected = reader.snapshot().after_pulling(healthy.snapshot(), _BLOCKS, _BLOCKS)
+    reader.run(_pull_within, healthy.offer(_BLOCKS), _BLOCKS, 30)
+    assert reader.snapshot() == expected

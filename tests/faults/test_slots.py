@@ -2,12 +2,10 @@
 
 import threading
 
-import pytest
 import torch
 
 from ascend_kv import Node
 from ascend_kv.core.packed import Packer
-from ascend_kv.errors import LeaseError
 from ascend_kv.transports.host.transport import HostLink
 from tests.faults.sabotage import lenient
 from tests.support import eventually
@@ -40,9 +38,8 @@ def _read_a_slot_that_was_refilled(monkeypatch):
     return into[0]
 
 
-def test_a_reader_whose_slot_was_refilled_fails(monkeypatch):
-    with pytest.raises(LeaseError, match="expired"):
-        _read_a_slot_that_was_refilled(monkeypatch)
+def test_a_reader_whose_slot_was_refilled_reads_it_again(monkeypatch):
+    assert (_read_a_slot_that_was_refilled(monkeypatch) == 1).all()
 
 
 def test_without_the_slots_own_check_it_gets_anothers_bytes(monkeypatch):
