@@ -1,4 +1,7 @@
-"""Times publishing and pulling 1 GiB of weights between two processes, against the pipe on the same bytes."""
+"""Times publishing and pulling 1 GiB of weights between two processes.
+
+It compares that with the pipe on the same bytes, and with the checksums taken out.
+"""
 
 import time
 from collections.abc import Iterable
@@ -13,7 +16,7 @@ from ascend_kv import AscendPipe, KVError, WeightPublisher
 from ascend_kv.base import net
 from ascend_kv.base.settings import Settings
 from ascend_kv.tools.child import Child
-from ascend_kv.weights import reader
+from ascend_kv.weights import reader, weight
 from benchmarks import goals
 
 _WORDS = 256 << 20
@@ -37,8 +40,10 @@ class _Trainer(_PipeUser):
         super().__init__("kv_producer", port)
         self._words = torch.arange(_WORDS, dtype=torch.int32)
         self._publisher = WeightPublisher()
+        self._checksum = weight._checksum
 
-    def publish(self) -> str:
+    def publish(self, with_checksums: bool) -> str:
+        weight._checksum = self._checksum if with_checksums else lambda data: 0
         self._publisher.publish(1, {str(n): part for n, part in enumerate(self._words.chunk(_WEIGHTS))})
         return self._publisher.address
 
@@ -69,8 +74,8 @@ def _check(tensors: Iterable[torch.Tensor | None], step: int) -> None:
 
 def _gb_per_s(trainer: Child, worker: Child, api: str, step: int = _WORDS_PER_PAGE) -> float:
     began = time.perf_counter()
-    if api == "weights":
-        worker.pull(trainer.publish(), step)
+    if api != "pipe":
+        worker.pull(trainer.publish(with_checksums=api == "weights"), step)
     else:
         worker.begin("receive", step)
         trainer.send()
@@ -86,11 +91,16 @@ def main() -> None:
             stack.enter_context(Child(_Trainer, port)),
             stack.enter_context(Child(_Worker, "kv_consumer", port)),
         )
-        trials = {api: partial(_gb_per_s, *children, api) for api in ("weights", "pipe")}
+        trials = {api: partial(_gb_per_s, *children, api) for api in ("weights", "unchecked", "pipe")}
         for trial in trials.values():
             trial(step=1)  # the warm-up checks every byte, and timed rounds a word of each page
-        weights, pipe = map(median, goals.interleaved(trials, rounds).values())
-    goals.show([goals.ratio("weight sync over the pipe", weights, pipe, "GB/s", at_least=0.7)])
+        weights, unchecked, pipe = map(median, goals.interleaved(trials, rounds).values())
+    goals.show(
+        [
+            goals.ratio("weight sync over the pipe", weights, pipe, "GB/s", at_least=0.7),
+            goals.ratio("weight sync over the same without checksums", weights, unchecked, "GB/s"),
+        ]
+    )
 
 
 if __name__ == "__main__":

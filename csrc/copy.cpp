@@ -1,5 +1,8 @@
 #include "copy.h"
 
+#include <sys/uio.h>
+#include <unistd.h>
+
 #include <cstring>
 
 #include "error.h"
@@ -69,6 +72,19 @@ void gather(Cursor& from, std::byte* to, uint64_t size) {
 void scatter(const std::byte* from, Cursor& to, uint64_t size, bool streaming) {
   write_spans(from, to, size, streaming, from);
   if (streaming) streaming_fence();
+}
+
+bool read_mapped(Span from, std::byte* to) {
+  // The kernel may stop early, at its size limit or just before the first missing page.
+  for (uint64_t done = 0; done < from.size;) {
+    const iovec source{from.data + done, from.size - done}, target{to + done, from.size - done};
+    const ssize_t moved = process_vm_readv(getpid(), &target, 1, &source, 1, 0);
+    if (moved < 0 && errno == EFAULT) return false;
+    // Some sandboxes forbid this call, even on the caller's own memory.
+    if (moved <= 0) std::memcpy(target.iov_base, source.iov_base, source.iov_len);
+    done += moved > 0 ? static_cast<uint64_t>(moved) : source.iov_len;
+  }
+  return true;
 }
 
 uint64_t measure(const Plan& plan, const Regions& from, const Regions& to) {

@@ -13,6 +13,10 @@ void gather(Cursor& from, std::byte* to, uint64_t size);
 // Copies a buffer into the cursor's next `size` bytes.
 void scatter(const std::byte* from, Cursor& to, uint64_t size, bool streaming);
 
+// Copies bytes that may be mapped from a file. Returns false, where a plain read would raise SIGBUS, if the
+// file has been truncated.
+bool read_mapped(Span from, std::byte* to);
+
 // Returns the size of a plan in bytes. Throws unless both sides are in bounds and equally long.
 uint64_t measure(const Plan& plan, const Regions& from, const Regions& to);
 

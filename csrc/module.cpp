@@ -139,6 +139,12 @@ void bind_memory(py::module_& module) {
         return py::buffer_info(allocation.data, static_cast<py::ssize_t>(allocation.size));
       });
 
+  module.def(
+      "read_mapped",
+      [](uint64_t from, uint64_t to, uint64_t size) {
+        return read_mapped({reinterpret_cast<std::byte*>(from), size}, reinterpret_cast<std::byte*>(to));
+      },
+      WithoutGil());
   module.def("measure",
              [](const std::vector<py::tuple>& copies, const RegionTable& from, const RegionTable& to) {
                return measure(to_plan(copies), from.regions, to.regions);

@@ -50,6 +50,11 @@ def retain(tensor: torch.Tensor) -> torch.Tensor:
     return view
 
 
+def read_mapped(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Copies between dense host tensors of one size. Returns False if the source's file was truncated."""
+    return _native.read_mapped(source.data_ptr(), target.data_ptr(), target.nbytes)
+
+
 def _bytes_reached(tensor: torch.Tensor) -> int:
     """The distance from the start of the storage to the end of the tensor's last element."""
     if not tensor.numel():

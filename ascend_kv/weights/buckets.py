@@ -29,15 +29,16 @@ class Manifest(Struct):
 
 
 class FillBucket(Message):
-    """Asks the publisher to copy a bucket into its mailbox.
+    """Asks the publisher to copy a bucket into one of its slots, and to lease that.
 
-    The reply is the entry's ticket, or None if the reader should ask again.
+    The reply is the lease's ticket, or None if the reader should ask again.
     """
 
     kind = "FillBucket"
     publication: Id
     number: int
     request: Id
+    hold_s: float | None = None  # after this, the slot may go to another reader, if none is free
 
 
 FillReply = dict[str, Any] | None

@@ -5,8 +5,9 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.core.mailbox import Mailbox
-from ascend_kv.errors import DeadlineError
+from ascend_kv.errors import DeadlineError, LeaseError
 from ascend_kv.weights import buckets
 from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, FillReply, Manifest
 
@@ -23,6 +24,8 @@ NamedTensor = tuple[str, torch.Tensor]
 
 _PREFETCH_BUCKETS = 2  # one is being filled while the other travels
 _STAGING_BYTES = 32 << 20
+# For how long a reader asks to keep a bucket that others want, on its first attempt and on its second.
+_HOLDS_S = 1.0, 8.0
 
 
 def describe(settings: Settings, publisher: Address, version: str) -> Manifest:
@@ -75,15 +78,24 @@ class _Reader:
         self._executor.close()
 
     def _fetch(self, number: int, into: torch.Tensor) -> None:
-        request = FillBucket(self._manifest.id, number, secrets.token_hex(16))
+        for hold_s in _HOLDS_S:
+            ticket = self._await_fill(number, hold_s)
+            with suppress(LeaseError):  # we were slow, and the slot went to another reader
+                self._mailbox.fetch(ticket, into).result()
+                return
+        self._mailbox.fetch(self._await_fill(number, None), into).result()
+
+    def _await_fill(self, number: int, hold_s: float | None) -> dict[str, Any]:
+        request = FillBucket(self._manifest.id, number, secrets.token_hex(16), hold_s)
         call, wait_s = self._mailbox.endpoint.call, self._settings.max_lease_s
         deadline = time.monotonic() + wait_s
-        while not (
-            ticket := call(self._publisher, request, FillReply, self._settings.timeout_s / 2).result()
-        ):
-            if time.monotonic() > deadline:
-                raise DeadlineError(f"timed out: {self._publisher} had no free bucket for {wait_s:g} s")
-        self._mailbox.fetch(ticket, into).result()
+        while time.monotonic() < deadline:
+            ticket: FillReply = call(
+                self._publisher, request, FillReply, self._settings.timeout_s / 2
+            ).result()
+            if ticket:
+                return ticket
+        raise DeadlineError(f"timed out: {self._publisher} had no free bucket for {wait_s:g} s")
 
     def _tensors_of(
         self, bucket: Bucket, buffer: torch.Tensor, fetched: "Future[None]"

@@ -39,6 +39,21 @@ class Node(Peer):
         return self._lease.wait(10)
 
 
+class Weights(Peer):
+    """A worker's reader is not public, but every release so far has it under one name."""
+
+    def publish(self, values):
+        self._publisher = ascend_kv.WeightPublisher(bucket_bytes=4096)
+        self._publisher.publish(1, {name: torch.tensor(each) for name, each in values.items()})
+        return self._publisher.address
+
+    def pull(self, address):
+        from ascend_kv.weights import reader
+
+        pulled = reader.pull(reader.Settings(), reader.Address.parse(address), "1")
+        return {name: tensor.tolist() for name, tensor in pulled}
+
+
 class Pipe(Peer):
     def __init__(self, role, port, **extra):
         if "decode_device_ips" in extra:

@@ -58,6 +58,11 @@ def test_nodes(start, one, other, settings):
         reader.pull(ticket, [0, 5])
 
 
+def test_weights(start, one, other):
+    values = {"none": [], "several buckets": list(range(2000)), "small": [1.5]}
+    assert start(other, "Weights").pull(start(one, "Weights").publish(values)) == values
+
+
 def test_pipes(start, one, other):
     port = free_port()
     ends = start(one, "Pipe", "kv_producer", port), start(other, "Pipe", "kv_consumer", port)
