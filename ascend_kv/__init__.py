@@ -51,6 +51,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "emulator":
+            return import_module(f"{__name__}.emulator")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
@@ -58,4 +60,4 @@ else:
     def __dir__() -> list[str]:
         # help() fetches every name, and the connector cannot be loaded beside an old vLLM or none.
         is_loaded = f"{__name__}.{_MODULES['AscendKVConnector']}" in sys.modules
-        return [*__all__, "__version__", *(["AscendKVConnector"] if is_loaded else [])]
+        return [*__all__, "__version__", "emulator", *(["AscendKVConnector"] if is_loaded else [])]

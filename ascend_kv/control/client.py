@@ -47,10 +47,11 @@ class _Connection:
 
     channel: Channel
     monitor: Channel
+    lookup: "Future[Address] | None"  # until its host name is resolved, its calls wait unsent
     calls: dict[int, _Call] = field(default_factory=dict)
+    opened_at: float = field(default_factory=time.monotonic)
     heard_at: float | None = None
     probed_at: float | None = None  # if nothing has been heard since
-    is_resolved: bool = False  # until then, its calls wait unsent
 
 
 class Client:
@@ -103,7 +104,7 @@ class Client:
             connection = self._connections.get(address) or self._connect(address)
             if len(connection.calls) >= wire.MAX_CALLS_IN_FLIGHT:
                 raise CapacityError(f"{len(connection.calls)} calls to {address} are unanswered")
-            if connection.is_resolved:
+            if not connection.lookup:
                 connection.channel.send(call.frame)
         except zmq.ZMQError as error:
             call.future.set_exception(PeerError(f"cannot reach the peer at {address}: {error}"))
@@ -135,7 +136,7 @@ class Client:
         connection = self._connections[address] = _Connection(
             self._loop.attach(socket, partial(self._receive, address)),
             self._loop.attach(monitor, partial(self._lose, address)),
-            is_resolved=not lookup,
+            lookup,
         )
         if lookup:
             lookup.add_done_callback(partial(self._loop.post, self._resolved, address, connection))
@@ -146,7 +147,7 @@ class Client:
             return
         try:
             _dial(connection.channel.socket, lookup.result())
-            connection.is_resolved = True
+            connection.lookup = None
             for call in connection.calls.values():
                 connection.channel.send(call.frame)
         except (zmq.ZMQError, KVError) as error:
@@ -200,8 +201,11 @@ class Client:
             late = [call for call in connection.calls.values() if call.deadline < now]
             for call in late:
                 del connection.calls[call.number]
-            # A silent connection may be half open; the next call starts a new one.
-            if (late and (connection.heard_at or 0) < late[-1].sent_at) or self._fails_probe(connection, now):
+            # A silent connection may be half open, so it is remade. But calls that were already old when
+            # it was opened say nothing about it: they would end each new one before it could connect.
+            had_time = connection.opened_at < now - self._timeout_s / 2
+            is_silent = late and had_time and (connection.heard_at or 0) < late[-1].sent_at
+            if is_silent or self._fails_probe(connection, now):
                 for call in self._disconnect(address):
                     self._send(address, call)
             for call in late:
@@ -226,6 +230,8 @@ class Client:
 
     def _disconnect(self, address: Address, linger_ms: int = 0) -> list[_Call]:
         connection = self._connections.pop(address)
+        if connection.lookup:
+            connection.lookup.cancel()
         connection.channel.socket.disable_monitor()
         connection.monitor.close()
         connection.channel.close(linger_ms if connection.heard_at else 0)

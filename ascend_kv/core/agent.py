@@ -208,8 +208,9 @@ class TransferAgent:
         (self._lease_client.release(claim) if claim else self._lease_client.confirm(ticket)).result()
 
     def _close(self) -> None:
-        """Ends our leases and interrupts our reads. The memory goes last, once no thread can touch it."""
+        """Ends our leases, claims and reads. The memory goes last, once no thread can touch it."""
         self.lease_server.close()
+        self._lease_client.abandon_all()
         self._store.interrupt()
         for part in (self.endpoint, self._pulls, self._reads, self._store):
             part.close()

@@ -53,7 +53,7 @@ class Node:
         threads: int | None = None,
         route: str = "auto",
         staging_bytes: int | None = None,
-        port_range: tuple[int, int] | None = None,
+        port_range: tuple[int, int] | str | None = None,
         datadist_mode: str = "listen",
         link_profile: str | None = None,
     ) -> None:

@@ -15,7 +15,7 @@ from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.packed import Packer, Unpacker
 from ascend_kv.core.staging import Staging
-from ascend_kv.errors import BlockError, ConfigError, DeadlineError, LayoutError, PeerError
+from ascend_kv.errors import BlockError, ClosedError, ConfigError, DeadlineError, LayoutError, PeerError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.ticket import read_key
 from ascend_kv.memory import _native
@@ -66,7 +66,7 @@ class Store:
 
     def __init__(self, endpoint: Endpoint, caches: Memory, adapter_info: bytes = b"") -> None:
         """Starts the transport. `adapter_info` reaches every reader, in the store's metadata."""
-        self.caches = caches
+        self._caches: Memory | None = caches
         self._endpoint = endpoint
         self._settings = settings = endpoint.settings
         self._leased: dict[str, Groups] = {}
@@ -88,6 +88,12 @@ class Store:
                 adapter_info,
             )
         )
+
+    @property
+    def caches(self) -> Memory:
+        if not (caches := self._caches):
+            raise ClosedError("this side has been closed")
+        return caches
 
     def require_own(self, groups: Groups) -> None:
         """Raises unless these are block ids of our caches."""
@@ -151,7 +157,7 @@ class Store:
         for part in (self._fences, self._unpacking, self._packer, self._transport, self._staging):
             part.close()
         # The memory must go now, not with the last reference or the next garbage collection.
-        del self.caches
+        self._caches = None
 
     def _goes_packed(self, link: Link, plan: Plan, into: Memory) -> bool:
         route = self._settings.route

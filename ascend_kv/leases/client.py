@@ -99,6 +99,14 @@ class LeaseClient:
         """Confirms the lease, and ends the claim, but leaves the ticket good for another try."""
         return self._let_go(claim, messages.Abandon)
 
+    def abandon_all(self) -> None:
+        """Abandons every claim, so that no lease waits for it to lapse."""
+        with self._lock:
+            renewals, self._renewals = self._renewals, {}
+        for (address, boot), renewal in renewals.items():
+            for holder, lease_id in renewal.lease_ids.copy().items():
+                self._caller.call(address, messages.Abandon(boot, lease_id, holder))
+
     def discard(self, ticket: Ticket) -> "Future[None]":
         """Ends a lease that nobody holds."""
         return self._caller.call(ticket.address, messages.Discard(ticket.boot, ticket.id))

@@ -172,8 +172,11 @@ class LeaseServer:
                 self._notify(offer, ending)
 
     def _notify(self, offer: _Offer, ending: Ending) -> None:
-        if offer.on_end:
-            offer.on_end(offer.id, ending)
+        try:
+            if offer.on_end:
+                offer.on_end(offer.id, ending)
+        except Exception:  # the lease has ended all the same, and others may be waiting to be announced
+            log.exception("the owner of a lease failed to take its blocks back")
         if offer.watched:
             self._endpoint.server.wake(offer.id)
         offer.ended.set()

@@ -112,8 +112,12 @@ class LeaseTable(Generic[T]):
             self._let_go(lease_id, lease, holder)
 
     def abandon(self, lease_id: str, holder: str) -> None:
-        """Lets go as if `holder` had never claimed, so that the ticket can be tried again."""
-        self._let_go(lease_id, self._require(lease_id), holder)
+        """Lets go as if `holder` had never claimed, but leaves at least a term to try the ticket again."""
+        lease = self._require(lease_id)
+        if holder in lease.holders:
+            another_term = min(self._clock() + self._term_s, lease.at_the_latest)
+            lease.unclaimed_until = max(lease.unclaimed_until, another_term)
+        self._let_go(lease_id, lease, holder)
 
     def discard(self, lease_id: str) -> None:
         """Ends a lease that nobody holds."""

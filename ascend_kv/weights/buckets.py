@@ -26,6 +26,7 @@ class Manifest(Struct):
     bucket_bytes: Annotated[int, Meta(gt=0)]
     datadist_mode: Literal["listen", "hixl"] | None  # None on the other transports
     timeout_s: Annotated[float, Meta(gt=0, le=1e6)]
+    transport: str = "auto"
 
 
 class FillBucket(Message):

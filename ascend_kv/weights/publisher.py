@@ -93,7 +93,15 @@ class WeightPublisher:
         names, metas = [weight.name for weight in listed], [weight.meta for weight in listed]
         settings = self._settings
         mode = settings.datadist_mode if settings.transport == "datadist" else None
-        manifest = Manifest(secrets.token_hex(16), names, metas, self._bucket_bytes, mode, settings.timeout_s)
+        manifest = Manifest(
+            secrets.token_hex(16),
+            names,
+            metas,
+            self._bucket_bytes,
+            mode,
+            settings.timeout_s,
+            settings.transport,
+        )
         all_buckets = buckets.split(metas, self._bucket_bytes)
         write_counts = [weight.write_count for weight in listed]
         self._published = _Publication(str(version), manifest, all_buckets, listed, write_counts)

@@ -13,10 +13,10 @@ import torch
 
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.net import Address
-from ascend_kv.base.settings import Settings
+from ascend_kv.base.settings import TRANSPORTS, Settings
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.core.mailbox import Mailbox
-from ascend_kv.errors import DeadlineError, LeaseError
+from ascend_kv.errors import ConfigError, DeadlineError, LeaseError
 from ascend_kv.weights import buckets
 from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, FillReply, Manifest
 
@@ -40,8 +40,10 @@ def pull(settings: Settings, publisher: Address, version: str) -> Generator[Name
     Each keeps its batch's buffer alive, and no buffer is reused.
     """
     manifest = describe(settings, publisher, version)
+    if manifest.transport not in ("auto", *TRANSPORTS):
+        raise ConfigError(f"the publisher's transport {manifest.transport!r} is unknown to this release")
     overrides = {
-        "transport": "datadist" if manifest.datadist_mode else "auto",
+        "transport": "datadist" if manifest.datadist_mode else manifest.transport,
         "datadist_mode": manifest.datadist_mode or settings.datadist_mode,
         "timeout_s": max(manifest.timeout_s, settings.timeout_s),
         "staging_bytes": _STAGING_BYTES,

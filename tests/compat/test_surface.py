@@ -24,7 +24,7 @@ PUBLIC = {
 
 
 def test_dir_and_help_show_the_public_names():
-    assert set(dir(ascend_kv)) - {"AscendKVConnector"} == PUBLIC | {"errors", "__version__"}
+    assert set(dir(ascend_kv)) - {"AscendKVConnector"} == PUBLIC | {"emulator", "errors", "__version__"}
     page = pydoc.plain(pydoc.render_doc(ascend_kv))
     assert [name for name in PUBLIC if f"class {name}" not in page and f"    {name}" not in page] == []
     assert ascend_kv.__version__ in page

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -54,3 +55,20 @@ def test_a_silent_name_server_meets_the_deadline_and_an_unknown_name_is_named(pe
         name_server[0].set()
         with pytest.raises(PeerError, match="cannot resolve the host name 'other'"):
             caller.call(peer._replace(host="other"), ListReaders()).result()
+
+
+def test_calls_that_time_out_one_by_one_do_not_keep_ending_the_next_connection(peer, name_server):
+    may_answer, asked = name_server
+    named = peer._replace(host="peer")
+    with closing(Caller(Settings(timeout_s=1))) as caller:
+        connect, connections = caller._client._connect, []
+        caller._client._connect = lambda address: connections.append(address) or connect(address)
+        calls, began_at = [], time.monotonic()
+        while len(calls) < 20 or not calls[19].done():
+            calls.append(caller.call(named, ListReaders(), int))
+            time.sleep(0.05)
+        seconds = time.monotonic() - began_at
+        assert len(connections) <= 1 + 2 * seconds
+        may_answer.set()
+        assert caller.call(named, ListReaders(), int).result() == 7
+    assert len(asked) <= 3  # the lookups of ended connections were dropped

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -106,9 +107,7 @@ def test_caches_may_be_nested_as_vllm_gives_them():
 
 def test_queued_pulls_keep_their_leases_and_a_cancelled_one_keeps_its_ticket(caches):
     with Node(caches, lease_s=1) as owner, Node(caches) as reader:
-        store, may_read = reader._agent.store, threading.Event()
-        read = store.read
-        store.read = lambda *args: may_read.wait(30) and read(*args)
+        _, may_read = _hold_reads(reader)
         leases = [owner.offer([0]) for _ in range(7)]
         pulls = [reader.pull(lease.ticket, [1 + turn]) for turn, lease in enumerate(leases)]
         assert pulls[-1].cancel()
@@ -125,6 +124,49 @@ def test_closing_fails_pulls_that_wait_for_a_frozen_peer(spawn, caches):
     with frozen(owner), Node(caches, timeout_s=600) as reader:
         pulls = [reader.pull(ticket, [1]) for ticket in tickets]
     assert all(isinstance(pull.exception(0), ClosedError) for pull in pulls)
+
+
+def _hold_reads(node):
+    """Returns two events: one is set when a read begins, and the other lets it go on."""
+    store, began, may_read = node._agent.store, threading.Event(), threading.Event()
+    read = store.read
+    store.read = lambda *args: began.set() or (may_read.wait(30) and read(*args))
+    return began, may_read
+
+
+def test_every_close_waits_for_the_pulls_and_the_claims_are_given_up(caches):
+    with Node(caches, lease_s=600) as owner, ThreadPoolExecutor(2) as closers:
+        reader, lease = Node(caches), owner.offer([0])
+        began, may_read = _hold_reads(reader)
+        pull = reader.pull(lease.ticket, [1])
+        pull.add_done_callback(lambda _: reader.close())
+        assert began.wait(30)
+        closes = [closers.submit(reader.close) for _ in range(2)]
+        assert not wait(closes, 0.5).done
+        may_read.set()
+        assert not wait(closes, 30).not_done
+        assert pull.exception(0)
+        with Node(caches) as another:
+            another.pull(lease.ticket, [1]).result()
+        assert lease.wait(30)
+
+
+def test_calls_that_race_with_close_fail_as_closed(caches):
+    def offer_until_it_fails(node):
+        while True:
+            node.offer([0]).revoke()
+
+    for _ in range(20):
+        with ThreadPoolExecutor(3) as threads, Node(caches) as node:
+            racers = [threads.submit(offer_until_it_fails, node) for _ in range(3)]
+        assert {type(racer.exception()) for racer in racers} == {ClosedError}
+
+
+def test_a_lease_ends_though_its_owners_callback_fails(caches, caplog):
+    with Node(caches) as node:
+        leases = [node._agent.offer([as_blocks([0])], on_end={}.pop) for _ in range(2)]
+    assert all(lease.wait(0) for lease in leases)
+    assert caplog.text.count("KeyError") == 2
 
 
 def test_a_reader_lets_go_of_a_dead_peers_memory(spawn):

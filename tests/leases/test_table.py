@@ -56,6 +56,18 @@ def test_abandoning_restores_the_first_term(time):
     assert time.at(60) == ["expired"]
 
 
+@pytest.mark.parametrize(("failed_at", "ends_at"), [(72, 82), (96, 100)])
+def test_a_pull_that_fails_late_leaves_a_term_for_another_try_within_the_cap(time, failed_at, ends_at):
+    for now in range(0, failed_at, 5):
+        time.at(now)
+        time.leases.claim("a", "x")
+    time.at(failed_at)
+    time.leases.abandon("a", "x")
+    assert time.at(ends_at - 1) == []
+    time.leases.abandon("a", "x")  # a repeat earns nothing
+    assert time.at(ends_at) == ["expired"]
+
+
 def test_only_the_releaser_may_repeat_a_release(time):
     time.leases.claim("a", "x")
     time.leases.release("a", "x")
