@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
 # A file's tests share their engines, so they stay together.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+WITH_ENGINES := $(BIN)/pytest --numprocesses 2 --dist loadfile
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
 
 .PHONY: run test test-engines test-all lint format env clean
@@ -12,13 +12,13 @@ run: env
 	$(BIN)/ascend-kv bench
 
 test: env
-	$(PYTEST)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-engines: env
-	$(PYTEST) -m 'engine and not slow'
+	$(WITH_ENGINES) -m 'engine and not slow'
 
 test-all: env
-	$(PYTEST) -m 'not npu'
+	$(WITH_ENGINES) -m 'not npu'
 
 lint: env
 	$(BIN)/ruff check .

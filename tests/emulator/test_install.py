@@ -217,6 +217,7 @@ def generate(install_first):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="needs transformers")
+@pytest.mark.slow
 def test_transformers_generates_the_same_whether_imported_before_or_after(spawn):
     children = [spawn(Caller) for _ in range(2)]
     for child, install_first in zip(children, (True, False), strict=True):

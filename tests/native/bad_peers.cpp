@@ -15,19 +15,20 @@ constexpr uint64_t kBlock = 4 << 20;  // twice the ring
 using Script = std::function<void(Socket&, StallGuard&)>;
 
 // Returns the fault, if any, of reading one block from a server that receives the first request and then
-// follows `script`.
-std::optional<Fault> read_from(const Script& script, double stall_s = kStallS) {
+// follows `script`. A reader tries a new connection after a failure: that is refused, or with a `stall_s`
+// left unanswered.
+std::optional<Fault> read_from(const Script& script, std::optional<double> stall_s = std::nullopt) {
   const Listener listener(DataPath::Ring);
   auto server = std::async(std::launch::async, fault_of, [&] {
     Socket socket = listener.accept();
-    shutdown(listener.fd.get(), SHUT_RDWR);
+    if (!stall_s) shutdown(listener.fd.get(), SHUT_RDWR);
     StallGuard guard = make_guard();
     receive_whole_request(socket, guard);
     script(socket, guard);
   });
   const Cache into(1, kBlock);
   return fault_of([&] {
-    Link link(listener.host, 0, into.shapes(), 1, stall_s);
+    Link link(listener.host, 0, into.shapes(), 1, stall_s.value_or(kStallS));
     link.read(kKey, whole_blocks({0}, {0}, kBlock), into.regions);
   });
 }

@@ -59,6 +59,7 @@ def test_a_trace_moves_only_what_prefix_hits_leave(model):
         assert sum(pair["total_bytes"] for pair in result["pairs"]) == (8 + 32 + 1) * 128 * TOKEN_BYTES
 
 
+@pytest.mark.slow
 def test_plots(model):
     shared = ["bench", model, "--transport", "tcp", "--pulls", 1, "--plot"]
     assert "D1: rank 2, cpu" in cli(*shared, model / "a.svg", "--topology", "1p1d", "--topology", "1p2d")
@@ -67,6 +68,7 @@ def test_plots(model):
     assert all(word in (model / "b.svg").read_text() for word in ("64K", "segment", "tcp"))
 
 
+@pytest.mark.slow
 def test_emulated_devices_under_torchrun(model):
     flags = "--transport datadist --transport pool --emulate --devices 5 3 --json"
     report = torchrun(2, model, *flags.split())

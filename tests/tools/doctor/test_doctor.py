@@ -107,11 +107,13 @@ def test_a_partial_file_a_dead_nic_and_unequal_tls_are_each_named(on_two_npus, m
     assert "the NIC of NPU 1 is DOWN, so it has no RoCE" in problems(report, "warning")
 
 
+@pytest.mark.slow
 def test_two_ranks_cannot_claim_one_npu():
     report = doctor("--emulate", "--devices", 3, 3, "--json", ranks=2, status=1)
     assert problems(report) == ["rank 0 on 127.0.0.1 and rank 1 on 127.0.0.1 claim the same NPU 3"]
 
 
+@pytest.mark.slow
 def test_a_pair_that_cannot_link_names_both_ends_and_the_others_are_still_tried(tmp_path):
     """The last rank gets another secret."""
     rank = tmp_path / "rank"
