@@ -90,6 +90,7 @@ class TransferAgent:
         *,
         first_term_s: float | None = None,
         exclusive: bool = False,
+        outlives_claims: bool = False,
         on_end: Callable[[Ending], None] | None = None,
     ) -> Lease:
         """Opens a lease on our own server, and serves its blocks until it ends."""
@@ -107,7 +108,13 @@ class TransferAgent:
 
         self.store.require_own(groups)
         self._require_in_place()
-        lease = self.lease_server.offer(groups, first_term_s=first_term_s, exclusive=exclusive, on_end=ended)
+        lease = self.lease_server.offer(
+            groups,
+            first_term_s=first_term_s,
+            exclusive=exclusive,
+            outlives_claims=outlives_claims,
+            on_end=ended,
+        )
         transfer_id = lease.ticket["id"]
         self._store.grant_access(transfer_id, groups, report_ready)
         return lease

@@ -108,6 +108,7 @@ class LeaseServer:
         digest: bytes = b"",
         provenance: bytes = b"",
         exclusive: bool = False,
+        outlives_claims: bool = False,
         on_end: Callable[[str, Ending], None] | None = None,
     ) -> Lease:
         """Opens a lease, which is pending until every store is ready.
@@ -120,7 +121,7 @@ class LeaseServer:
         with self._lock:
             if self._closed:
                 raise ClosedError("this side has been closed")
-            self._leases.open(offer.id, offer, first_term_s or self._settings.lease_s)
+            self._leases.open(offer.id, offer, first_term_s or self._settings.lease_s, outlives_claims)
         ticket = Ticket.issue(
             self._endpoint.address, self._endpoint.boot, offer.id, self._settings.secret_bytes
         )

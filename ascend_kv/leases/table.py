@@ -30,12 +30,16 @@ class _Lease(Generic[T]):
     value: T
     unclaimed_until: float
     at_the_latest: float
+    outlives_claims: bool
     holders: dict[str, float] = field(default_factory=dict)  # each with the time at which it lapses
     releasers: tuple[str, ...] = ()
 
     @property
     def deadline(self) -> float:
-        return min(max(self.holders.values()), self.at_the_latest) if self.holders else self.unclaimed_until
+        if not self.holders:
+            return self.unclaimed_until
+        held_until = min(max(self.holders.values()), self.at_the_latest)
+        return max(held_until, self.unclaimed_until) if self.outlives_claims else held_until
 
 
 class LeaseTable(Generic[T]):
@@ -62,11 +66,13 @@ class LeaseTable(Generic[T]):
     def __len__(self) -> int:
         return len(self._live)
 
-    def open(self, lease_id: str, value: T, first_term_s: float) -> None:
+    def open(self, lease_id: str, value: T, first_term_s: float, outlives_claims: bool = False) -> None:
+        """Opens a lease. If it `outlives_claims`, it lasts its first term even if a claim lapses."""
         if len(self._live) >= MAX_LEASES:
             raise CapacityError(f"{MAX_LEASES} leases are live, which is the limit")
         now = self._clock()
-        lease = self._live[lease_id] = _Lease(value, now + first_term_s, now + max(self._cap_s, first_term_s))
+        at_the_latest = now + max(self._cap_s, first_term_s)
+        lease = self._live[lease_id] = _Lease(value, now + first_term_s, at_the_latest, outlives_claims)
         self._schedule(lease_id, lease)
 
     def confirm(self, lease_id: str) -> T:
@@ -110,11 +116,17 @@ class LeaseTable(Generic[T]):
         if holder in lease.holders:
             lease.releasers += (holder,)
             self._let_go(lease_id, lease, holder)
+        elif lease.outlives_claims and holder not in lease.releasers:
+            raise LeaseError("the claim has lapsed, so the lease may go to another reader")
 
     def abandon(self, lease_id: str, holder: str) -> None:
-        """Lets go as if `holder` had never claimed, but leaves at least a term to try the ticket again."""
+        """Lets go as if `holder` had never claimed, but leaves at least a term to try the ticket again.
+
+        A lease that outlives claims keeps the end of its first term instead.
+        """
         lease = self._require(lease_id)
-        if holder in lease.holders:
+        # Tensors sent in order must expire in order, or their gap would be reported in the wrong place.
+        if holder in lease.holders and not lease.outlives_claims:
             another_term = min(self._clock() + self._term_s, lease.at_the_latest)
             lease.unclaimed_until = max(lease.unclaimed_until, another_term)
         self._let_go(lease_id, lease, holder)
@@ -162,7 +174,7 @@ class LeaseTable(Generic[T]):
         if lease.deadline <= now:
             self._end(lease_id, "expired")
             return None
-        if len(lease.holders) > 1:  # a lone holder lapses with its lease
+        if lease.outlives_claims or len(lease.holders) > 1:  # else the holder lapses with its lease
             lease.holders = {holder: until for holder, until in lease.holders.items() if until > now}
         return lease
 

@@ -83,6 +83,32 @@ def test_an_overdue_lease_is_over_before_any_sweep(time):
         time.leases.release("a", "x")
 
 
+def test_a_lease_that_outlives_claims_goes_to_one_reader_after_a_lapse(time):
+    time.leases.open("b", None, 50, outlives_claims=True)
+    time.leases.claim("b", "x")
+    assert (time.at(49), time.leases.holders("b"), time.leases.renew("b", "x")) == ([], set(), False)
+    time.leases.claim("b", "y")
+    with pytest.raises(LeaseError, match="lapsed"):
+        time.leases.release("b", "x")
+    assert time.at(58) == []
+    time.leases.release("b", "y")
+    assert time.endings == ["released"]
+
+
+def test_a_lease_that_outlives_claims_still_ends_with_its_first_term(time):
+    time.leases.open("b", None, 50, outlives_claims=True)
+    time.leases.claim("b", "x")
+    assert time.at(50) == ["expired"]
+
+
+def test_abandoning_does_not_prolong_a_lease_that_outlives_claims(time):
+    time.leases.open("b", None, 50, outlives_claims=True)
+    time.at(49)
+    time.leases.claim("b", "x")
+    time.leases.abandon("b", "x")
+    assert time.at(50) == ["expired"]
+
+
 _STEPS = st.tuples(
     st.sampled_from(["claim", "renew", "release", "abandon", "discard", "revoke"]),
     st.sampled_from("xy"),
