@@ -25,6 +25,14 @@ class LeaseError(KVError):
     """The lease has ended or never existed, so bytes read under it must not be used."""
 
 
+class GapError(LeaseError):
+    """Tensors that were sent in order will not arrive. `lost` counts them, or is None if nobody can."""
+
+    def __init__(self, message: str, lost: int | None = None) -> None:
+        super().__init__(message)
+        self.lost = lost
+
+
 class DuplicateError(KVError):
     """A tensor is already waiting under this key."""
 

@@ -3,25 +3,28 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ascend_kv import transports
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
+from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.server import NotYet
 from ascend_kv.control.wire import Message
 from ascend_kv.core.agent import TransferAgent
 from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
 from ascend_kv.core.buffers import Buffers
-from ascend_kv.errors import DeadlineError, DuplicateError, LeaseError, PeerError
+from ascend_kv.core.gaps import Gap, GapDetector
+from ascend_kv.errors import DeadlineError, DuplicateError, GapError, LeaseError, PeerError
 from ascend_kv.leases import messages
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.table import Ending
@@ -32,16 +35,12 @@ from ascend_kv.memory.tensor_meta import TensorMeta, wrap
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.05
+_ACK_S = 1.0
 _LINGER_S = 2.0
 _SPARES_KEPT_S = 10.0
 
-
-class Gap(Struct, tag="Gap"):
-    """An answer to Peek: entries that were to be read in order have expired."""
-
-    boot: str
-    count: int
-    ever: int
+Validator = Callable[[TensorMeta, str], None]
+"""Checks a tensor's description and batch before it is received. If it raises, the sender keeps it."""
 
 
 class Peek(Message):
@@ -50,6 +49,7 @@ class Peek(Message):
     kind = "Peek"
     key: str | None
     heard: Gap | None = None  # a gap is reported until it comes back, because an answer can be lost
+    boot: str | None = None  # any id but the sender's asks for a Gap at once, even an empty one
 
 
 class Waiting(Struct, tag="Waiting"):
@@ -57,6 +57,8 @@ class Waiting(Struct, tag="Waiting"):
 
     ticket: dict[str, Any]
     meta: TensorMeta = field(name="parcel")
+    batch: str = ""
+    taken: int = 0  # as in Gap
 
 
 class EntryLocation(Struct, array_like=True):
@@ -74,12 +76,19 @@ class Posted(NamedTuple):
     revoke: Callable[[], None]
 
 
+class _Taken(NamedTuple):
+    """What a pull gave, which may be None."""
+
+    tensor: torch.Tensor | None
+
+
 @dataclass(slots=True, eq=False)
 class _Entry:
     """A tensor that was sent by key or in order."""
 
     key: str | None
     waiting: Waiting | None = None  # once its bytes are in the arena
+    revoke: Callable[[], None] | None = None
     ended: bool = False
 
 
@@ -109,19 +118,30 @@ class Mailbox:
         self._lock = threading.Lock()
         self._queue: dict[_Entry, None] = {}  # in order of sending
         self._keyed: dict[str, _Entry] = {}
-        self._lost = self._lost_and_heard = 0
-        self._gaps: dict[Address, Gap] = {}
-        self._in_doubt: dict[Address, Waiting] = {}  # in order, and perhaps taken by a pull that then failed
+        self._taken = self._lost = self._lost_and_heard = 0  # of the entries in order
+        self._held: set[str | None] = set()  # keys that a Peek found claimed; only the control thread uses it
+        self._gaps = GapDetector()
+        self._reading_in_order = threading.Lock()
         self._agent = TransferAgent(settings, self._arena.as_pages(), also_at)
         self.endpoint = self._agent.endpoint
         self.endpoint.server.handle(Peek, self._peek)
+        self.endpoint.loop.every(TICK_S, self._peek_again)
         self.endpoint.loop.every(_SPARES_KEPT_S, self._buffers.drop_spares)
 
     def __len__(self) -> int:
         return self._arena.entries
 
-    def post(self, parts: Sequence[Part], on_end: Callable[[Ending], None] | None = None) -> Posted:
-        """Copies `parts` in, waiting for room. `on_end` is called before their pages can be reused."""
+    def post(
+        self,
+        parts: Sequence[Part],
+        on_end: Callable[[Ending], None] | None = None,
+        *,
+        outlives_claims: bool = False,
+    ) -> Posted:
+        """Copies `parts` in, waiting for room. `on_end` is called before their pages can be reused.
+
+        The entry ends when its reader dies or freezes in mid-pull, unless it `outlives_claims`.
+        """
         metadata = self._agent.store.metadata
         runs = self._arena.reserve(parts[-1].offset + parts[-1].data.numel())
 
@@ -135,7 +155,13 @@ class Mailbox:
         try:
             self._arena.write(runs, parts)
             pages = pages_of(runs)
-            lease = self._agent.offer([pages], first_term_s=self._expiry_s, exclusive=True, on_end=ended)
+            lease = self._agent.offer(
+                [pages],
+                first_term_s=self._expiry_s,
+                exclusive=True,
+                outlives_claims=outlives_claims,
+                on_end=ended,
+            )
         except BaseException:
             self._arena.free(runs)
             raise
@@ -159,13 +185,16 @@ class Mailbox:
             fence()
         self._agent.store.read(*read)
 
-    def put(self, tensor: torch.Tensor | None, key: str | None = None) -> None:
-        """Copies `tensor` in, waiting for room. Entries without a key are read in order."""
+    def put(self, tensor: torch.Tensor | None, key: str | None = None, batch: str = "") -> None:
+        """Copies `tensor` in, waiting for room. Entries without a key are read in order.
+
+        `batch` labels tensors that belong together, for the reader's Validator.
+        """
         meta, data = wrap(tensor)
         entry = _Entry(key)
         self._require_unused(key)
-        posted = self.post([Part(0, data)], partial(self._remove, entry))
-        entry.waiting = Waiting(posted.ticket, meta)
+        posted = self.post([Part(0, data)], partial(self._remove, entry), outlives_claims=True)
+        entry.waiting, entry.revoke = Waiting(posted.ticket, meta, batch), posted.revoke
         try:
             self._add(entry)
         except DuplicateError:
@@ -173,35 +202,39 @@ class Mailbox:
             raise
         self.endpoint.server.wake(key)
 
+    def withdraw(self, key: str) -> None:
+        """Drops the entry under `key`, if there is one."""
+        if (entry := self._keyed.get(key)) and entry.revoke:
+            entry.revoke()
+
     def get(
         self,
-        sender: Address,
+        sender: Callable[[], Address],
         key: str | None,
         timeout_s: float,
-        accept: Callable[[TensorMeta], None] | None = None,
+        validate: Validator | None = None,
     ) -> torch.Tensor | None:
-        """Takes an entry from the mailbox at `sender`, which need not exist yet.
+        """Takes an entry from the mailbox at `sender()`, which need not exist yet, and may restart elsewhere.
 
-        If `accept` raises, the entry stays where it is.
+        All reads in order follow one sender, and raise GapError where its tensors are missing.
         """
         self._agent.close.require_open()
         deadline = time.monotonic() + timeout_s
         cause = "nothing was sent, or it has expired"
         while (left := deadline - time.monotonic()) > 0:
+            at = sender()
             try:
-                if waiting := self._await_entry(sender, key, left):
-                    if accept:
-                        accept(waiting.meta)
-                    # The entry has just expired or gone to another reader; the next peek tells which.
-                    with (
-                        self._noticing_a_gap(sender, waiting) if key is None else nullcontext(),
-                        suppress(LeaseError),
-                    ):
-                        return self._open(waiting)
+                if key is None:
+                    taken = self._take_next(at, left)
+                else:
+                    taken = self._take_keyed(at, key, left, validate)
             except (PeerError, DeadlineError, futures.TimeoutError) as error:
                 cause = str(error) or "the peer did not answer"
                 time.sleep(_RETRY_S)
-        raise DeadlineError(f"timed out: no tensor came from {sender} in {timeout_s:g} s ({cause})")
+            else:
+                if taken:
+                    return taken.tensor
+        raise DeadlineError(f"timed out: no tensor came from {sender()} in {timeout_s:g} s ({cause})")
 
     def close(self) -> None:
         """Gives readers a moment to take what is still waiting, for as long as they keep taking."""
@@ -229,6 +262,7 @@ class Mailbox:
             entry.ended = True
             if entry.key is None:
                 self._queue.pop(entry, None)
+                self._taken += ending == "released"
                 self._lost += ending == "expired"
             elif self._keyed.get(entry.key) is entry:
                 del self._keyed[entry.key]
@@ -236,44 +270,68 @@ class Mailbox:
             log.warning("a tensor expired unread after %g s", self._expiry_s)
         self.endpoint.server.wake(entry.key)
 
-    def _await_entry(self, sender: Address, key: str | None, wait_s: float) -> Waiting | None:
-        asked = self.endpoint.call(sender, Peek(key, self._gaps.get(sender)), Waiting | Gap | None, wait_s)
-        answer: Waiting | Gap | None = asked.result(wait_s + 1)
-        if isinstance(answer, Gap):
-            self._gaps[sender] = answer
-            raise LeaseError(f"{answer.count} tensors expired before they were received; later ones follow")
-        return answer
-
     def _peek(self, request: Peek) -> Waiting | Gap | NotYet:
+        key, boot = request.key, self.endpoint.boot
         with self._lock:
-            if request.heard and request.heard.boot == self.endpoint.boot:
+            if request.heard and request.heard.boot == boot:
                 self._lost_and_heard = max(self._lost_and_heard, request.heard.ever)
-            if request.key is not None:
-                entry = self._keyed.get(request.key)
-            elif self._lost > self._lost_and_heard:
-                # Handing over the next one silently would pair every later tensor with the wrong request.
-                return Gap(self.endpoint.boot, self._lost - self._lost_and_heard, self._lost)
-            else:
-                entry = next(iter(self._queue), None)
-        if entry and entry.waiting and self._agent.lease_server.is_unheld(entry.waiting.ticket["id"]):
-            return entry.waiting
-        return NotYet(request.key, None)
+            entry = next(iter(self._queue), None) if key is None else self._keyed.get(key)
+        waiting = entry.waiting if entry else None
+        if waiting and not self._agent.lease_server.is_unheld(waiting.ticket["id"]):
+            self._held.add(key)
+            return NotYet(key, None)
+        unheard = self._lost - self._lost_and_heard
+        # Handing over the next one silently would pair every later tensor with the wrong request.
+        if key is None and (unheard or request.boot not in (None, boot)):
+            return Gap(boot, unheard, self._lost_and_heard + unheard, self._taken)
+        return replace(waiting, taken=self._taken) if waiting else NotYet(key, None)
 
-    @contextmanager
-    def _noticing_a_gap(self, sender: Address, waiting: Waiting) -> Iterator[None]:
-        """Raises if the last in-order pull from `sender` failed, and its entry is no longer the next.
+    def _peek_again(self) -> None:
+        """Retries the Peeks that found their entry claimed, because nothing announces that a claim lapsed."""
+        while self._held:
+            self.endpoint.server.wake(self._held.pop())
 
-        A release whose answer never came may still have removed the entry from the sender's queue.
-        """
-        if self._in_doubt.pop(sender, waiting) != waiting:
-            raise LeaseError(f"a tensor from {sender} was lost when its pull failed; later ones follow")
+    def _take_keyed(
+        self, sender: Address, key: str, wait_s: float, validate: Validator | None
+    ) -> _Taken | None:
+        waiting = self.endpoint.call(sender, Peek(key), Waiting | None, wait_s).result(wait_s + 1)
+        if waiting and validate:
+            validate(waiting.meta, waiting.batch)
+        return self._take(waiting) if waiting else None
+
+    def _take_next(self, sender: Address, wait_s: float) -> _Taken | None:
+        if not self._reading_in_order.acquire(timeout=wait_s):
+            return None
         try:
-            yield
-        except (PeerError, DeadlineError):
-            self._in_doubt[sender] = waiting
-            raise
+            if not (waiting := self._await_next(sender, wait_s)):
+                return None
+            self._gaps.begin_pull(waiting.ticket["id"], waiting.taken)
+            taken = self._take(waiting)
+            self._gaps.end_pull()
+            return taken
+        finally:
+            self._reading_in_order.release()
 
-    def _open(self, waiting: Waiting) -> torch.Tensor | None:
+    def _await_next(self, sender: Address, wait_s: float) -> Waiting | None:
+        request = Peek(None, self._gaps.heard, self._gaps.settled_boot)
+        answer = self.endpoint.call(sender, request, Waiting | Gap | None, wait_s).result(wait_s + 1)
+        if isinstance(answer, Waiting):
+            ticket = Ticket.parse(answer.ticket, self._settings.secret_bytes)
+            self._gaps.on_entry(ticket.boot, ticket.id)
+            return answer
+        if answer:
+            try:
+                self._gaps.on_gap(answer)
+            except GapError:
+                # Said at once, or a reader that replaced us would be told again.
+                futures.wait([self.endpoint.call(sender, Peek(None, self._gaps.heard), object)], _ACK_S)
+                raise
+        return None
+
+    def _take(self, waiting: Waiting) -> _Taken | None:
         data = self.empty(waiting.meta.size)
-        self.fetch(waiting.ticket, data).result()
-        return waiting.meta.open(data)
+        # Our claim has lapsed, or the entry has expired or gone to another reader. The next Peek tells which.
+        with suppress(LeaseError):
+            self.fetch(waiting.ticket, data).result()
+            return _Taken(waiting.meta.open(data))
+        return None

@@ -1,15 +1,11 @@
 """The interface between a pipe and the backend that moves its tensors."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
 
 from ascend_kv.base.net import Address
-from ascend_kv.memory.tensor_meta import TensorMeta
-
-Validator = Callable[[TensorMeta], None]
-"""Checks a tensor's shape and dtype before it is received. If it raises, the tensor stays with the sender."""
+from ascend_kv.core.mailbox import Validator
 
 
 class PipeBackend(Protocol):
@@ -17,7 +13,11 @@ class PipeBackend(Protocol):
 
     cluster_id: int
 
-    def put(self, tensor: torch.Tensor | None, key: str | None) -> None: ...
+    def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
+        """Sends a tensor. `batch` labels those that belong together, for the reader's Validator."""
+
+    def withdraw(self, key: str) -> None:
+        """Drops the tensor that waits under this key, if there is one."""
 
     def get(self, producer: int, key: str | None, validate: Validator | None) -> torch.Tensor | None:
         """Receives a tensor from the producer with this cluster id, or else from the default producer."""

@@ -81,7 +81,7 @@ class Desc(NamedTuple):
         self._require_dtype(tensor.dtype)
         return tensor.reshape(self.shape)
 
-    def validate(self, meta: TensorMeta) -> None:
+    def validate(self, meta: TensorMeta, batch: str) -> None:
         if meta.dtype_name is None:
             return
         if meta.shape != self.shape:

@@ -3,13 +3,16 @@
 import hashlib
 import logging
 import re
+import secrets
+import threading
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
-from ascend_kv.errors import CapacityError, DeadlineError, DuplicateError, KVError, LayoutError
+from ascend_kv.errors import CapacityError, DeadlineError, DuplicateError, KVError, LayoutError, LeaseError
 from ascend_kv.memory.storage import require_storage
+from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.pipe.pipe import AscendPipe
 from ascend_kv.pipe.vllm_bases import KVLookupBufferBase
 
@@ -24,11 +27,13 @@ _PARTS = "keys", "values", "hidden states", "roi"
 class AscendLookupBuffer(KVLookupBufferBase):
     """vLLM's V0 lookup buffer on an AscendPipe.
 
-    An entry's key includes its tokens, so a request id alone cannot fetch another prompt's KV.
+    An entry's key includes its tokens, so a request id alone cannot fetch another prompt's KV. Its parts
+    travel as four keyed tensors of one batch, and are found together or not at all.
     """
 
     def __init__(self, data_pipe: AscendPipe) -> None:
         self.data_pipe = data_pipe
+        self._inserting = threading.Lock()  # or two half entries could each wait for the other's room
 
     def insert(
         self,
@@ -39,14 +44,14 @@ class AscendLookupBuffer(KVLookupBufferBase):
         hidden: torch.Tensor,
         req_id: str | None = None,
     ) -> None:
-        """Sends a request's KV. If there is no room, it logs a warning, and the consumer will prefill."""
-        entry = _Entry.of(input_tokens, req_id)
+        """Sends a request's KV, in place of any earlier copy.
+
+        If there is no room for all of it, it logs a warning and sends none, and the consumer will prefill.
+        """
         try:
-            for part, tensor in zip(_PARTS, (key, value, hidden, roi), strict=True):
-                # A retry sends the same KV again, and the first copy will do.
-                with suppress(DuplicateError):
-                    self.data_pipe.backend.put(tensor, entry.key(part))
-        except (CapacityError, DeadlineError) as error:
+            with self._inserting:
+                self._send(_Entry.of(input_tokens, req_id), (key, value, hidden, roi))
+        except (CapacityError, DeadlineError, DuplicateError) as error:
             log.warning("the KV of request %r was not sent: %s", req_id, error)
 
     def drop_select(
@@ -58,9 +63,10 @@ class AscendLookupBuffer(KVLookupBufferBase):
         entry = _Entry.of(input_tokens, req_id)
         producer = self._producer(entry)
         try:
-            *found, sent_roi = (
-                self.data_pipe.backend.get(producer, entry.key(part), None) for part in _PARTS
-            )
+            try:
+                *found, sent_roi = self._receive(producer, entry)
+            except LeaseError:  # the newer copy is still whole
+                *found, sent_roi = self._receive(producer, entry)
         except KVError as error:
             log.warning("the KV of request %r did not arrive: %s", req_id, error)
             return [None] * len(_PARTS)
@@ -68,6 +74,32 @@ class AscendLookupBuffer(KVLookupBufferBase):
 
     def close(self) -> None:
         """Does nothing, because the pipe's creator closes it."""
+
+    def _send(self, entry: "_Entry", tensors: tuple[torch.Tensor | None, ...]) -> None:
+        batch = secrets.token_hex(8)
+        self._withdraw(entry)  # a reader may have left part of an earlier copy
+        try:
+            for key, tensor in zip(entry.keys, tensors, strict=True):
+                self.data_pipe.backend.put(tensor, key, batch)
+        except BaseException:
+            with suppress(KVError):
+                self._withdraw(entry)
+            raise
+
+    def _withdraw(self, entry: "_Entry") -> None:
+        for key in entry.keys:
+            self.data_pipe.backend.withdraw(key)
+
+    def _receive(self, producer: int, entry: "_Entry") -> list[torch.Tensor | None]:
+        """Receives the parts of one insert. Raises LeaseError if another insert replaces them meanwhile."""
+        batches: set[str] = set()
+
+        def require_one_batch(_: TensorMeta, batch: str) -> None:
+            batches.add(batch)
+            if len(batches) > 1:
+                raise LeaseError("it was replaced while it was being received")
+
+        return [self.data_pipe.backend.get(producer, key, require_one_batch) for key in entry.keys]
 
     def _producer(self, entry: "_Entry") -> int:
         if entry.producer:
@@ -94,5 +126,6 @@ class _Entry(NamedTuple):
         digest.update(tokens.cpu().to(torch.int64).contiguous().numpy().tobytes())
         return cls(digest.hexdigest(), routed["producer"] if routed else None)
 
-    def key(self, part: str) -> str:
-        return f"{part} of {self.digest}"
+    @property
+    def keys(self) -> list[str]:
+        return [f"{part} of {self.digest}" for part in _PARTS]

@@ -8,11 +8,10 @@ from ascend_kv.base import net
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.wire import Message
-from ascend_kv.core.mailbox import Mailbox
+from ascend_kv.core.mailbox import Mailbox, Validator
 from ascend_kv.errors import ClosedError, DeadlineError
 from ascend_kv.memory import npu
 from ascend_kv.pipe import clusters
-from ascend_kv.pipe.backend import Validator
 from ascend_kv.pipe.config import VLLM_BUFFER_SIZE, PipeConfig
 from ascend_kv.transports.datadist import library
 
@@ -59,10 +58,13 @@ class MailboxBackend:
         else:
             endpoint.loop.every(_REGISTER_INTERVAL_S, self._register_with_listener)
 
-    def put(self, tensor: torch.Tensor | None, key: str | None) -> None:
-        self._mailbox.put(tensor, key)
+    def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
+        self._mailbox.put(tensor, key, batch)
         if not self._listens:
             self._register_with_listener()
+
+    def withdraw(self, key: str) -> None:
+        self._mailbox.withdraw(key)
 
     def get(self, producer: int, key: str | None, validate: Validator | None) -> torch.Tensor | None:
         named = (
@@ -70,7 +72,7 @@ class MailboxBackend:
             if producer == self.cluster_id
             else self._producers.get(producer) or clusters.address_in(producer)
         )
-        return self._mailbox.get(named or self._await_peer(), key, self._timeout_s, validate)
+        return self._mailbox.get(lambda: named or self._await_peer(), key, self._timeout_s, validate)
 
     def cluster_id_at(self, producer: Address) -> int:
         cluster_id: int = self._mailbox.endpoint.call(producer, clusters.GetClusterId(), int).result()

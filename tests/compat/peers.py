@@ -70,5 +70,13 @@ class Pipe(Peer):
         tensor = self._pipe.recv_tensor()
         return None if tensor is None else tensor.tolist()
 
+    def insert(self, tokens, value):
+        parts = [torch.tensor([value + part]) for part in range(3)]
+        ascend_kv.AscendLookupBuffer(self._pipe).insert(torch.tensor(tokens), None, *parts)
+
+    def select(self, tokens):
+        parts = ascend_kv.AscendLookupBuffer(self._pipe).drop_select(torch.tensor(tokens), None)
+        return [None if part is None else part.item() for part in parts]
+
     def close(self):
         self._pipe.close()

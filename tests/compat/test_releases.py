@@ -1,5 +1,7 @@
 """Each release's real code against today's, in both directions."""
 
+import time
+
 import pytest
 
 from tests.connector import processes
@@ -10,7 +12,7 @@ from tests.proxy.engines import Engine
 from tests.proxy.proxies import Proxy
 from tests.support import eventually, free_port
 
-from .releases import BOTH_WAYS, Nursery, folder_of
+from .releases import BOTH_WAYS, TODAY, Nursery, folder_of
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.parametrize(("one", "other"), BOTH_WAYS)]
 
@@ -72,19 +74,56 @@ def test_pipes(start, one, other):
             assert receiver.receive() == values
 
 
-def test_pipes_on_the_emulated_pool(start, one, other):
+def _carrier(name):
     port = free_port()
     pool = {
         "prefill_device_ips": "198.51.100.1",
         "decode_device_ips": "198.51.100.2",
         "llmdatadist_comm_port": port,
     }
-    producer, consumer = (
-        start(one, "Pipe", "kv_producer", port, **pool),
-        start(other, "Pipe", "kv_consumer", port, **pool),
-    )
+    return {"port": port} | (pool if name == "emulated pool" else {})
+
+
+@pytest.mark.parametrize("carrier", ["mailbox", "emulated pool"])
+def test_pipes_carry_tensors_and_entries(start, one, other, carrier):
+    options = _carrier(carrier)
+    producer = start(one, "Pipe", "kv_producer", **options)
+    consumer = start(other, "Pipe", "kv_consumer", **options)
     producer.send([[1.5, 2.5]])
+    producer.insert([1, 2], 10)
     assert consumer.receive() == [[1.5, 2.5]]
+    assert consumer.select([1, 2]) == [10, 11, 12, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("carrier", ["mailbox", "emulated pool"])
+def test_pipes_report_expiry(start, one, other, carrier):
+    options = _carrier(carrier)
+    producer = start(one, "Pipe", "kv_producer", expiry_s=1.5, **options)
+    consumer = start(other, "Pipe", "kv_consumer", **options)
+    producer.send([1])
+    producer.send([2])
+    assert consumer.receive() == [1]
+    time.sleep(2.5)
+    producer.send([3])
+    with pytest.raises(RemoteError, match="expired before"):
+        consumer.receive()
+    assert consumer.receive() == [3]
+
+
+@pytest.mark.parametrize("carrier", ["mailbox", "emulated pool"])
+def test_todays_consumer_reports_each_restart_across_an_upgrade(start, one, other, carrier):
+    options = _carrier(carrier)
+    consumer = start(TODAY, "Pipe", "kv_consumer", **options)
+    for life, release in enumerate([one, one, other]):
+        producer = start(release, "Pipe", "kv_producer", **options)
+        for position in range(3):
+            producer.send([life, position])
+        if life:
+            with pytest.raises(RemoteError, match="GapError: the sender has restarted"):
+                consumer.receive()
+        assert [consumer.receive(), consumer.receive()] == [[life, 0], [life, 1]]
+        producer.kill()
 
 
 def test_registration(start, closing, tmp_path, one, other):

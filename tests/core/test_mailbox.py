@@ -7,7 +7,8 @@ import torch
 
 from ascend_kv.base.settings import Settings
 from ascend_kv.core.buffers import Buffers
-from ascend_kv.core.mailbox import Gap, Mailbox, Peek, Waiting
+from ascend_kv.core.gaps import Gap
+from ascend_kv.core.mailbox import Mailbox, Peek, Waiting
 from ascend_kv.errors import ClosedError, LeaseError
 from tests.support import Hosted, eventually
 
@@ -20,7 +21,7 @@ class Box(Hosted):
         self.address = self.mailbox.endpoint.address
 
     def get(self):
-        return self.mailbox.get(self.address, None, 10).tolist()
+        return self.mailbox.get(lambda: self.address, None, 10).tolist()
 
     def put_here_and_in_a_fork(self):
         self.mailbox.put(torch.tensor([1]))

@@ -1,6 +1,8 @@
 """Pipes in child processes, on each backend."""
 
+import time
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +10,9 @@ import torch
 
 from ascend_kv import AscendLookupBuffer, AscendPipe
 from ascend_kv.memory import npu
+from tests import clock
 from tests.rigs import CANN_MODES
-from tests.support import Hosted, free_port
+from tests.support import Hosted, eventually, free_port
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ def make_config(role, port, size=16 << 20, **extra):
 class PipePair:
     """Starts the two ends of one pipe, in any order."""
 
-    def __init__(self, spawn, backend, number=0):
+    def __init__(self, spawn, backend, number=0, host=None):
         self.spawn, self.backend, self.port = spawn, backend, free_port()
-        self.extra = dict(backend.extra)
+        self.host, self.extra = host or PipeHost, dict(backend.extra)
         if backend in POOLS:  # to the emulator, device IPs are only names
             self.extra |= {
                 "prefill_device_ips": [f"198.51.100.{10 + number}"],
@@ -74,7 +77,7 @@ class PipePair:
 
     def _start(self, role, device, options):
         return self.spawn(
-            PipeHost, self.backend.cann, device, make_config(role, self.port, **self.extra | options)
+            self.host, self.backend.cann, device, make_config(role, self.port, **self.extra | options)
         )
 
 
@@ -186,3 +189,21 @@ class PipeHost(Hosted):
 
     def close(self):
         self.pipe.close()
+
+
+class AgingHost(PipeHost):
+    """One end of a pipe, whose tensors expire when a test says so."""
+
+    def open(self):
+        clock.install()
+        super().open()
+
+    def age(self, seconds):
+        """Moves this process's clock on, and waits until what is overdue has expired."""
+        clock.skip(seconds)
+        backend = self.pipe.backend
+        if hasattr(backend, "_mailbox"):
+            leases = backend._mailbox._agent.lease_server
+            backend._mailbox.endpoint.loop.run(partial(leases._locked, leases._leases.expire))
+        else:
+            assert eventually(lambda: all(s.expires_at > time.monotonic() for s in backend._sent.copy()), 60)

@@ -96,16 +96,6 @@ def test_unread_tensors_expire_and_the_gap_is_reported(pair):
 
 
 @everywhere
-def test_a_restarted_producer_is_found_again(pair):
-    producer, consumer = pair.producer(), pair.consumer()
-    producer.send(1, 2)
-    assert consumer.receive(2) == [1, 2]
-    producer.kill()
-    pair.producer().send(3, 4, 5)
-    assert consumer.receive(3) == [3, 4, 5]
-
-
-@everywhere
 def test_closing_waits_for_the_reader_and_leaves_nothing(pair):
     both = producer, consumer = pair.producer(), pair.consumer()
     for host in both:
@@ -166,24 +156,3 @@ def test_an_id_that_names_no_producer_means_the_default_one(pair):
     request = f"___prefill_addr_127.0.0.1:{free_port()}___decode_addr_127.0.0.1:1_{'ab' * 16}"
     pair.producer().insert([1], 4, request)
     assert pair.consumer().drop_select([1], request) == [4, 5, 6]
-
-
-def _lose_the_next_confirmation(host):
-    client = host.pipe.backend._mailbox._agent._lease_client
-
-    def release_and_lose_the_reply(claim):
-        del client.release
-        client.release(claim).result()
-        raise DeadlineError("the answer was lost")
-
-    client.release = release_and_lose_the_reply
-
-
-@over([TCP])
-def test_a_tensor_whose_confirmation_was_lost_is_not_skipped_silently(pair):
-    producer, consumer = pair.producer(), pair.consumer()
-    producer.send(1, 2)
-    consumer.run(_lose_the_next_confirmation)
-    with pytest.raises(LeaseError, match="was lost"):
-        consumer.receive()
-    assert consumer.receive() == [2]

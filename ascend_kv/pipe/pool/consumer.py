@@ -2,28 +2,27 @@
 
 import threading
 from collections import OrderedDict
-from contextlib import nullcontext
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TypeVar
 
 import torch
 
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller
-from ascend_kv.errors import (
-    ConfigError,
-    DeadlineError,
-    LeaseError,
-)
-from ascend_kv.memory.tensor_meta import TensorMeta
+from ascend_kv.core.mailbox import Validator
+from ascend_kv.errors import ConfigError, DeadlineError, LeaseError
 from ascend_kv.pipe import clusters
-from ascend_kv.pipe.backend import Validator
 from ascend_kv.pipe.config import PipeConfig
-from ascend_kv.pipe.pool.rows import BUSY, SMALL_ROW, Header, fifo_name, open_pool, retry
-from ascend_kv.transports.datadist.library import LINK_LOST, StatusError
+from ascend_kv.pipe.pool.cursor import Cursor
+from ascend_kv.pipe.pool.remote import RemoteRows
+from ascend_kv.pipe.pool.rows import MISSING, RETRYABLE, Header, open_pool, retry
+from ascend_kv.transports.datadist.library import StatusError
+
+T = TypeVar("T")
 
 _HEADERS_KEPT = 256
-_MISSING = "KV_CACHE_NOT_EXIST"
-_RETRYABLE = BUSY | LINK_LOST
 
 
 class PoolConsumer:
@@ -36,44 +35,36 @@ class PoolConsumer:
         self._timeout_s = settings.timeout_s
         self._pool = open_pool(self.cluster_id, here, config, settings, device)
         self._caller = Caller(settings)
+        self._rows_at = cache(partial(RemoteRows, self._pool))
         self._fifo_lock = threading.Lock()
-        self._received_in_order = 0
-        self._may_have_restarted = False
-        # A pull consumes its row, so a header is kept until its tensor has been taken too.
+        self._cursor = Cursor(self._rows_at(self._default_producer))
+        # A pull consumes its row, so a header is kept while its tensor is refused.
         self._headers: OrderedDict[tuple[Address, str], Header] = OrderedDict()
 
-    def put(self, tensor: torch.Tensor | None, key: str | None) -> None:
+    def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
         raise ConfigError("a kv_consumer cannot send: LLMDataDist's pool carries one way only")
 
+    def withdraw(self, key: str) -> None:
+        """Does nothing, because this side sends nothing."""
+
     def get(self, producer: int, key: str | None, validate: Validator | None) -> torch.Tensor | None:
+        if key is None:
+            return self._await(self._default_producer, self._take_next)
         at = clusters.address_in(producer) or self._default_producer
-        action = f"{self._pool.description} pulled from device IP {at}"
-        with self._fifo_lock if key is None else nullcontext():
-            try:
-                name, header = retry(
-                    lambda: self._next_header(at, key), self._timeout_s, _RETRYABLE | {_MISSING}
-                )
-            except StatusError as error:
-                if error.name not in _RETRYABLE | {_MISSING}:
-                    raise error.explained(action) from error
-                cause = (
-                    "nothing was sent, or it has expired"
-                    if error.name == _MISSING
-                    else error.explained(action)
-                )
-                raise DeadlineError(
-                    f"timed out: no tensor came from {at} in {self._timeout_s:g} s ({cause})"
-                ) from error
-            if validate:
-                validate(header.meta)
-            self._headers.pop((at, name), None)
-            self._received_in_order += key is None
-            try:
-                return self._take(at, header)
-            except StatusError as error:
-                if error.name == _MISSING:
-                    raise LeaseError(f"{name} expired before it was received") from error
-                raise error.explained(action) from error
+        header = self._await(at, partial(self._find_header, at, key))
+        if validate:
+            validate(header.meta, header.batch)
+        self._headers.pop((at, key), None)
+        rows = self._rows_at(at)
+        try:
+            # Only the producer that sent the header knows its nonce, so a new link is safe.
+            data = retry(partial(rows.take_data, header), self._timeout_s, RETRYABLE)
+            retry(partial(rows.take_seal, header), self._timeout_s, RETRYABLE)
+        except StatusError as error:
+            if error.name == MISSING:
+                raise LeaseError(f"{key} expired before it was received, or its pull failed") from error
+            raise error.explained(self._action(at)) from error
+        return header.meta.open(data)
 
     def cluster_id_at(self, producer: Address) -> int:
         cluster_id: int = self._caller.call(producer, clusters.GetClusterId(), int).result()
@@ -83,50 +74,33 @@ class PoolConsumer:
         self._caller.close()
         self._pool.close()
 
-    def _next_header(self, at: Address, key: str | None) -> tuple[str, Header]:
-        if key is not None:
-            return key, self._header(at, key)
-        # A restarted producer counts from 0 again. We consumed its old 0, so finding one means a restart.
-        if self._may_have_restarted and self._received_in_order:
-            try:
-                self._header(at, fifo_name(0))
-                self._received_in_order = 0
-            except StatusError as error:
-                if error.name != _MISSING:
-                    raise
-        name = fifo_name(self._received_in_order)
-        header = self._header(at, name)
-        self._may_have_restarted = False
-        return name, header
+    def _await(self, at: Address, attempt: Callable[[], T]) -> T:
+        try:
+            return retry(attempt, self._timeout_s, RETRYABLE | {MISSING})
+        except StatusError as error:
+            explained = error.explained(self._action(at))
+            if error.name not in RETRYABLE | {MISSING}:
+                raise explained from error
+            cause = "nothing was sent, or it has expired" if error.name == MISSING else explained
+            raise DeadlineError(
+                f"timed out: no tensor came from {at} in {self._timeout_s:g} s ({cause})"
+            ) from error
 
-    def _header(self, at: Address, name: str) -> Header:
-        if (at, name) not in self._headers:
-            self._pull(at, f"ready {name}", SMALL_ROW, keep=False)
-            self._headers[at, name] = Header.from_row(
-                self._pull_with_retry(at, f"header {name}", SMALL_ROW), name
+    def _action(self, at: Address) -> str:
+        return f"{self._pool.description} pulled from device IP {at}"
+
+    def _take_next(self) -> torch.Tensor | None:
+        with self._fifo_lock:
+            return self._cursor.take()
+
+    def _find_header(self, at: Address, key: str) -> Header:
+        rows, header = self._rows_at(at), self._headers.get((at, key))
+        if not (header and rows.has(f"seal {header.nonce}")):
+            self._headers.pop((at, key), None)
+            rows.pull(f"ready {key}", keep=False)
+            header = self._headers[at, key] = retry(
+                partial(rows.take_header, key), self._timeout_s, RETRYABLE
             )
             if len(self._headers) > _HEADERS_KEPT:
                 self._headers.popitem(last=False)
-        return self._headers[at, name]
-
-    def _take(self, at: Address, header: Header) -> torch.Tensor | None:
-        meta = header.meta
-        data = (
-            self._pull_with_retry(at, f"data {header.nonce}", meta)
-            if meta.size
-            else self._pool.device.empty(0)
-        )
-        self._pull_with_retry(at, f"seal {header.nonce}", SMALL_ROW, keep=False)
-        return meta.open(data)
-
-    def _pull_with_retry(
-        self, at: Address, name: str, meta: TensorMeta, *, keep: bool = True
-    ) -> torch.Tensor:
-        return retry(lambda: self._pull(at, name, meta, keep=keep), self._timeout_s, _RETRYABLE)
-
-    def _pull(self, at: Address, name: str, meta: TensorMeta, *, keep: bool) -> torch.Tensor:
-        try:
-            return self._pool.pull(clusters.producer_id(at), at, name, meta, keep=keep)
-        except StatusError as error:
-            self._may_have_restarted |= error.name in LINK_LOST
-            raise
+        return header

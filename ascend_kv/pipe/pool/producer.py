@@ -14,6 +14,7 @@ import torch
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.core.mailbox import Validator
 from ascend_kv.errors import (
     CapacityError,
     ConfigError,
@@ -22,9 +23,18 @@ from ascend_kv.errors import (
 )
 from ascend_kv.memory.tensor_meta import wrap
 from ascend_kv.pipe import clusters
-from ascend_kv.pipe.backend import Validator
 from ascend_kv.pipe.config import PipeConfig
-from ascend_kv.pipe.pool.rows import BUSY, SMALL_ROW, Header, fifo_name, open_pool, retry
+from ascend_kv.pipe.pool.rows import (
+    BUSY,
+    HAS_PROGRESS,
+    PROGRESS,
+    SMALL_ROW,
+    Header,
+    Progress,
+    fifo_name,
+    open_pool,
+    retry,
+)
 from ascend_kv.transports.datadist.library import StatusError
 
 log = logging.getLogger(__name__)
@@ -56,11 +66,19 @@ class PoolProducer:
         self._timeout_s = settings.timeout_s
         self._pool = open_pool(self.cluster_id, here, config, settings, device)
         self._send_lock = threading.Lock()
-        self._sent_in_order = 0
+        self._boot = secrets.token_hex(16)
+        self._sent_in_order = self._expired_in_order = 0
         self._records_lock = threading.Lock()
         self._sent: deque[_Sent] = deque()
         self._latest: dict[str, str] = {}  # the nonce that each name was last sent with
         self._tombstones: deque[_Sent] = deque()
+        self._announced: Progress | None = None
+        try:
+            self._announce()
+            self._pool.publish(HAS_PROGRESS, SMALL_ROW, None)
+        except StatusError as error:
+            self._pool.close()
+            raise error.explained(f"starting on {self._pool.description}") from error
         self._endpoint: Endpoint | None = None
         try:
             self._endpoint = Endpoint(settings, hosts[1:])
@@ -74,7 +92,7 @@ class PoolProducer:
         self._sweeper = threading.Thread(target=self._sweep, name="ascend_kv-expiry", daemon=True)
         self._sweeper.start()
 
-    def put(self, tensor: torch.Tensor | None, key: str | None) -> None:
+    def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
         meta, data = wrap(tensor)
         if meta.size > self._config.kv_buffer_size:
             raise CapacityError(
@@ -83,7 +101,7 @@ class PoolProducer:
             )
         with self._send_lock:
             name = fifo_name(self._sent_in_order) if key is None else key
-            header = Header(meta, secrets.token_hex(16))
+            header = Header(meta, secrets.token_hex(16), batch)
             try:
                 retry(partial(self._publish, name, header, data, in_order=key is None), self._timeout_s, BUSY)
             except StatusError as error:
@@ -94,6 +112,15 @@ class PoolProducer:
                     ) from error
                 raise error.explained(f"sending from {self._pool.description}") from error
             self._sent_in_order += key is None
+
+    def withdraw(self, key: str) -> None:
+        try:
+            with self._records_lock:
+                if nonce := self._latest.get(key):
+                    self._withdraw_data(nonce)
+                    self._withdraw_header(key, nonce)
+        except StatusError as error:
+            raise error.explained(f"withdrawing from {self._pool.description}") from error
 
     def get(self, producer: int, key: str | None, validate: Validator | None) -> None:
         raise ConfigError("a kv_producer cannot receive: LLMDataDist's pool carries one way only")
@@ -142,23 +169,49 @@ class PoolProducer:
         while not self._closing.wait(_SWEEP_S):
             try:
                 with self._records_lock:
-                    while self._sent and self._sent[0].expires_at <= time.monotonic():
+                    now = time.monotonic()
+                    while self._sent and self._sent[0].expires_at <= now:
                         self._expire(self._sent[0])
                         self._sent.popleft()
+                    self._announce()
             except StatusError as error:
                 log.warning("%s", error.explained("expiring a key"))
 
     def _expire(self, sent: _Sent) -> None:
         """Withdraws an expired tensor's rows. Withdrawing a row that was already pulled does nothing."""
-        self._pool.withdraw(f"seal {sent.nonce}")
-        self._pool.withdraw(f"data {sent.nonce}")
-        if sent.in_order:
-            # Its header stays for a while, so that the consumer learns of the gap and moves past it.
-            self._tombstones.append(sent)
-            if len(self._tombstones) <= _TOMBSTONES:
-                return
-            sent = self._tombstones.popleft()
-        if self._latest.get(sent.name) == sent.nonce:
-            self._pool.withdraw(f"ready {sent.name}")
-            self._pool.withdraw(f"header {sent.name}")
-            del self._latest[sent.name]
+        if not sent.in_order:
+            self._withdraw_data(sent.nonce)
+            self._withdraw_header(sent.name, sent.nonce)
+            return
+        self._retract()  # a consumer that misses the data must not find the old positions
+        self._withdraw_data(sent.nonce)
+        if len(self._tombstones) >= _TOMBSTONES:
+            self._withdraw_header(self._tombstones[0].name, self._tombstones[0].nonce)
+            self._tombstones.popleft()
+        self._tombstones.append(sent)
+        self._expired_in_order += 1
+
+    def _withdraw_data(self, nonce: str) -> None:
+        self._pool.withdraw(f"seal {nonce}")
+        self._pool.withdraw(f"data {nonce}")
+
+    def _withdraw_header(self, name: str, nonce: str) -> None:
+        if self._latest.get(name) == nonce:
+            self._pool.withdraw(f"ready {name}")
+            self._pool.withdraw(f"header {name}")
+            del self._latest[name]
+
+    def _announce(self) -> None:
+        """Publishes the progress row anew, if it is out of date."""
+        expired = self._expired_in_order
+        progress = Progress(self._boot, self._sent_in_order, expired, expired - len(self._tombstones))
+        if progress != self._announced:
+            self._announced = None
+            self._pool.withdraw(PROGRESS)
+            self._pool.publish(PROGRESS, SMALL_ROW, progress.as_row(PROGRESS))
+            self._announced = progress
+
+    def _retract(self) -> None:
+        if self._announced:
+            self._pool.withdraw(PROGRESS)
+            self._announced = None

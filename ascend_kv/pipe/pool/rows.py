@@ -17,7 +17,7 @@ from ascend_kv.errors import (
 )
 from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.pipe.config import PipeConfig
-from ascend_kv.transports.datadist.library import StatusError
+from ascend_kv.transports.datadist.library import LINK_LOST, StatusError
 from ascend_kv.transports.datadist.pool import Pool
 
 T = TypeVar("T")
@@ -27,30 +27,47 @@ BUSY = frozenset(
     {"LINK_FAILED", "LINK_BUSY", "PROCESSING_LINK", "DEVICE_OUT_OF_MEMORY", "WAIT_PROCESS_TIMEOUT"}
 )
 """Statuses that may clear by themselves, and so are retried."""
+MISSING = "KV_CACHE_NOT_EXIST"
+RETRYABLE = BUSY | LINK_LOST
+PROGRESS, HAS_PROGRESS = "progress", "ready progress"
 
 _DIGEST_BYTES = 16
 
 
-class Header(Struct):
-    """The content of a header row: the tensor's metadata, and the nonce that names its data and seal rows."""
-
-    meta: TensorMeta = field(name="parcel")
-    nonce: str
+class _Record(Struct):
+    """The content of a small row. It carries a digest, because a row can be pulled before it is written."""
 
     def as_row(self, name: str) -> torch.Tensor:
         body = wire.encode(self)
         text = (len(body).to_bytes(2, "little") + body).ljust(SMALL_ROW.size - _DIGEST_BYTES, b"\0")
         if len(text) + _DIGEST_BYTES > SMALL_ROW.size:
-            raise LayoutError(f"a tensor of {len(self.meta.shape)} dimensions is too many for the pool")
+            raise LayoutError(f"{name} has too many dimensions for the pool")
         return torch.frombuffer(bytearray(_digest(name, text) + text), dtype=torch.int8)
 
-    @staticmethod
-    def from_row(row: torch.Tensor, name: str) -> "Header":
+    @classmethod
+    def from_row(cls: type[T], row: torch.Tensor, name: str) -> T:
         content = row.cpu().numpy().tobytes()
         digest, text = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
         if digest != _digest(name, text):
             raise ProtocolError(f"the header of {name} is damaged, or was read before it was written")
-        return wire.decode(text[2 : 2 + int.from_bytes(text[:2], "little")], Header)
+        return wire.decode(text[2 : 2 + int.from_bytes(text[:2], "little")], cls)
+
+
+class Header(_Record):
+    """The content of a header row: the tensor's metadata, and the nonce that names its data and seal rows."""
+
+    meta: TensorMeta = field(name="parcel")
+    nonce: str
+    batch: str = ""
+
+
+class Progress(_Record):
+    """The content of the progress row: how far the producer has come with the tensors in order."""
+
+    boot: str
+    sent: int = 0  # at least so many; the row lags a little
+    expired: int = 0  # every earlier position has been taken or has expired
+    forgotten: int = 0  # no earlier position has a tombstone
 
 
 def open_pool(cluster_id: int, here: Address, config: PipeConfig, settings: Settings, device: int) -> Pool:

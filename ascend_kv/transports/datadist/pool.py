@@ -76,9 +76,20 @@ class Pool:
             self._manager.remove_cache_key(self._key(self._cluster_id, name))
 
     def pull(
-        self, producer: int, at: Address, name: str, meta: TensorMeta, *, keep: bool = True
+        self,
+        producer: int,
+        at: Address,
+        name: str,
+        meta: TensorMeta,
+        *,
+        keep: bool = True,
+        consume: bool = True,
     ) -> torch.Tensor:
-        """Pulls a row into a new tensor. Fails at once with KV_CACHE_NOT_EXIST if the row is not there."""
+        """Pulls a row into a new tensor. Fails at once with KV_CACHE_NOT_EXIST if the row is not there.
+
+        Without `keep` the tensor is left unwritten. Without `consume` the row stays with the producer.
+        """
+        options = {} if consume else {"src_cache_offset": 0}  # with any offset, the library leaves the key
         with self._row(meta.size) as row:
             if producer not in self._links:
                 cluster = self._instance.cluster(producer, self._ip, at)
@@ -86,7 +97,7 @@ class Pool:
                 self._links[producer] = cluster
             try:
                 with statuses():
-                    self._manager.pull_cache(self._key(producer, name), row, 0)
+                    self._manager.pull_cache(self._key(producer, name), row, 0, **options)
             except StatusError as error:
                 # Unlink before the row is freed, so that no late write lands in its next user's bytes.
                 if error.name in LINK_LOST:

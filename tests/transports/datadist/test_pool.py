@@ -16,9 +16,9 @@ def pair(spawn):
 def test_without_the_synchronisation_nothing_good_arrives(pair):
     producer, consumer = pair.producer(), pair.consumer()
     producer.take_out_synchronisation()
-    producer.send(1)
+    producer.send_keyed(1, key(1))
     with pytest.raises(KVError, match="read before it was written"):
-        consumer.receive()
+        consumer.receive_keyed(key(1))
 
 
 def test_a_waiting_consumer_never_sees_a_key_that_is_being_written(pair):
@@ -31,12 +31,13 @@ def test_a_waiting_consumer_never_sees_a_key_that_is_being_written(pair):
 
 def test_unpulled_keys_expire_and_pulled_ones_free_both_pools(pair):
     producer, consumer = pair.producer(expiry_s=1), pair.consumer()
+    at_rest = producer.emulator("counters").pool_bytes
     for request in range(3):
         producer.send_keyed(request, key(request))
     assert consumer.receive_keyed(key(1)) == 1
-    assert producer.emulator("counters").pool_bytes > 0
+    assert producer.emulator("counters").pool_bytes > at_rest
     assert consumer.emulator("counters").pool_bytes == 0
-    assert eventually(lambda: producer.emulator("counters").pool_bytes == 0)
+    assert eventually(lambda: producer.emulator("counters").pool_bytes == at_rest)
 
 
 @over(POOLS)
