@@ -17,11 +17,11 @@ from ascend_kv.core.mailbox import Mailbox
 from ascend_kv.errors import KVError
 from ascend_kv.omni import codec
 from ascend_kv.omni import config as stage_config
+from ascend_kv.omni.arrivals import Received
 from ascend_kv.omni.host_directory import HostDirectory
-from ascend_kv.omni.inbox import Inbox, Received, warn_once
+from ascend_kv.omni.inbox import Inbox
 from ascend_kv.omni.outbox import Outbox
-
-log = logging.getLogger(__name__)
+from ascend_kv.omni.problems import Problems
 
 Metadata = dict[str, Any] | None
 GetResult = tuple[Any, int] | None
@@ -57,12 +57,13 @@ class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
         self._settings = settings = stage_config.read(config)
         self._lock = threading.Lock()
         self._edges: dict[tuple[str, str], _EdgeStats] = defaultdict(_EdgeStats)
+        self._problems = Problems()
         self._directory = HostDirectory(settings.secret_bytes)
         self._mailbox = Mailbox(
             settings, settings.arena_bytes, settings.expiry_s, size_setting="buffer_bytes"
         )
         self._outbox = Outbox(settings, self._mailbox, self._directory)
-        self._inbox = Inbox(settings, self._mailbox, self._directory)
+        self._inbox = Inbox(settings, self._mailbox, self._directory, self._problems)
         # Other releases read these keys, so they keep their names.
         self._metadata = {"shelf": self._directory.identity, "sender": str(self._mailbox.endpoint.address)}
         self._close = Closer(partial(_close_in_order, self._mailbox, self._outbox, self._inbox))
@@ -74,7 +75,9 @@ class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
             encoded = codec.encode(data, self.serialize_obj)
             self._outbox.put(name, encoded)
         except Exception as error:  # noqa: BLE001 (a payload may hold anything, and Omni expects no exception)
-            log.error("the payload %r was not sent to stage %s: %s", put_key, to_stage, error)
+            self._problems.note(
+                "put", f"the payload {put_key!r} was not sent to stage {to_stage}: {error}", logging.ERROR
+            )
             with self._lock:
                 edge.errors += 1
             return False, 0, None
@@ -120,12 +123,17 @@ class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
         self._outbox.reap()
         with self._lock:
             edges = {f"{start}->{end}": asdict(edge) for (start, end), edge in self._edges.items()}
+        problems, arrivals = self._problems.recent(), self._inbox.arrivals
         return {
-            "status": "closed" if self._is_closed else "healthy",
+            "status": "closed" if self._is_closed else "degraded" if problems else "healthy",
+            "problems": problems,
             **{name: sum(edge[name] for edge in edges.values()) for name in ("puts", "gets", "errors")},
             "bytes_transferred": sum(edge["put_bytes"] + edge["get_bytes"] for edge in edges.values()),
             "waiting": len(self._mailbox),
             "expired": self._outbox.expired,
+            "arrived": len(arrivals),
+            "arrived_bytes": arrivals.bytes,
+            "dropped": arrivals.dropped,
             "edges": edges,
         }
 
@@ -161,7 +169,7 @@ class AscendKVConnector(OmniConnectorBase):  # type: ignore[misc]
             began = time.perf_counter()
             payload = codec.decode(received.data, received.msgpack_offset, self.deserialize_obj)
         except (KVError, OSError) as error:
-            warn_once(f"the payload {key!r} was not received: {error}")
+            self._problems.note("get", f"the payload {key!r} was not received: {error}")
             with self._lock:
                 edge.errors += 1
             return None

@@ -1,48 +1,31 @@
 """The receiving side: looks a key up in this host's directory or another's, and reads its payload."""
 
-import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from typing import NamedTuple
-
-import torch
+from functools import partial
 
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.net import Address
 from ascend_kv.core.mailbox import Mailbox
-from ascend_kv.errors import KVError, LeaseError
+from ascend_kv.errors import DeadlineError, KVError, LeaseError
 from ascend_kv.omni import host_directory
+from ascend_kv.omni.arrivals import Arrivals, Received
 from ascend_kv.omni.config import StageSettings
 from ascend_kv.omni.host_directory import DirectoryEntry, HostDirectory
 from ascend_kv.omni.outbox import FindEntries
-
-log = logging.getLogger(__name__)
+from ascend_kv.omni.problems import Problems
 
 _FETCHES_PER_PEER = 4
-_MAX_PENDING = 1024
 _MAX_WANTED = 1 << 14
 _RETRY_S = 0.25
 _SWEEP_S = 1.0
 
-
-class Received(NamedTuple):
-    """A payload's encoded bytes, and how long they took to read."""
-
-    data: torch.Tensor
-    msgpack_offset: int
-    seconds: float
-
-
-class _PendingFetch(NamedTuple):
-    """A background fetch whose result has not been collected."""
-
-    outcome: "Future[Received | None]"
-    expires_at: float
+_Reader = Callable[[DirectoryEntry], Received | None]
 
 
 @dataclass(slots=True)
@@ -56,23 +39,28 @@ class _Search:
 class Inbox:
     """Receives payloads by name, from this host or from the hosts in `addresses`."""
 
-    def __init__(self, settings: StageSettings, mailbox: Mailbox, directory: HostDirectory) -> None:
-        self._expiry_s = settings.expiry_s
+    def __init__(
+        self, settings: StageSettings, mailbox: Mailbox, directory: HostDirectory, problems: Problems
+    ) -> None:
+        self._timeout_s = settings.timeout_s
         self._mailbox = mailbox
         self._directory = directory
+        self._problems = problems
         self._lock = threading.Lock()
-        self._pending: dict[str, _PendingFetch] = {}
+        self._fetches: dict[str, Future[None]] = {}  # that are queued or running
         self._searches = {address: _Search() for address in settings.addresses}
         self._executor = KeyedExecutor("ascend_kv-stage", _FETCHES_PER_PEER)
-        mailbox.endpoint.loop.every(_SWEEP_S, self._sweep)
+        self.arrivals = Arrivals(settings.arena_bytes, settings.expiry_s, problems)
+        mailbox.endpoint.loop.every(_SWEEP_S, self.arrivals.expire)
 
     def poll(self, name: str) -> Received | None:
         """Returns the payload if it is on this host or has been fetched, and never waits for another host.
 
         A payload found on another host is fetched in the background, for a later call.
         """
-        if name in self._pending:
-            return self._collect(name, 0)
+        is_on_its_way = name in self._fetches
+        if (received := self.arrivals.take(name)) or is_on_its_way:
+            return received
         if entry := self._directory.read(name):
             return self._read_local(entry)
         self._search(name)
@@ -83,24 +71,31 @@ class Inbox:
 
         One that arrives after the timeout is kept for a later call.
         """
+        deadline = time.monotonic() + timeout_s
+        # An earlier call's fetch may bring it. If that fails, ours may still succeed.
+        if earlier := self._fetches.get(name):
+            futures.wait([earlier], timeout_s)
+        if received := self.arrivals.take(name):
+            return received
         if sender:
-            self._start_fetch(name, sender, partial(self._query_and_fetch, sender, name))
-        elif name not in self._pending:
-            if entry := self._directory.read(name):
-                self._start_fetch(name, entry.location.metadata, partial(self._read_local, entry))
-            else:
-                self._search(name)
-        return self._collect(name, timeout_s)
+            fetch = self._start(name, sender, partial(self._query_and_fetch, sender, name))
+        elif entry := self._directory.read(name):
+            fetch = self._start_fetch(name, entry, self._read_local)
+        else:
+            self._search(name)
+            return None
+        if futures.wait([fetch], deadline - time.monotonic()).done:
+            fetch.result()
+        return self.arrivals.take(name)
 
     def discard(self, name: str) -> None:
         self._directory.discard(name)
-        with self._lock:
-            self._pending.pop(name, None)
+        self.arrivals.discard(name)
 
     def close(self) -> None:
         """Stops the background fetches. Close the mailbox first, because that ends their waits."""
         self._executor.close()
-        self._pending = {}
+        self.arrivals.clear()
 
     def _read_local(self, entry: DirectoryEntry) -> Received | None:
         began = time.perf_counter()
@@ -116,14 +111,25 @@ class Inbox:
             return None
         return Received(data, entry.msgpack_offset, time.perf_counter() - began)
 
-    def _fetch_remote(self, entry: DirectoryEntry) -> Received | None:
+    def _read_remote(self, entry: DirectoryEntry) -> Received | None:
         began = time.perf_counter()
         data = self._mailbox.empty(entry.size)
         try:
             self._mailbox.fetch(entry.ticket, data).result()
         except LeaseError:
-            return None  # it has just expired, or gone to another reader
+            return None  # our claim has lapsed, or the payload has expired or is another reader's
         return Received(data, entry.msgpack_offset, time.perf_counter() - began)
+
+    def _fetch(self, name: str, entry: DirectoryEntry, read: _Reader) -> bool:
+        """Reads a payload into the arrivals, and says whether it did. With no room, the sender keeps it."""
+        if not self.arrivals.reserve(name, entry.size):
+            return False
+        received = None
+        try:
+            received = read(entry)
+        finally:
+            self.arrivals.land(name, received)
+        return received is not None
 
     def _query(self, host: Address, names: list[str]) -> dict[str, DirectoryEntry]:
         request = FindEntries(names, self._directory.identity, host_directory.VERSION)
@@ -132,29 +138,36 @@ class Inbox:
             self._searches = {other: search for other, search in self._searches.items() if other != host}
         return entries or {}
 
-    def _query_and_fetch(self, sender: Address, name: str) -> Received | None:
-        entry = self._query(sender, [name]).get(name)
-        return self._fetch_remote(entry) if entry else None
+    def _query_and_fetch(self, sender: Address, name: str) -> None:
+        """Keeps trying while the sender has the payload, because with metadata Omni asks only once."""
+        # Counted, not timed, so that our own freeze does not use the attempts up.
+        for _ in range(math.ceil(self._timeout_s / _RETRY_S) + 1):
+            entry = self._query(sender, [name]).get(name)
+            if not entry or self._fetch(name, entry, self._read_remote):
+                return
+            time.sleep(_RETRY_S)
+        raise DeadlineError(f"timed out: another reader holds it at {sender}, or buffer_bytes is too small")
 
-    def _start_fetch(self, name: str, peer: object, receive: Callable[[], Received | None]) -> None:
-        """Starts a background fetch.
+    def _start_fetch(self, name: str, entry: DirectoryEntry, read: _Reader) -> "Future[None]":
+        return self._start(name, entry.location.metadata, partial(self._fetch, name, entry, read))
 
-        If too many are uncollected, the payload stays with its sender until a later call.
-        """
+    def _start(self, name: str, peer: object, fetch: Callable[[], object]) -> "Future[None]":
+        """Starts a background fetch, or returns the one that is under way for that name."""
+
+        def run() -> None:
+            try:
+                fetch()
+            except KVError as error:
+                self._problems.note("get", f"a payload could not be fetched: {error}")
+                raise
+            finally:
+                with self._lock:
+                    del self._fetches[name]
+
         with self._lock:
-            if name not in self._pending and len(self._pending) < _MAX_PENDING:
-                outcome = self._executor.submit(peer, receive)
-                self._pending[name] = _PendingFetch(outcome, time.monotonic() + self._expiry_s)
-
-    def _collect(self, name: str, timeout_s: float) -> Received | None:
-        pending = self._pending.get(name)
-        if not pending or not (pending.outcome.done() or futures.wait([pending.outcome], timeout_s).done):
-            return None
-        with self._lock:
-            if self._pending.get(name) is not pending:
-                return None  # another thread has collected it
-            del self._pending[name]
-        return pending.outcome.result()
+            if name not in self._fetches:
+                self._fetches[name] = self._executor.submit(peer, run)
+            return self._fetches[name]
 
     def _search(self, name: str) -> None:
         for host, search in self._searches.items():
@@ -162,7 +175,7 @@ class Inbox:
                 if len(search.wanted) < _MAX_WANTED:
                     search.wanted.add(name)
                 if not search.is_running:
-                    names, search.wanted = search.wanted - self._pending.keys(), set()
+                    names, search.wanted = search.wanted - self._fetches.keys(), set()
                     self._executor.submit(
                         (host, "search"), partial(self._run_search, host, search, list(names))
                     )
@@ -171,20 +184,10 @@ class Inbox:
     def _run_search(self, host: Address, search: _Search, names: list[str]) -> None:
         try:
             for name, entry in self._query(host, names).items():
-                self._start_fetch(name, entry.location.metadata, partial(self._fetch_remote, entry))
+                self._start_fetch(name, entry, self._read_remote)
+            self._problems.clear(host)
         except KVError as error:
-            warn_once(f"cannot look for payloads at {host}: {error}")
+            self._problems.note(host, f"cannot look for payloads at {host}: {error}")
             time.sleep(_RETRY_S)
         finally:
             search.is_running = False
-
-    def _sweep(self) -> None:
-        now = time.monotonic()
-        with self._lock:
-            self._pending = {name: each for name, each in self._pending.items() if each.expires_at > now}
-
-
-@lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
-    """Logs each distinct warning once, because Omni polls a thousand times a second."""
-    log.warning("%s", message)

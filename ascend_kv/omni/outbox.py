@@ -72,7 +72,7 @@ class Outbox:
         if None in self._listeners.values():
             self._listen()
         sent = _Sent(name)
-        posted = self._mailbox.post(encoded.parts, partial(self._on_lease_end, sent))
+        posted = self._mailbox.post(encoded.parts, partial(self._on_lease_end, sent), outlives_claims=True)
         expires_at = time.time() + self._settings.expiry_s
         entry = DirectoryEntry(
             posted.ticket["id"],

@@ -43,6 +43,57 @@ def test_abandoned_payloads_expire_and_make_room(start, tmp_path):
     assert not list(tmp_path.glob("a/*/*"))
 
 
+def _poll_without_collecting(stage, keys):
+    inbox = stage.connector._inbox
+    inbox.arrivals.take = lambda _: None
+    for key in keys:
+        stage.get(key)
+    del inbox.arrivals.take
+
+
+def _abandon(sender, receiver, keys):
+    for key in keys:
+        assert sender.put(key, bytes(2000))[0]
+    assert eventually(
+        lambda: receiver.run(_poll_without_collecting, keys) or not sender.health()["waiting"], 60
+    )
+
+
+def test_payloads_that_are_never_collected_make_way_for_fresh_ones(start, two_hosts):
+    sender, receiver = start("a", **two_hosts), start("b", **two_hosts, buffer_bytes=2 << 20)
+    _abandon(sender, receiver, [str(number) for number in range(1030)])
+    metadata = sender.put("by metadata", bytes(900_000))[2]
+    sender.put("by key", bytes(900_000))
+    assert receiver.get("by metadata", metadata) == receiver.wait("by key") == bytes(900_000)
+    health = receiver.health()
+    assert health["arrived"] + health["dropped"] == 1030
+    assert 2000 * health["arrived"] < health["arrived_bytes"] < (2 << 20) - 900_000
+    assert health["status"] == "degraded"
+    assert "not collected" in health["problems"][0]
+
+
+def test_arrivals_expire(start, two_hosts):
+    sender, receiver = start("a", **two_hosts), start("b", **two_hosts, expiry_s=0.1)
+    _abandon(sender, receiver, ["key"])
+    assert eventually(lambda: receiver.health()["dropped"] == 1)
+    assert (receiver.get("key"), receiver.health()["arrived_bytes"]) == (None, 0)
+
+
+def test_a_payload_larger_than_the_receivers_buffer_arrives_alone(start, two_hosts):
+    sender, receiver = start("a", **two_hosts), start("b", **two_hosts, buffer_bytes=1000)
+    sender.put("key", bytes(100_000))
+    assert receiver.wait("key") == bytes(100_000)
+
+
+def test_health_names_a_host_for_as_long_as_it_cannot_be_reached(start, two_hosts):
+    receiver = start("b", **two_hosts)
+    assert receiver.health()["status"] == "healthy"
+    (problem,) = eventually(lambda: receiver.get("key") or receiver.health()["problems"])
+    assert two_hosts["addresses"][0] in problem
+    start("a", **two_hosts).put("key", 1)
+    assert (receiver.wait("key"), eventually(lambda: receiver.health()["status"] == "healthy")) == (1, True)
+
+
 def test_what_cannot_be_sent_fails_alone(start):
     stage = start(buffer_bytes=1 << 20, timeout_s=0.1)
     assert stage.put("kept", bytes(900_000))[0]
