@@ -1,4 +1,4 @@
-"""Runs xPyD on each transport while it kills, freezes and disconnects peers, and checks every byte."""
+"""Runs xPyD and pipes while it kills, freezes and disconnects peers, and checks every byte."""
 
 import argparse
 import json

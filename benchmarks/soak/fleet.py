@@ -35,7 +35,7 @@ class Fleet:
         self._secret = secrets.token_hex(16)
         self._kinds: list[type[Prefill | Decode]] = [Prefill] * prefills + [Decode] * decodes
         self._prefills, self._decodes = range(prefills), range(prefills, prefills + decodes)
-        self._ports = _unused_ports(len(self._kinds))
+        self._ports = unused_ports(len(self._kinds))
         self._schedulers: dict[int, Child] = {}  # by their prefill peer, if the rig is split
         self._peers = [self._start(index) for index in range(len(self._kinds))]
         self.faults: dict[str, Callable[[], None]] = {
@@ -104,11 +104,7 @@ class Fleet:
         self._peers[index] = self._start(index)
 
     def _freeze(self, peer: Child) -> None:
-        os.kill(peer.pid, signal.SIGSTOP)
-        try:
-            time.sleep(self._random.uniform(0.1, 1.6) * LEASE_S)
-        finally:
-            os.kill(peer.pid, signal.SIGCONT)
+        freeze(peer, self._random.uniform(0.1, 1.6) * LEASE_S)
 
     def _fill_arena(self) -> None:
         """Plays readers that take every staging slot and then vanish."""
@@ -133,7 +129,15 @@ class Fleet:
         return False
 
 
-def _unused_ports(count: int) -> list[int]:
+def freeze(peer: Child, seconds: float) -> None:
+    os.kill(peer.pid, signal.SIGSTOP)
+    try:
+        time.sleep(seconds)
+    finally:
+        os.kill(peer.pid, signal.SIGCONT)
+
+
+def unused_ports(count: int) -> list[int]:
     """Below the range that the kernel hands out, so that none is taken while its peer restarts."""
     candidates = random.sample(range(20000, 30000), 1000)
     with ExitStack() as held:

@@ -43,6 +43,7 @@ class Rig(NamedTuple):
     transport: str
     route: str = "direct"
     is_split: bool = False  # in vLLM's shape, and not of Nodes
+    is_pipe: bool = False  # between the two ends of an AscendPipe
     prepare: Callable[[], object] | None = None  # runs first in each process
 
 
@@ -63,10 +64,20 @@ def settings_of(rig: Rig, port: int, secret: str) -> dict[str, Any]:
     }
 
 
+def cut_connections() -> None:
+    """Shuts down each of this process's connections."""
+    for descriptor in list(Path("/proc/self/fd").iterdir()):
+        with suppress(OSError), _socket_at(descriptor) as connection:
+            # Socket pairs have no name at either end, and only wake threads.
+            if any([connection.getpeername(), connection.getsockname()]):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
 class Peer:
     """The base of both kinds: two caches, and the faults that a process can do to itself."""
 
     _node: Node | SplitOwner | SplitReader
+    cut_connections = staticmethod(cut_connections)
 
     def __init__(self, rig: Rig, device: int, seed: int) -> None:
         torch.set_num_threads(1)
@@ -78,13 +89,6 @@ class Peer:
         self._random = random.Random(seed)
         self._tensors = [self._allocate(rig, words) for words in BLOCK_WORDS]
         self._caches = [cache.fill_(_UNUSED).numpy() for cache in self._tensors]
-
-    def cut_connections(self) -> None:
-        for descriptor in list(Path("/proc/self/fd").iterdir()):
-            with suppress(OSError), _socket_at(descriptor) as connection:
-                # Socket pairs have no name at either end, and only wake threads.
-                if any([connection.getpeername(), connection.getsockname()]):
-                    connection.shutdown(socket.SHUT_RDWR)
 
     def usage(self) -> dict[str, int]:
         status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from ascend_kv import KVError
 from benchmarks.soak.fleet import Fleet
 from benchmarks.soak.peers import PATIENCE_S, Rig
+from benchmarks.soak.pipes import PipePair
 
 RIGS = {
     "local": Rig("ordinary", "local"),
@@ -19,10 +20,14 @@ RIGS = {
     "datadist-emulated": Rig("emulated", "datadist"),
     "split-mapped": Rig("mapped", "local", is_split=True),
     "split-datadist-emulated": Rig("emulated", "datadist", is_split=True),
+    "pipe-local": Rig("mapped", "local", is_pipe=True),
+    "pipe-tcp": Rig("mapped", "tcp", is_pipe=True),
+    "pipe-datadist-emulated": Rig("emulated", "datadist", is_pipe=True),
+    "pipe-pool-emulated": Rig("emulated", "pool", is_pipe=True),
 }
 
 # What a fault may do to a pull.
-_FAIR = {"right", "cancelled", "LeaseError", "PeerError", "DeadlineError", "DeviceError"}
+_FAIR = {"right", "cancelled", "LeaseError", "GapError", "PeerError", "DeadlineError", "DeviceError"}
 # A pair pools up to four connections, each with a thread, a pipe or a ring. The heap settles slowly.
 _SLACK = {"KiB": 8 << 10, "descriptors": 12, "threads": 4, "mappings": 4}
 _WARM_UP = 4000  # transfers; a shorter run says nothing about growth
@@ -42,9 +47,15 @@ class Report:
 def soak(rig: Rig, transfers: int, faults: int, seed: int, prefills: int = 2, decodes: int = 2) -> Report:
     """Goes on until that many transfers have been verified and faults injected, or until a problem."""
     report, began = Report(), time.monotonic()
-    with closing(Fleet(rig, prefills, decodes, seed)) as fleet:
+    fleet = PipePair(rig, seed) if rig.is_pipe else Fleet(rig, prefills, decodes, seed)
+    with closing(fleet):
         try:
-            _exercise(fleet, report, _in_turns(list(fleet.faults), seed), transfers, faults)
+            schedule = _in_turns(list(fleet.faults), seed)
+            if isinstance(fleet, PipePair):
+                _run_until(fleet, report, schedule, transfers, faults)
+                _enter(report, fleet.drain(), "the end")
+            else:
+                _exercise(fleet, report, schedule, transfers, faults)
         except _ProblemError as problem:
             report.problems += problem.args
         except KVError as error:
@@ -81,18 +92,24 @@ def _require_no_growth(fleet: Fleet, report: Report, before: dict[str, int]) -> 
         time.sleep(0.5)
 
 
-def _run_until(fleet: Fleet, report: Report, schedule: Iterator[str], transfers: int, faults: int) -> None:
+def _run_until(
+    fleet: Fleet | PipePair, report: Report, schedule: Iterator[str], transfers: int, faults: int
+) -> None:
     fruitless = 0
     while report.outcomes["right"] < transfers or report.faults.total() < faults:
         fault = next(schedule)
         outcomes = fleet.round(fault)
         report.faults[fault] += 1
-        report.outcomes += outcomes
-        if unfair := outcomes.keys() - _FAIR:
-            raise _ProblemError(*(f"{name}, {outcomes[name]} times, at '{fault}'" for name in unfair))
+        _enter(report, outcomes, fault)
         fruitless = 0 if outcomes["right"] else fruitless + 1
         if fruitless == _ROUNDS_WITHOUT_A_TRANSFER:
             raise _ProblemError(f"the fleet has stalled: no transfer in {fruitless} rounds")
+
+
+def _enter(report: Report, outcomes: Counter[str], moment: str) -> None:
+    report.outcomes += outcomes
+    if unfair := outcomes.keys() - _FAIR:
+        raise _ProblemError(*(f"{name}, {outcomes[name]} times, at '{moment}'" for name in unfair))
 
 
 def _require_recovery(fleet: Fleet) -> None:

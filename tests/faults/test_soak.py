@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 
 from benchmarks.soak.run import RIGS, soak
-from tests.faults.sabotage import remove_the_check_after_the_read
+from tests.faults.sabotage import hide_gaps, hide_restarts, remove_the_check_after_the_read
 
 SHORT = {"transfers": 500, "faults": 9, "seed": 1}
 LONG = {"transfers": 100_000 // len(RIGS), "faults": 500 // len(RIGS), "seed": 0}
 
 
-@pytest.mark.parametrize("rig", RIGS)
+@pytest.mark.parametrize(
+    "rig", [pytest.param(rig, marks=[pytest.mark.slow] * RIGS[rig].is_pipe) for rig in RIGS]
+)
 def test_a_short_soak(rig):
     report = soak(RIGS[rig], **SHORT)
     assert report.problems == []
@@ -24,11 +26,12 @@ def test_a_short_soak(rig):
 def test_the_long_soak():
     command = [sys.executable, "-m", "benchmarks.soak", "--json"]
     finished = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
-    reports = json.loads(finished.stdout).values()
+    by_rig = json.loads(finished.stdout)
+    reports = by_rig.values()
     assert [problem for report in reports for problem in report["problems"]] == []
     assert sum(report["outcomes"]["right"] for report in reports) >= 100_000
     assert sum(sum(report["faults"].values()) for report in reports) >= 500
-    assert all(report["growth"] for report in reports)
+    assert all(report["growth"] or RIGS[rig].is_pipe for rig, report in by_rig.items())
     assert finished.returncode == 0
 
 
@@ -42,3 +45,10 @@ def test_without_the_check_after_the_read_it_finds_wrong_bytes(unguarded, length
     # Nothing else stops a reader that maps the memory, or links to it. Timing decides which shows it first.
     rigs = [RIGS[name]._replace(prepare=remove_the_check_after_the_read) for name in unguarded]
     assert any("wrong bytes" in " ".join(soak(rig, **length).problems) for rig in rigs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rig", ["pipe-tcp", "pipe-pool-emulated"])
+@pytest.mark.parametrize("sabotage", [hide_restarts, hide_gaps])
+def test_without_a_report_it_finds_a_silent_gap(rig, sabotage):
+    assert "silent gap" in " ".join(soak(RIGS[rig]._replace(prepare=sabotage), **LONG).problems)
