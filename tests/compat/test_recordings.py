@@ -63,7 +63,7 @@ ANSWERS = {
     "Identify": int,
     "ListReaders": list[messages.Reader],
     "Pack": packed.Packed,
-    "Peek": mailbox.Waiting,
+    "Peek": mailbox.Waiting | mailbox.Gap,
     "Renew": list[str],
     "Survey": list[messages.LeaseState],
     "Take": bytes,
@@ -98,7 +98,7 @@ def _with_later_fields(frame):
 def test_every_kind_of_request_has_been_recorded(recording):
     assert len(KINDS) == len(list(_kinds(wire.Message)))
     recorded = {kind for each in raw.RECORDINGS.values() for kind in each["calls"]}
-    assert KINDS.keys() == recorded - {"an error", "Claim on datadist"}
+    assert KINDS.keys() == recorded - {"a gap", "an error", "Claim on datadist"}
 
 
 def test_recorded_messages_mean_the_same(recording):
