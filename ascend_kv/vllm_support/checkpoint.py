@@ -14,7 +14,20 @@ from ascend_kv.vllm_support.fingerprint import Fingerprint
 
 log = logging.getLogger(__name__)
 
-_QUANTISATION_FILES = "quant_model_description.json", "hf_quant_config.json", "quantize_config.json"
+_OTHER_CONFIG_FILES = (
+    "quant_model_description.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "params.json",  # Mistral's, which vLLM prefers to config.json
+)
+_MISTRAL = "consolidated*.safetensors"
+_PATTERNS = {  # by load format; the first that matches a file counts
+    "auto": (_MISTRAL, "*.safetensors", "*.bin", "*.pt"),
+    "hf": ("*.safetensors", "*.bin", "*.pt"),
+    "mistral": (_MISTRAL,),
+    "npcache": ("*.bin", "*.pt"),
+    "pt": ("*.pt",),
+}
 
 
 def fingerprint_of(vllm_config: Any) -> Fingerprint:
@@ -22,7 +35,7 @@ def fingerprint_of(vllm_config: Any) -> Fingerprint:
     model, folder = vllm_config.model_config, _local_path(vllm_config)
     parts = fingerprint.of_settings(vllm_config, *_declared_config(model))
     parts[fingerprint.SERVED_NAME] = fingerprint.as_text(model.served_model_name)
-    for name in _QUANTISATION_FILES:
+    for name in _OTHER_CONFIG_FILES:
         if (folder / name).is_file():
             parts[name] = fingerprint.hashed((folder / name).read_bytes())
     if (samples := sample_weights(vllm_config)) is None:
@@ -38,7 +51,7 @@ def sample_weights(vllm_config: Any) -> weight_samples.Samples | None:
     load_format = str(vllm_config.load_config.load_format)
     if load_format == "dummy":
         return {}
-    files = [] if "sharded" in load_format else _weight_files(_local_path(vllm_config))
+    files = [] if "sharded" in load_format else _weight_files(_local_path(vllm_config), load_format)
     return weight_samples.of_files(files) if files else None
 
 
@@ -79,13 +92,14 @@ def _local_path(vllm_config: Any) -> Path:
         return path
 
 
-def _weight_files(path: Path) -> list[Path]:
+def _weight_files(path: Path, load_format: str) -> list[Path]:
+    """Picks the files as vLLM's default loader does. A folder may hold other weights in another format."""
     if path.is_file():
         return [path]
-    if found := [str(file) for file in path.glob("*.safetensors")]:
-        found = weight_utils.filter_duplicate_safetensors_files(
-            found, str(path), "model.safetensors.index.json"
-        )
-    else:
-        found = [str(file) for file in (*path.glob("*.bin"), *path.glob("*.pt"))]
-    return sorted(map(Path, weight_utils.filter_files_not_needed_for_inference(found)))
+    for pattern in _PATTERNS.get(load_format, _PATTERNS["hf"]):
+        if found := [str(file) for file in path.glob(pattern)]:
+            if pattern.endswith(".safetensors"):
+                index = f"{'consolidated' if pattern == _MISTRAL else 'model'}.safetensors.index.json"
+                found = weight_utils.filter_duplicate_safetensors_files(found, str(path), index)
+            return sorted(map(Path, weight_utils.filter_files_not_needed_for_inference(found)))
+    return []

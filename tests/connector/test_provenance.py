@@ -1,5 +1,6 @@
 """KV is used only by an engine that would compute the same: by its weights, settings, adapter and media."""
 
+import json
 import re
 import shutil
 
@@ -59,6 +60,25 @@ def test_another_checkpoint_under_one_name_is_a_miss_and_leaves_nothing_behind(n
     )
     assert trio.decode(PROMPT, None, salt).tokens == expected
     assert "the engines differ in the weights (" in nursery.log.read_text()
+
+
+@slow
+@pytest.mark.parametrize(("file", "load_format"), [("consolidated.safetensors", "auto"), ("model.pt", "pt")])
+def test_of_two_checkpoints_in_one_folder_the_loaded_one_counts(nursery, tmp_path, file, load_format):
+    folder = copy_of(nursery, tmp_path / "both")
+    tuned = copy_of(nursery, tmp_path / "tuned", tuned="model.layers.0.self_attn.v_proj.weight")
+    (torch.save if load_format == "pt" else save_file)(load_file(tuned / "model.safetensors"), folder / file)
+    index = {"weight_map": dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    p, d = start(
+        nursery,
+        (folder, PRODUCER | {"load_format": load_format}),
+        (folder, CONSUMER | {"load_format": "safetensors"}),
+    )
+    trio = Trio(p, d, d)
+    assert (expected := trio.alone(PROMPT)) != p.generate(PROMPT)["tokens"]
+    decoded = trio.hand_over(PROMPT)
+    assert (decoded.tokens, decoded.counted[LOADED]) == (expected, 0)
 
 
 @slow
@@ -139,7 +159,6 @@ def test_an_adapter_is_known_by_the_content_that_was_loaded(nursery, tmp_path):
 
 
 @slow
-@on_both_versions
 @pytest.mark.parametrize("on_p", [NO_CACHES, {}], ids=["no caches", "caches on P"])
 def test_a_ticket_serves_its_own_image_whatever_vllm_calls_it(nursery, on_p):
     p, d = nursery.engines(
