@@ -36,10 +36,11 @@ def test_the_released_path_of_lease_still_works():
 
 
 @pytest.mark.slow
-def test_a_type_checker_knows_each_name_and_no_other():
+def test_a_type_checker_knows_each_name_and_no_other(tmp_path):
     program = f"from ascend_kv import {', '.join(PUBLIC)}, AscendKVConnector, __version__, Nod"
+    (tmp_path / "program.py").write_text(program)
     checked = subprocess.run(
-        [sys.executable, "-m", "mypy", "-c", program],
+        [sys.executable, "-m", "mypy", tmp_path / "program.py"],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

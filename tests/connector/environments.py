@@ -41,6 +41,7 @@ _LIVE = {
 _OMNI = "0.30.0"
 _ROUTER = "0.1.17"
 _TRANSFORMERS = "transformers==5.19.0"
+_ONLY_OURS = ("xxhash",)  # vLLM brings our other dependencies
 _COMPILED = re.compile(r"\.(so(\.\d+)*|o|cubin)$")
 _UNUSED = re.compile(r"extra ==|^torch(audio|vision|codec)?\b")
 
@@ -93,7 +94,7 @@ def _build_live(version: str, folder: Path) -> None:
         if (found := hashlib.sha256(wheel.read_bytes()).hexdigest()) != recipe.kernels_sha256:
             raise RuntimeError(f"{wheel.name} has the SHA-256 {found}, not {recipe.kernels_sha256}")
         with zipfile.ZipFile(wheel) as kernels:
-            pip(python, "install", "--no-compile", _TRANSFORMERS, *_requirements(kernels))
+            pip(python, "install", "--no-compile", _TRANSFORMERS, *_ONLY_OURS, *_requirements(kernels))
             pip(python, "uninstall", "--yes", "triton")  # it has no CPU backend, but vLLM would try it
             _unpack_vllm(version, packages)
             libraries = [name for name in kernels.namelist() if re.fullmatch(r"vllm/_C\w*\.abi3\.so", name)]
