@@ -65,7 +65,7 @@ def parse(model: type[ConfigT], values: Mapping[str, Any]) -> ConfigT:
     try:
         return model.model_validate({k: v for k, v in given.items() if v is not None and v != ""})
     except ValidationError as invalid:
-        problems = [_describe(error["loc"], error["msg"], values) for error in invalid.errors()]
+        problems = [_describe(error, values) for error in invalid.errors()]
         raise ConfigError("; ".join(problems)) from None
 
 
@@ -82,10 +82,12 @@ def extra_config(kv_transfer_config: Any, known: set[str]) -> dict[str, Any]:
     return values
 
 
-def _describe(location: tuple[int | str, ...], message: str, values: Mapping[str, Any]) -> str:
-    message = message.removeprefix("Value error, ")
+def _describe(error: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+    location, message = error["loc"], str(error["msg"]).removeprefix("Value error, ")
     if not location:
         return message
     key = str(location[0])
+    if error["type"] == "missing" and len(location) == 1:
+        return f"{key} is required"
     shown = "<hidden>" if key == "secret" else repr(values.get(key))
     return f"bad value {shown} for {key}: {message}"

@@ -8,6 +8,7 @@ class Release:
     """The features and limits of one CANN release."""
 
     name: str
+    has_listen: bool = True
     has_hixl: bool = False
     has_resource_1_3: bool = False
     has_int_enums: bool = False
@@ -17,6 +18,8 @@ class Release:
 
 
 RELEASES = {
+    # Its source is not public, so its pool is taken to be 8.5's.
+    "8.2": Release("8.2", has_listen=False, max_link_retries=10),
     "8.5": Release("8.5", max_link_retries=10),
     "9.0": Release("9.0", has_hixl=True),
     "9.1": Release(

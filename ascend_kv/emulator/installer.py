@@ -18,8 +18,8 @@ _installed = False
 def install(cann: str | None = None) -> None:
     """Supply whichever of `llm_datadist`, `torch_npu` and `torchair` cannot be imported.
 
-    `cann` is the release to imitate: "8.5", "9.0" or, by default, "9.1". The first call fixes it for the
-    process. Later calls do nothing, unless they name another release, which is an error.
+    `cann` is the release to imitate: "8.2", "8.5", "9.0" or, by default, "9.1". The first call fixes it for
+    the process. Later calls do nothing, unless they name another release, which is an error.
     """
     global _installed
     if cann is not None and cann not in versions.RELEASES:

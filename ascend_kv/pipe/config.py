@@ -1,7 +1,9 @@
-"""A pipe's settings, from a KVTransferConfig or any object with its fields."""
+"""A pipe's settings, from a dict, a KVTransferConfig or any object with its fields."""
 
 import os
+from collections.abc import Mapping
 from ipaddress import IPv4Address
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -11,8 +13,17 @@ from ascend_kv.base.config import AnyCase, CommaSeparated, Count, Port, Seconds
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings, transport_or
 from ascend_kv.discovery.registration import Registration
+from ascend_kv.errors import ConfigError
 
 _VLLM_FIELDS = ("kv_role", "kv_rank", "kv_ip", "kv_port", "kv_buffer_device", "kv_buffer_size")
+_UNUSED_VLLM_FIELDS = {
+    "kv_connector",
+    "kv_connector_module_path",
+    "kv_parallel_size",
+    "kv_load_failure_policy",
+    "engine_id",
+}
+_EXTRA = "kv_connector_extra_config"
 _SHARED_KEYS = {
     "host",
     "port_range",
@@ -96,6 +107,13 @@ class PipeConfig(Registration):
 
 
 def read(kv_transfer_config: Any) -> tuple[PipeConfig, Settings]:
+    if isinstance(kv_transfer_config, Mapping):
+        kv_transfer_config = _from_dict(kv_transfer_config)
+    elif not hasattr(kv_transfer_config, "kv_role"):
+        kind = type(kv_transfer_config).__name__
+        raise ConfigError(
+            f"kv_transfer_config must be a dict or a KVTransferConfig with kv_role, not a {kind}"
+        )
     extra = config.extra_config(
         kv_transfer_config, _SHARED_KEYS | PipeConfig.model_fields.keys() - {"sync_wait_ms"}
     )
@@ -105,3 +123,14 @@ def read(kv_transfer_config: Any) -> tuple[PipeConfig, Settings]:
     shared = {"timeout_s": pipe.sync_wait_ms and pipe.sync_wait_ms / 1000}
     shared |= {key: extra[key] for key in _SHARED_KEYS & extra.keys()}
     return pipe, config.parse(Settings, {**shared, "transport": None if pipe.uses_pool else pipe.transport})
+
+
+def _from_dict(given: Mapping[str, Any]) -> SimpleNamespace:
+    """Reads a dict as a KVTransferConfig. The extra config's keys may stand beside vLLM's own fields."""
+    extra = given.get(_EXTRA) or {}
+    if isinstance(extra, Mapping):
+        beside = {key: value for key, value in given.items() if key not in {*_UNUSED_VLLM_FIELDS, _EXTRA}}
+        if twice := [key for key in beside.keys() & extra.keys() if beside[key] != extra[key]]:
+            raise ConfigError(f"{twice[0]} has one value inside {_EXTRA} and another beside it")
+        extra = {**beside, **extra}
+    return SimpleNamespace(kv_connector_extra_config=extra)

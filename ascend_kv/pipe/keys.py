@@ -10,6 +10,7 @@ from ascend_kv.errors import ConfigError, LayoutError
 from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.memory.tensors import require_plain
 
+_MAX_KEY_LENGTH = 1024
 _UNSET = 2**64 - 1
 _DATA_TYPES = {
     "DT_FLOAT": (0, torch.float32),
@@ -32,16 +33,20 @@ _DTYPES: dict[object, torch.dtype] = {
 
 
 class Key(NamedTuple):
-    """A parsed CacheKey."""
+    """A parsed CacheKey or string."""
 
     cluster_id: int  # picks the producer, and is not part of the name
     name: str
 
     @classmethod
     def read(cls, key: Any) -> "Key":
+        if isinstance(key, str):
+            if len(key) > _MAX_KEY_LENGTH:
+                raise ConfigError(f"a key has at most {_MAX_KEY_LENGTH} characters, not {len(key)}")
+            return cls(0, f"key {key!r}")
         if not hasattr(key, "req_id"):
             raise ConfigError(
-                f"the key {key!r:.80} has no req_id; pass a CacheKey or an object with its fields"
+                f"the key {key!r:.80} has no req_id; pass a string, a CacheKey or an object with its fields"
             )
         prefix_id = getattr(key, "prefix_id", None)
         subject = f"request {key.req_id}" if prefix_id in (None, -1, _UNSET) else f"prefix {prefix_id}"

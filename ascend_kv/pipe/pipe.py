@@ -29,8 +29,9 @@ class Buffer:
 
 
 class AscendPipe(KVPipeBase):
-    """vLLM's V0 tensor pipe. Tensors arrive first in, first out, or by key if given a desc and a key.
+    """vLLM's V0 tensor pipe. Tensors arrive first in, first out, or by key in any order.
 
+    A key is a string, or LLMDataDist's CacheDesc and CacheKey. The config is a dict or a KVTransferConfig.
     The producer listens at `kv_port + port_offset`, and the consumer finds it at `kv_ip`. Neither side waits
     for the other to start.
     """
@@ -73,6 +74,8 @@ class AscendPipe(KVPipeBase):
     @overload
     def send_tensor(self, tensor: torch.Tensor | None) -> None: ...
     @overload
+    def send_tensor(self, tensor: torch.Tensor | None, tensor_desc: str) -> Buffer: ...
+    @overload
     def send_tensor(self, tensor: torch.Tensor | None, tensor_desc: Any, tensor_key: Any) -> Buffer: ...
     def send_tensor(
         self, tensor: torch.Tensor | None, tensor_desc: Any = None, tensor_key: Any = None
@@ -81,22 +84,26 @@ class AscendPipe(KVPipeBase):
         if tensor_desc is None and tensor_key is None:
             self.backend.put(tensor, None)
             return None
-        key = Key.read(tensor_key)
-        self.backend.put(Desc.read(tensor_desc).reshape(tensor), key.name)
+        desc, key = _desc_and_key(tensor_desc, tensor_key)
+        self.backend.put(desc.reshape(tensor) if desc else tensor, key.name)
         return Buffer(key.name)
 
     @overload
-    def recv_tensor(self) -> torch.Tensor | None: ...
+    def recv_tensor(self, tensor_desc: str | None = None) -> torch.Tensor | None: ...
     @overload
     def recv_tensor(self, tensor_desc: Any, tensor_key: Any) -> tuple[Buffer, torch.Tensor | None]: ...
     def recv_tensor(
         self, tensor_desc: Any = None, tensor_key: Any = None
     ) -> torch.Tensor | tuple[Buffer, torch.Tensor | None] | None:
-        """Waits up to `timeout_s` for a tensor, which the caller then owns."""
+        """Waits up to `timeout_s` for a tensor, which the caller then owns.
+
+        Given two arguments, it returns a buffer and the tensor, as vllm-ascend's pipe does.
+        """
         if tensor_desc is None and tensor_key is None:
             return self.backend.get(self.cluster_id, None, None)
-        key = Key.read(tensor_key)
-        return Buffer(key.name), self.backend.get(key.cluster_id, key.name, Desc.read(tensor_desc).validate)
+        desc, key = _desc_and_key(tensor_desc, tensor_key)
+        tensor = self.backend.get(key.cluster_id, key.name, desc.validate if desc else None)
+        return tensor if tensor_key is None else (Buffer(key.name), tensor)
 
     def deallocate_buffer(self, buffer: Buffer) -> None:
         """Does nothing, because a received tensor is freed with its last reference."""
@@ -123,6 +130,13 @@ class AscendPipe(KVPipeBase):
 
 
 SimplePipe = AscendPipe
+
+
+def _desc_and_key(desc: Any, key: Any) -> tuple[Desc | None, Key]:
+    """Parses the arguments that name a tensor: a string alone, or a key after a desc or None."""
+    if key is None and isinstance(desc, str):
+        desc, key = None, desc
+    return None if desc is None else Desc.read(desc), Key.read(key)
 
 
 def _own_hosts(hostname: str, kv_ip: str) -> list[str]:

@@ -84,3 +84,39 @@ def test_kv_both_without_a_rank_reads_its_own_tensors():
     with AscendPipe(0, 0, SimpleNamespace(kv_role="kv_both", kv_port=free_port())) as pipe:
         pipe.send_tensor(filled(3))
         assert value_of(pipe.recv_tensor()) == 3
+
+
+def test_a_config_may_be_a_dict_and_a_key_a_string(caplog):
+    config = {
+        "kv_connector": "AscendPipeConnector",
+        "kv_role": "kv_both",
+        "kv_port": free_port(),
+        "expiry": 1,
+    }
+    with AscendPipe(0, 0, config | {"kv_connector_extra_config": {"transport": "tcp"}}) as pipe:
+        keys = "a", "", "request 7 of model 0", "\udc80"
+        for value, key in enumerate(keys):
+            pipe.send_tensor(filled(value), key)
+        pipe.send_tensor(filled(7), None, SimpleNamespace(req_id=7))
+        assert value_of(pipe.recv_tensor(None, keys[0])[1]) == 0
+        assert [value_of(pipe.recv_tensor(key)) for key in keys[:0:-1]] == [3, 2, 1]
+        with pytest.raises(ConfigError, match="at most 1024 characters"):
+            pipe.send_tensor(None, "k" * 1025)
+        assert value_of(pipe.recv_tensor(None, SimpleNamespace(req_id=7))[1]) == 7
+    assert caplog.messages == ["ignoring the unknown config key 'expiry'; did you mean 'expiry_s'?"]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({}, "kv_role is required"),
+        ('{"kv_role": "kv_both"}', "must be a dict or a KVTransferConfig"),
+        (
+            {"kv_role": "kv_both", "threads": 1, "kv_connector_extra_config": {"threads": 2}},
+            "threads has one value",
+        ),
+    ],
+)
+def test_a_bad_dict_is_explained(config, cause):
+    with pytest.raises(ConfigError, match=cause):
+        AscendPipe(0, 0, config)

@@ -49,7 +49,6 @@ class LlmConfig:
     enable_cache_manager = _Option("llm.EnableCacheManager", False, bool)
     enable_remote_cache_accessible = _Option("llm.EnableRemoteCacheAccessible", False, bool)
     enable_switch_role = _Option("llm.EnableSwitchRole", False, bool)
-    local_comm_res = _Option("llm.LocalCommRes", "", str)
     link_total_time = _Option("llm.LinkTotalTime", 0, int, bounds=(0, 2**32 - 1))
     link_retry_count = _Option("llm.LinkRetryCount", 1, int, bounds=(1, cann.release.max_link_retries))
     rdma_traffic_class = _Option("llm.RdmaTrafficClass", None, int, bounds=(0, 255))
@@ -61,6 +60,8 @@ class LlmConfig:
     output_max_size = _Option("llm.OutputMaxSize", "", int)
     deploy_res_path = _Option("llm.deployResPath", "", str)
     cluster_info = _Option("llm.ClusterInfo", "", str)
+    if cann.release.has_listen:
+        local_comm_res = _Option("llm.LocalCommRes", "", str)
     if cann.release.has_hixl:
         transfer_backend = _Option("llm.TransferBackend", "", str)
 

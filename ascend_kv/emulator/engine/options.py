@@ -64,7 +64,8 @@ def parse(options: Mapping[str, str], role: str, cluster_id: int) -> Options:
 
 
 def _check_keys(options: Mapping[str, str]) -> None:
-    known = _KNOWN_KEYS if cann.release.has_hixl else _KNOWN_KEYS - {"llm.TransferBackend"}
+    newer = {"llm.LocalCommRes": cann.release.has_listen, "llm.TransferBackend": cann.release.has_hixl}
+    known = {key for key in _KNOWN_KEYS if newer.get(key, True)}
     for key in options:
         if key in _NOT_EMULATED_KEYS:
             raise NotEmulatedError(f"the option {key}")

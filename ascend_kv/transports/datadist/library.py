@@ -53,8 +53,8 @@ class StatusError(Exception):
 
 @contextmanager
 def statuses() -> Iterator[None]:
-    # From CANN 9.1 the pool's manager raises another package's LLMException. Both are RuntimeErrors.
     """Turns LLMDataDist's exceptions into StatusError."""
+    # From CANN 9.1 the pool's manager raises another package's LLMException. Both are RuntimeErrors.
     try:
         yield
     except RuntimeError as error:
@@ -69,8 +69,9 @@ def load() -> Any:
     except (ImportError, OSError) as error:
         raise ConfigError(
             f"transfers between NPUs need llm_datadist, which cannot be imported ({error}). It ships with "
-            "CANN: install the CANN toolkit (8.5 or later), source its set_env.sh, and "
-            "`pip install 'ascend-kv[npu]'`. Without an NPU, set the transport to local or tcp"
+            "CANN: install the CANN toolkit (8.5 or later, or 8.2 for a pipe's pool), source its "
+            "set_env.sh, and install the torch-npu that matches. "
+            "Without an NPU, set the transport to local or tcp"
         ) from None
 
 

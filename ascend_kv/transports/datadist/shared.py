@@ -59,6 +59,10 @@ class SharedDatadist:
         }
         # LLMConfig silently drops a property that its release lacks. Status codes are ints from CANN 9.1.
         self.uses_hixl_cs = settings.datadist_mode == "hixl" and issubclass(api.LLMStatusCode, int)
+        if not hasattr(api.LLMConfig, "local_comm_res"):
+            raise ConfigError(
+                "datadist needs CANN 8.5 or later; with an older one, use tcp, or a pipe's pool"
+            )
         if settings.datadist_mode == "hixl":
             if not hasattr(api.LLMConfig, "transfer_backend"):
                 raise ConfigError("bad value 'hixl' for datadist_mode: it needs CANN 9.0 or later")
