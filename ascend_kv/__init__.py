@@ -24,6 +24,7 @@ __all__ = [
     "WeightPublisher",
     "empty",
     "errors",
+    "pull_weights",
     "release",
 ]
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from ascend_kv.pipe.lookup import AscendLookupBuffer
     from ascend_kv.pipe.pipe import AscendPipe, SimplePipe
     from ascend_kv.weights.publisher import WeightPublisher
+    from ascend_kv.weights.reader import pull_weights
 else:
     # Loaded on first use: the pipe imports vLLM for its base class, and on an NPU host torch imports CANN.
     _MODULES = {
@@ -47,6 +49,7 @@ else:
         "SimplePipe": "pipe.pipe",
         "WeightPublisher": "weights.publisher",
         "empty": "memory.tensors",
+        "pull_weights": "weights.reader",
         "release": "leases.client",
     }
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ascend_kv.base import config
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import TRANSPORTS, Settings
@@ -26,6 +27,16 @@ _PREFETCH_BUCKETS = 2  # one is being filled while the other travels
 _STAGING_BYTES = 32 << 20
 # For how long a reader asks to keep a bucket that others want, on its first attempt and on its second.
 _HOLDS_S = 1.0, 8.0
+
+
+def pull_weights(publisher: str, version: str | int, **settings: Any) -> Iterator[NamedTensor]:
+    """Yields the names and tensors of a version, from the WeightPublisher whose `address` this is.
+
+    `settings` are a Node's. A tensor that changed after it was published raises LeaseError in its turn.
+    """
+    if unknown := settings.keys() - Settings.model_fields.keys():
+        raise TypeError(f"pull_weights() got an unexpected keyword argument {min(unknown)!r}")
+    return pull(config.parse(Settings, settings), Address.parse(publisher), str(version).strip())
 
 
 def describe(settings: Settings, publisher: Address, version: str) -> Manifest:

@@ -15,6 +15,7 @@ PUBLIC = {
     "Lease",
     "empty",
     "release",
+    "pull_weights",
     "AscendPipe",
     "SimplePipe",
     "AscendLookupBuffer",
