@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--pulls", type=int, default=5, help="a round; small workloads get 100 times as many")
     args = parser.parse_args()
-    chosen = [workloads.find(name, tokens=2048) for name in args.workloads]
+    chosen = [workloads.PATTERNS[name.upper()] for name in args.workloads]
     for group in args.arena or GROUPS:
         ours, peers = GROUPS[group]
         results = race(ours + peers, chosen, args.rounds, args.pulls)

@@ -14,7 +14,8 @@ from ascend_kv.base.settings import TRANSPORTS
 from ascend_kv.cli import options
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools import ranks
-from ascend_kv.tools.bench import machine, tables, workloads
+from ascend_kv.tools.bench import machine, models, tables
+from ascend_kv.tools.bench.workloads import PATTERNS
 
 if TYPE_CHECKING:
     from ascend_kv.tools.bench.cases import Case
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"W1 to W5, segments, {', '.join(workloads.MODELS)}, or a model's config.json "
+        help=f"W1 to W5, segments, {', '.join(models.MODELS)}, or a model's config.json "
         "(default: W1 to W5, or W2 in a topology)",
     )
     parser.add_argument(
@@ -38,18 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=str.lower,
         choices=[*TRANSPORTS, "pool"],
-        help="can be repeated (default: local and tcp, or tcp across hosts)",
+        help="how bytes move; can be repeated (default: local and tcp, or tcp across hosts)",
     )
     parser.add_argument(
         "--api",
         action="append",
         type=str.lower,
         choices=["node", "pipe"],
-        help="can be repeated (default: node)",
+        help="Node.pull or AscendPipe; can be repeated (default: node)",
     )
-    parser.add_argument(
-        "--tokens", type=options.positive, default=2048, help="in a model's request (default: 2048)"
-    )
+    parser.add_argument("--tokens", type=options.positive, help="in a model's request (default: 2048)")
     parser.add_argument(
         "--tp", type=options.positive, help="take one rank's share of a model of this TP size"
     )
@@ -59,7 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="timed requests for each decode instance, or from a trace in all",
     )
     parser.add_argument("--threads", type=options.positive, help="for one pull (default: the cores, up to 4)")
-    parser.add_argument("--route", choices=["auto", "direct", "packed"], default="auto")
+    parser.add_argument(
+        "--route",
+        choices=["auto", "direct", "packed"],
+        help="read the caches directly, or through staging (default: auto)",
+    )
     parser.add_argument(
         "--host", help="an address of this machine (default: 127.0.0.1, or a Node's default across hosts)"
     )
@@ -97,12 +100,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     is_rank_0 = not (place and place.rank)
     if is_rank_0:
         _require_writable_outputs(args)
+        _warn_of_unused_options(args)
+    options.fill_in(args, {"tokens": 2048, "route": "auto", "datadist_mode": "listen"})
     report = {
         "format_version": FORMAT_VERSION,
         "ok": True,
         "emulated": bool(args.emulate),
         "machine": machine.hardware(),
-        "versions": machine.versions(),
+        "versions": machine.software(),
         "settings": {
             name: str(value) if isinstance(value, Path) else value
             for name, value in vars(args).items()
@@ -110,7 +115,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         },
         "results": (results := _measure(cases.plan(args), Console(stderr=True, quiet=not is_rank_0))),
     }
-    if args.write_profile:
+    if args.write_profile and is_rank_0:
         _save_profile(args.write_profile, results)
     if args.plot and is_rank_0:
         from ascend_kv.tools.bench import plots
@@ -129,7 +134,28 @@ def _require_writable_outputs(args: argparse.Namespace) -> None:
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise ConfigError(f"--plot takes a file that ends in one of {', '.join(_PLOT_SUFFIXES)}")
     if args.plot and not find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib: pip install 'ascend-kv[bench]'")
+        raise ConfigError("--plot needs matplotlib: install the extra `bench`, or matplotlib itself")
+
+
+def _warn_of_unused_options(args: argparse.Namespace) -> None:
+    transports = set(args.transport or (["datadist"] if args.emulate else ["tcp"]))
+    has_model = any(name.upper() not in (*PATTERNS, "SEGMENTS") for name in args.workloads)
+    warn = options.warn_unless
+    warn(has_model or (args.trace and not args.workloads), "to a model", args, "tp")
+    warn(has_model and not args.trace, "to a model, without --trace", args, "tokens")
+    warn(transports & {"local", "tcp"}, "to local and tcp", args, "threads")
+    warn(transports & {"datadist", "pool"}, "to datadist and pool", args, "devices")
+    warn("datadist" in transports, "to datadist", args, "datadist_mode")
+    warn("pool" in transports, "to pool", args, "device_ips")
+    warn(
+        transports != {"pool"} or "node" not in (args.api or ()),
+        "beside the pool, which is a pipe",
+        args,
+        "api",
+    )
+    warn(
+        transports != {"pool"} and not args.write_profile, "to a Node, without --write-profile", args, "route"
+    )
 
 
 def _measure(cases: list["Case"], console: Console) -> list[dict[str, Any]]:
@@ -152,5 +178,6 @@ def _save_profile(path: Path, results: list[dict[str, Any]]) -> None:
     from ascend_kv.transports.datadist import profiles
 
     source = f"measured by ascend-kv bench over {results[0]['transport']}"
+    source += "".join(f" on {name}" for name in tables.hardware(results))
     speeds = tuple(round(result["gb_per_s"], 3) for result in results)
     profiles.Profile(profiles.VERSION, source, profiles.SEGMENT_BYTES, speeds).save(path)

@@ -18,10 +18,20 @@ _MADE_UP_DEVICE_IPS = "198.51.100.10", "198.51.100.20"  # the emulator uses thes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    parser.add_argument("--prompt", default=_PROMPT)
-    parser.add_argument("--max-tokens", type=options.positive, default=32)
-    parser.add_argument("--transport", type=str.lower, choices=[*TRANSPORTS, "pool"], default="local")
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a name or a folder (default: %(default)s)",
+    )
+    parser.add_argument("--prompt", default=_PROMPT, help="the text to continue")
+    parser.add_argument("--max-tokens", type=options.positive, default=32, help="to generate (default: 32)")
+    parser.add_argument(
+        "--transport",
+        type=str.lower,
+        choices=[*TRANSPORTS, "pool"],
+        default="local",
+        help="how the KV moves (default: local)",
+    )
     parser.add_argument(
         "--damage", action="store_true", help="zero the received values, to see the check fail"
     )
@@ -31,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     if not find_spec("transformers"):
-        raise ConfigError("the demo needs transformers: pip install 'ascend-kv[demo]'")
+        raise ConfigError("the demo needs transformers: install the extra `demo`, or transformers itself")
     from ascend_kv.tools.demo import Decoder, Prefiller, Setup  # torch takes seconds to import
 
     extra = _extra_config(args)
@@ -77,6 +87,10 @@ def show(report: dict[str, Any], console: Console) -> None:
 def _extra_config(args: argparse.Namespace) -> dict[str, Any]:
     if args.emulate and args.transport not in ("datadist", "pool"):
         raise ConfigError("--emulate goes only with --transport datadist or pool")
+    options.warn_unless(args.transport in ("datadist", "pool"), "to datadist and pool", args, "devices")
+    options.warn_unless(args.transport == "datadist", "to datadist", args, "datadist_mode")
+    options.warn_unless(args.transport == "pool", "to pool", args, "device_ips")
+    options.fill_in(args, {"devices": [0, 1]})
     extra = {"transport": args.transport, "datadist_mode": args.datadist_mode, "timeout_s": 60}
     if args.transport == "pool":
         if not (ips := args.device_ips or (args.emulate and _MADE_UP_DEVICE_IPS)):

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
+
+from ascend_kv.tools.printing import print_table
 
 FORMAT_VERSION = 1
 
@@ -14,7 +14,10 @@ FORMAT_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("topology", type=Path, help="a YAML file; docs/deployment.md has its fields")
     parser.add_argument(
-        "--output", type=Path, metavar="FOLDER", help="default: the topology's path without its suffix"
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="where to write (default: the topology's path without its suffix)",
     )
 
 
@@ -52,10 +55,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(report: dict[str, Any], console: Console) -> None:
-    table = Table("Script", "Run it on", "Devices", "HTTP ports", box=box.SIMPLE_HEAD)
-    for row in report["scripts"]:
-        table.add_row(row["script"], row["host"], _spans(row["devices"]), _spans(row["ports"]))
-    console.print(table)
+    rows = [
+        [row["script"], row["host"], _spans(row["devices"]), _spans(row["ports"])]
+        for row in report["scripts"]
+    ]
+    print_table(console, ["Script", "Run it on", "Devices", "HTTP ports"], rows)
     say = ["Wrote {folder}. Copy it to each host and start its scripts, in any order. Clients use {url}."]
     if "secret" in report["files"]:
         say.append("{folder}/secret admits its holder to the fleet: keep it private.")
@@ -66,4 +70,4 @@ def show(report: dict[str, Any], console: Console) -> None:
 
 def _spans(numbers: list[int]) -> str:
     is_run = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[-1] + 1))
-    return f"{numbers[0]}-{numbers[-1]}" if is_run else ",".join(map(str, numbers))
+    return f"{numbers[0]}-{numbers[-1]}" if is_run else ", ".join(map(str, numbers))

@@ -27,10 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", help="this host's address (default: as a worker would find it)")
     port = partial(port_number, lowest=1)
     parser.add_argument("--ports", type=port, nargs="+", default=[], metavar="N", help="that must be free")
-    parser.add_argument("--transport", type=str.lower, choices=["auto", *TRANSPORTS])
+    parser.add_argument(
+        "--transport",
+        type=str.lower,
+        choices=["auto", *TRANSPORTS],
+        help="to test the links with (default: the topology's, or auto)",
+    )
     npus = options.add_npu_arguments(parser, by_rank=True)
-    npus.add_argument("--hccn-conf", type=Path, metavar="FILE", help="default: /etc/hccn.conf")
-    parser.set_defaults(datadist_mode=None)  # so that the topology's setting applies
+    npus.add_argument(
+        "--hccn-conf", type=Path, metavar="FILE", help="the device IPs (default: /etc/hccn.conf)"
+    )
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -40,6 +46,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     ranks.leave_stdout_to_rank_0()
     place = ranks.place()
     ours = scope.find(scope.Options(*(getattr(args, name) for name in scope.Options._fields)))
+    if not (place and place.rank):
+        options.warn_unless(ours.on_npus, "on NPUs", args, "devices")
+        options.warn_unless(ours.uses_device_network, "to datadist and pool", args, "hccn_conf")
+        options.warn_unless(
+            ours.uses_device_network and not ours.uses_pool, "to datadist", args, "datadist_mode"
+        )
 
     from ascend_kv.tools.doctor.runner import run_checks  # torch takes seconds to import
 

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from ascend_kv.base.settings import Settings
     from ascend_kv.proxy.server import Options, serve
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
     settings = config.parse(Settings, {"secret_file": args.secret_file})
     serve(
         Options(args.host, args.port, args.register_port, args.prefill, args.decode, args.timeout, settings)

@@ -9,11 +9,11 @@ from http.client import HTTPException
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 
 from ascend_kv.cli.proxy import add_secret_argument, http_url
 from ascend_kv.errors import ConfigError, PeerError, ProtocolError
 from ascend_kv.proxy import access
+from ascend_kv.tools.printing import print_table
 
 FORMAT_VERSION = 1
 _TIMEOUT_S = 20
@@ -103,13 +103,11 @@ def _lease(p: str, lease: dict[str, Any]) -> Sequence[object]:
 def _print_table(
     console: Console, name: str, columns: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
-    table = Table(title=name.capitalize(), title_justify="left", box=None, pad_edge=False)
-    for column in columns:
-        table.add_column(column, overflow="fold")
-    for row in rows:
-        table.add_row(*map(_printable, row))
-    console.print(table if table.row_count else f"No {name}.")
-    console.print()
+    if cells := [[*map(_printable, row)] for row in rows]:
+        console.print(name.capitalize(), style="italic")
+        print_table(console, columns, cells)
+    else:
+        console.print(f"No {name}.\n")
 
 
 def _printable(value: object) -> str:

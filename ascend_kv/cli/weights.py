@@ -14,12 +14,17 @@ from ascend_kv.errors import ConfigError
 from ascend_kv.weights.update import PAUSE_MODES
 
 FORMAT_VERSION = 1
-_SETTINGS = "transport", "host", "port_range", "secret_file"
+_SETTINGS = {
+    "transport": "how the weights move (default: auto)",
+    "host": "this machine's address, as the engines reach it",
+    "port_range": "where to find free ports, as FIRST-LAST",
+    "secret_file": "the fleet's secret (default: ASCEND_KV_SECRET or ASCEND_KV_SECRET_FILE)",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "Pause each engine, end its leases, load the weights, flush its caches and resume it."
-    push = parser.add_subparsers(dest="action", required=True).add_parser(
+    push = parser.add_subparsers(dest="action", required=True, help="what to do").add_parser(
         "push", help=about, description=about
     )
     push.add_argument("engines", nargs="+", metavar="URL", help="of a vLLM server")
@@ -33,13 +38,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     push.add_argument(
         "--pause", choices=PAUSE_MODES, default="wait", help="what running requests do (default: wait)"
     )
-    push.add_argument("--timeout", type=options.positive, default=600, metavar="SECONDS", help="default: 600")
+    push.add_argument(
+        "--timeout",
+        type=options.positive,
+        default=600,
+        metavar="SECONDS",
+        help="for each engine (default: 600)",
+    )
     push.add_argument(
         "--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON document"
     )
     serving = push.add_argument_group("with --folder, as for a Node")
-    for setting in _SETTINGS:
-        serving.add_argument(f"--{setting.replace('_', '-')}")
+    for setting, meaning in _SETTINGS.items():
+        serving.add_argument(f"--{setting.replace('_', '-')}", help=meaning)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
@@ -47,6 +58,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     if not (version := args.version.strip()):
         raise ConfigError("--version is blank")
+    options.warn_unless(args.folder, "with --folder", args, *_SETTINGS)
     with ExitStack() as stack:
         source = {"version": version, **_source_location(args, version, stack)}
         outcomes = asyncio.run(push(args.engines, source, args.pause, args.timeout))

@@ -44,6 +44,9 @@ class Device:
     def name(self) -> str:
         return str(self._npu.get_device_name(self.index))
 
+    def free_bytes(self) -> int:
+        return int(self._npu.mem_get_info(self.index)[0])
+
     def select(self) -> None:
         """Makes this the calling thread's current device. A new thread starts on device 0."""
         self._npu.set_device(self.index)
@@ -116,5 +119,5 @@ def _torch_npu() -> ModuleType:
         return importlib.import_module("torch_npu")
     except (ImportError, OSError) as error:
         raise ConfigError(
-            f"cannot import torch_npu ({error}); install CANN and `pip install 'ascend-kv[npu]'`"
+            f"cannot import torch_npu ({error}); install CANN, and the torch-npu that matches it and torch"
         ) from None

@@ -1,8 +1,8 @@
 """The prefill and decode workers of `ascend-kv demo`. Each has its own process, and a model on the CPU."""
 
+import inspect
 import time
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,9 +32,7 @@ class _Worker:
             from ascend_kv import emulator
 
             emulator.install(setup.emulate)
-        config = SimpleNamespace(
-            kv_role=self.role, kv_port=setup.port, kv_connector_extra_config=setup.extra_config
-        )
+        config = {"kv_role": self.role, "kv_port": setup.port, **setup.extra_config}
         self._pipe = AscendPipe(0, setup.device, config)
         self.close = self._pipe.close
 
@@ -45,15 +43,15 @@ class _Worker:
         torch.set_grad_enabled(False)
         try:
             self._tokenizer = self._transformers.AutoTokenizer.from_pretrained(setup.model)
-            self._model = self._transformers.AutoModelForCausalLM.from_pretrained(
-                setup.model, dtype=torch.float32
-            )
+            self._model = self._transformers.AutoModelForCausalLM.from_pretrained(setup.model).float()
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot load the model {setup.model!r}: {error}") from None
         self._cache = self._transformers.DynamicCache()
+        takes = inspect.signature(self._model.forward).parameters
+        self._cache_argument = "cache" if "cache" in takes else "past_key_values"  # its older name
 
     def _step(self, tokens: list[int]) -> int:
-        output = self._model(torch.tensor([tokens]), past_key_values=self._cache, use_cache=True)
+        output = self._model(torch.tensor([tokens]), use_cache=True, **{self._cache_argument: self._cache})
         return int(output.logits[0, -1].argmax())
 
     def _continue_from(self, first: int, count: int) -> list[int]:
@@ -79,8 +77,8 @@ class Prefiller(_Worker):
     def send(self) -> None:
         """Sends the first new token, then each layer's keys and values, then None to mark the end."""
         self._pipe.send_tensor(torch.tensor(self._first))
-        for layer in self._cache.layers:
-            self._pipe.send_tensor(torch.stack([layer.keys, layer.values]))
+        for keys, values, *_ in self._cache:
+            self._pipe.send_tensor(torch.stack([keys, values]))
         self._pipe.send_tensor(None)
 
     def generate_alone(self, prompt: str, count: int) -> list[int]:

@@ -82,7 +82,7 @@ class Ranks:
             if not self._await(f"{self._round}/end", self._timeout_s):
                 late = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
                 raise DeadlineError(f"timed out: ranks {late} did not come in {self._timeout_s:g} s")
-            if (outcome := self._store.get(f"{self._round}/end").decode()) != _ALL_ARRIVED:
+            if (outcome := self._store.get(f"{self._round}/outcome").decode()) != _ALL_ARRIVED:
                 raise PeerError(outcome)
             self._round += 1
             return [msgspec.msgpack.decode(data, type=kind) for data in self._store.multi_get(keys)]
@@ -112,13 +112,19 @@ class Ranks:
         listener = net.listen([host], [port])[0].detach() if self._hosts_store else None
         timeout = timedelta(seconds=self._timeout_s)
         store = distributed.TCPStore(
-            host, port, is_master=self._hosts_store, timeout=timeout, master_listen_fd=listener
+            host,
+            port,
+            is_master=self._hosts_store,
+            timeout=timeout,
+            master_listen_fd=listener,
+            use_libuv=import_module("torch").__version__ >= "2.8",  # before that, libuv takes no socket
         )
         return distributed.PrefixStore(prefix, store)
 
     def _end_round(self, outcome: str) -> None:
         """Records the round's outcome unless it has one, so that every rank sees the first failure."""
-        self._store.compare_set(f"{self._round}/end", "", outcome)
+        self._store.compare_set(f"{self._round}/outcome", "", outcome)
+        self._store.set(f"{self._round}/end", "")  # without libuv, compare_set wakes nobody
 
     def _await(self, key: str, timeout_s: float) -> bool:
         with suppress(RuntimeError):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -15,18 +16,21 @@ MIB = 1 << 20
 slow = pytest.mark.slow
 
 
-def cli(*arguments, status=0, launcher=(sys.executable,)):
+def cli(*arguments, status=0, launcher=(sys.executable,), never=None):
     finished = subprocess.run(
         [*launcher, "-m", "ascend_kv", *map(str, arguments)], capture_output=True, text=True
     )
     assert finished.returncode == status, finished.stderr
+    assert not (never and never in finished.stderr)
     return json.loads(finished.stdout) if "--json" in arguments else finished.stdout
 
 
-def test_bench_prints_a_table():
-    lines = cli("bench", "w5", "--pulls", 5).splitlines()
-    assert any("GB/s" in line and "p99" in line and "CPU s/GB" in line for line in lines)
-    assert sum("W5" in line for line in lines) == 3
+def test_bench_prints_a_table_that_explains_itself_in_60_columns(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    printed = cli("bench", "w5", "--pulls", 5)
+    assert max(map(len, printed.splitlines())) <= 60
+    assert len(re.findall(r"^W5 .* 4KiB +4KiB( +[\d.]+){4}$", printed, re.MULTILINE)) == 3
+    assert all(f"\n{word}:" in printed for word in ("W5", "local", "local, empty()", "tcp", "p50, p99"))
 
 
 def test_bench_takes_a_models_config(tmp_path):
@@ -38,19 +42,12 @@ def test_bench_takes_a_models_config(tmp_path):
     assert result["gb_per_s"] > 0
 
 
-@pytest.mark.parametrize(
-    ("name", "bytes_per_token"),
-    [("Llama-3-8B", 128 << 10), ("qwen3-235b", 94 * 2 * 128 * 2), ("deepseek-v3", 61 * 576 * 2)],
-)
-def test_named_geometries(name, bytes_per_token):
-    assert workloads.find(name, tokens=1024).size == 1024 * bytes_per_token
-
-
 def test_an_emulated_bench_shows_no_speed():
-    report = cli("bench", "W5", "--transport", "datadist", "--emulate", "--json")
+    report = cli("bench", "--emulate", "W5", "--json")
     (result,) = report["results"]
     assert report["emulated"]
     assert "emulated" in result["transport"]
+    assert (result["npu"], result["cann"], result["mode"]) == ("Ascend910B (emulated)", "9.1", "listen")
     assert [result[key] for key in ("gb_per_s", "p50_ms", "p99_ms", "cpu_s_per_gb")] == [None] * 4
 
 
@@ -60,6 +57,8 @@ def test_an_emulated_bench_shows_no_speed():
         (["bench", "W9"], "'W9' is not one of W1"),
         (["bench", "W5", "--transport", "datadist"], "install the CANN toolkit"),
         (["bench", "--emulate", "--write-profile", "link.json"], "needs a real link"),
+        (["bench", "--emulate", "8.2", "W5"], "datadist needs CANN 8.5"),
+        (["bench", "llama-3-8b", "--tokens", "99999999"], "GiB of memory on this host"),
         (["demo", "--transport", "pool"], "--device-ips"),
     ],
 )
@@ -100,13 +99,13 @@ def _on_the_emulator(cann, *arguments):
     [
         ["local"],
         ["tcp"],
-        *(_on_the_emulator(cann, "pool") for cann in ("8.5", "9.0", "9.1")),
+        *(_on_the_emulator(cann, "pool") for cann in ("8.2", "8.5", "9.0", "9.1")),
         *(_on_the_emulator(cann, "datadist", "--datadist-mode", mode) for cann, mode in CANN_MODES),
     ],
     ids=" ".join,
 )
 def test_the_demo_gives_a_single_processes_tokens(route):
-    report = cli("demo", "--max-tokens", 12, "--json", "--transport", *route)
+    report = cli("demo", "--max-tokens", 12, "--json", "--transport", *route, never="past_key_values")
     assert report["tokens"] == report["single_process_tokens"]
     assert len(report["tokens"]) == 12
     assert report["bytes"] == report["prompt_tokens"] * 30 * 2 * 3 * 64 * 4

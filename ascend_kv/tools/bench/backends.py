@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from ascend_kv.core.node import Node
-from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Blocks
 from ascend_kv.tools.bench import tensors
 from ascend_kv.tools.bench.harness import Backend
@@ -18,11 +17,10 @@ class NodeBackend(Backend):
         self.name = name
         self._mapped = mapped
         self._settings = {"host": "127.0.0.1", "lease_s": 600, **settings}
-        self._device: npu.Device | None = None
         self._node: Node
 
     def allocate(self, blocks: int, words: int) -> torch.Tensor:
-        return tensors.allocate(self._device, self._mapped, blocks, words)
+        return tensors.allocate(None, self._mapped, blocks, words)
 
     def serve(self, caches: list[torch.Tensor]) -> None:
         self._node = Node(caches, **self._settings)
@@ -36,10 +34,6 @@ class NodeBackend(Backend):
     def pull(self, offered: dict[str, Any], blocks: Blocks) -> None:
         self._node.pull(offered, blocks).result()
 
-    def synchronize(self) -> None:
-        if self._device:
-            self._device.fence()()
-
     def close(self) -> None:
         if hasattr(self, "_node"):
             self._node.close()
@@ -51,16 +45,3 @@ def host_backends(transport: str, **settings: Any) -> list[Backend]:
     if transport == "local":
         backends.append(NodeBackend("local, empty()", mapped=True, transport=transport, **settings))
     return backends
-
-
-class DatadistBackend(NodeBackend):
-    """Pulls between two `Node`s on real or emulated NPUs."""
-
-    def __init__(self, devices: tuple[int, int], emulate: str | None, **settings: Any) -> None:
-        """`devices` are the producer's and the consumer's. `emulate` is a CANN release."""
-        super().__init__("datadist (emulated)" if emulate else "datadist", transport="datadist", **settings)
-        self._devices = devices
-        self._emulate = emulate
-
-    def prepare(self, *, producing: bool) -> None:
-        self._device = tensors.select_device(self._devices[0 if producing else 1], self._emulate)

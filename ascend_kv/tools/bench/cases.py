@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools import ranks
-from ascend_kv.tools.bench import launch, trace, workloads
+from ascend_kv.tools.bench import launch, machine, models, trace, workloads
 from ascend_kv.tools.bench.job import Job, TransportChoice
 from ascend_kv.tools.bench.topology import Topology
 from ascend_kv.tools.bench.workloads import KIB, MIB, Workload
@@ -33,14 +33,18 @@ def plan(args: Namespace) -> list[Case]:
     place = ranks.place()
     choices = list(_transport_choices(args, spans_hosts=bool(place and place.spans_hosts)))
     asks_for_topology = any(getattr(args, option) for option in _TOPOLOGY_OPTIONS)
-    if place or asks_for_topology or any(choice.api == "pipe" for choice in choices):
-        return list(_topology_cases(args, choices))
-    if args.devices and len(args.devices) != 2:
+    is_topology = bool(place or asks_for_topology or any(choice.api == "pipe" for choice in choices))
+    if args.devices and len(args.devices) != 2 and not is_topology:
         raise ConfigError("without --topology, --devices takes two NPUs: the prefill's and the decode's")
     if args.write_profile:
-        chosen, choices = _profile_workloads(args), choices[:1]
+        chosen, choices = _profile_workloads(args, choices[0]), choices[:1]
     else:
-        chosen = [one for name in args.workloads or workloads.PATTERNS for one in _find_workloads(name, args)]
+        defaults = [TRACE_MODEL if args.trace else "W2"] if is_topology else workloads.PATTERNS
+        chosen = [
+            one for name in args.workloads or defaults for one in _find_workloads(name, args, is_topology)
+        ]
+    if is_topology:
+        return list(_topology_cases(args, chosen, choices))
     return [_pair_case(choice, workload, args.pulls) for workload, choice in product(chosen, choices)]
 
 
@@ -66,66 +70,81 @@ def _transport_choices(args: Namespace, *, spans_hosts: bool) -> Iterator[Transp
                 yield replace(choice, mapped=True)
 
 
-def _find_workloads(name: str, args: Namespace) -> list[Workload]:
+def _find_workloads(name: str, args: Namespace, is_topology: bool) -> list[Workload]:
     if name.lower() == SWEEP:
         return [workloads.segments(size) for size in _SWEPT_BYTES]
-    return [workloads.find(name, args.tokens, args.tp)]
+    if name.upper() in workloads.PATTERNS:
+        return [workloads.PATTERNS[name.upper()]]
+    if args.tp and (args.prefill_tp or args.decode_tp):
+        raise ConfigError("--tp takes one rank's share, so it cannot go with --prefill-tp or --decode-tp")
+    return [models.find(name, args.tokens, args.tp or (1 if is_topology else None))]
 
 
-def _profile_workloads(args: Namespace) -> list[Workload]:
+def _profile_workloads(args: Namespace, choice: TransportChoice) -> list[Workload]:
     from ascend_kv.transports.datadist.profiles import SEGMENT_BYTES
 
     if args.workloads or len(args.transport or ()) != 1:
         raise ConfigError("--write-profile takes one --transport, and no workloads")
+    is_one_pair = _topologies(args) == [Topology(1, 1)] and (args.concurrency or 1) == 1 and not args.trace
+    if choice.api != "node" or not is_one_pair:
+        raise ConfigError("--write-profile measures Node.pull between two ranks, one pull at a time")
     return [workloads.segments(size) for size in SEGMENT_BYTES]
 
 
 def _labels(choice: TransportChoice, workload: Workload) -> dict[str, Any]:
-    return {"workload": workload.name, "transport": choice.name, "api": choice.api}
+    return {
+        "workload": workload.name,
+        "transport": choice.name,
+        "api": choice.api,
+        "segment_bytes": workload.segment_bytes,
+    }
 
 
 def _pair_case(choice: TransportChoice, workload: Workload, pulls: int | None) -> Case:
-    """Returns a case that times `Node.pull` between one producer and one consumer."""
+    """Returns a case that times `Node.pull` between one producer and one consumer on this host."""
     pulls = pulls or (1 if choice.emulate else 8 if workload.size >= MIB else 1000)
-    segment_bytes = sum(workload.block_bytes) // len(workload.block_bytes)
-    labels = {**_labels(choice, workload), "segment_bytes": segment_bytes}
-    return Case(labels, partial(_measure_pair, choice, workload, pulls))
+    if choice.on_npu or workload.bounded:
+        pair = Topology(1, 1)
+        job = Job(choice, pair, workload, pair.waves(workload, [workload.pulled] * pulls, concurrency=1))
+        return Case(_labels(choice, workload), partial(launch.run, job))
+    return Case(_labels(choice, workload), partial(_measure_on_host, choice, workload, pulls))
 
 
-def _measure_pair(
+def _measure_on_host(
     choice: TransportChoice, workload: Workload, pulls: int, on_progress: OnProgress
 ) -> dict[str, Any]:
+    """Measures with the harness, which puts no message of its own between small pulls."""
+    needed = 2 * workload.blocks * sum(workload.block_bytes)
+    machine.require_memory("this host", needed, machine.available_bytes())
     from ascend_kv.tools.bench import backends, harness  # imported late, because torch takes seconds
 
     backend = backends.NodeBackend(
         choice.name, mapped=choice.mapped, transport=choice.transport, **choice.settings
     )
-    if choice.on_npu:
-        prefill, decode = choice.devices or (0, 1)
-        backend = backends.DatadistBackend((prefill, decode), choice.emulate, **choice.settings)
     samples = harness.measure(backend, workload, pulls, on_progress)
-    speeds = {
+    return {
+        "bytes": workload.size,
+        "pulls": pulls,
         "gb_per_s": samples.gb_per_s,
         "p50_ms": samples.percentile_s(50) * 1e3,
         "p99_ms": samples.percentile_s(99) * 1e3,
         "cpu_s_per_gb": samples.cpu_s_per_gb,
     }
-    return {"bytes": workload.size, "pulls": pulls, **(dict.fromkeys(speeds) if choice.emulate else speeds)}
 
 
-def _topology_cases(args: Namespace, choices: list[TransportChoice]) -> Iterator[Case]:
-    if args.tp:
-        raise ConfigError("a topology takes --prefill-tp and --decode-tp, not --tp")
-    if args.write_profile or SWEEP in map(str.lower, args.workloads):
-        raise ConfigError("segment sizes are measured by Node.pull alone: no topology, pipe or torchrun")
+def _topologies(args: Namespace) -> list[Topology]:
+    sizes = args.prefill_tp or 1, args.decode_tp or 1
+    return list(dict.fromkeys(Topology.parse(text, *sizes) for text in args.topology or ["1p1d"]))
+
+
+def _topology_cases(
+    args: Namespace, chosen: list[Workload], choices: list[TransportChoice]
+) -> Iterator[Case]:
     prompts = trace.read(args.trace, args.pulls) if args.trace else []
-    names = args.workloads or [TRACE_MODEL if prompts else "W2"]
-    texts = args.topology or ["1p1d"]
-    topologies = dict.fromkeys(Topology.parse(t, args.prefill_tp or 1, args.decode_tp or 1) for t in texts)
     concurrency = args.concurrency or 1
-    for workload, topology in product(
-        [workloads.find(name, args.tokens, tp=1) for name in names], topologies
-    ):
+    for workload, topology in product(chosen, _topologies(args)):
+        if prompts and workload.strided:
+            raise ConfigError(f"--trace needs a workload with tokens, which {SWEEP} is not")
         labels: dict[str, Any] = {
             "topology": str(topology),
             "prefill_tp": topology.prefill_tp,

@@ -1,5 +1,6 @@
 """Drivers that perform one rank's transfers in a topology, through a `Node` or an `AscendPipe`."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -99,7 +100,9 @@ class NodeDriver(RankDriver):
         self._heads = job.workload.heads_of(self._role.tp_rank, self._role.tp)
         tps = job.topology.prefill_tp, job.topology.decode_tp
         self._takes_whole_blocks = len({len(job.workload.heads_of(0, tp)) for tp in tps}) == 1
-        self._blocks = 1 + max(job.workload.blocks, *map(_most_blocks_for_one_decode, job.waves))
+        self._spacing = 2 if job.workload.strided else 1
+        busiest = max(map(_most_blocks_for_one_decode, job.waves))
+        self._blocks = 1 + max(job.workload.blocks, busiest * self._spacing)
         self._requests: dict[int, tuple[Blocks, Blocks, int]] = {}  # source, destination, prefill instance
 
     @property
@@ -141,7 +144,7 @@ class NodeDriver(RankDriver):
 
     def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
         random = np.random.default_rng(number)  # so that every rank picks the same blocks
-        ids = np.arange(1, self._blocks)  # block 0 is vLLM's null block, which the planner skips
+        ids = np.arange(1, self._blocks, self._spacing)  # the planner skips block 0, vLLM's null block
         free = [random.permutation(ids) for _ in range(self._job.topology.decodes)]
         for index, request in enumerate(wave.requests):
             destination, free[request.decode] = np.split(free[request.decode], [request.blocks])
@@ -151,6 +154,42 @@ class NodeDriver(RankDriver):
             index: self._node.offer(self._requests[flow.request][0]).ticket
             for index, flow in self.outgoing.items()
         }
+
+
+class HybridDriver(RankDriver):
+    """Transfers a workload with bounded cache groups, through a `NodeDriver` for each group in turn."""
+
+    def __init__(self, job: Job, rank: int, device: npu.Device | None) -> None:
+        super().__init__(job, rank, device)
+        self._parts: list[tuple[NodeDriver, int]] = []  # each with the most blocks that a request pulls
+        whole = [(replace(job.workload, bounded=()), sys.maxsize)] if job.workload.block_bytes else []
+        for group, most in [*whole, *((group, group.pulled) for group in job.workload.bounded)]:
+            waves = [_clipped(wave, most) for wave in job.waves]
+            self._parts.append((NodeDriver(replace(job, workload=group, waves=waves), rank, device), most))
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part, _ in self._parts)
+
+    def open(self, infos: list[RankInfo]) -> None:
+        for part, _ in self._parts:
+            part.open(infos)
+
+    def receive(self, flow: Flow, offered: list[dict[str, Any]]) -> None:
+        for (part, _), ticket in zip(self._parts, offered, strict=True):
+            part.receive(flow, ticket)
+
+    def verify(self) -> None:
+        for part, _ in self._parts:
+            part.verify()
+
+    def close(self) -> None:
+        for part, _ in self._parts:
+            part.close()
+
+    def _prepare(self, number: int, wave: Wave) -> dict[int, Any]:
+        tickets = [part.begin(number, _clipped(wave, most)) for part, most in self._parts]
+        return {index: [each[index] for each in tickets] for index in self.outgoing}
 
 
 class PipeDriver(RankDriver):
@@ -180,13 +219,13 @@ class PipeDriver(RankDriver):
                 "decode_device_ips": [own_info.device_ip],
                 "llmdatadist_comm_port": producer.address.port,
             }
-        config = SimpleNamespace(
-            kv_role="kv_producer" if self._role.is_prefill else "kv_consumer",
-            kv_ip=producer.address.host,
-            kv_port=producer.address.port,
-            kv_buffer_size=self._buffer_bytes,
-            kv_connector_extra_config=extra,
-        )
+        config = {
+            "kv_role": "kv_producer" if self._role.is_prefill else "kv_consumer",
+            "kv_ip": producer.address.host,
+            "kv_port": producer.address.port,
+            "kv_buffer_size": self._buffer_bytes,
+            "kv_connector_extra_config": extra,
+        }
         self._pipe = AscendPipe(0, self._device.index if self._device else 0, config)
 
     def connect(self, infos: list[RankInfo]) -> None:
@@ -237,6 +276,10 @@ def _layout_at(workload: Workload, tp: int) -> WorkerLayout:
     }
     layers = dict.fromkeys(caches, Attention(0, heads, tokens))
     return describe(EngineSpec(Identity(), (Group("all", tokens),), {**layers}, tp), caches)[0]
+
+
+def _clipped(wave: Wave, most: int) -> Wave:
+    return wave._replace(requests=[each._replace(blocks=min(each.blocks, most)) for each in wave.requests])
 
 
 def _most_blocks_for_one_decode(wave: Wave) -> int:

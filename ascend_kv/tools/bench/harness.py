@@ -44,9 +44,6 @@ class Backend(ABC):
     def pull(self, offered: Any, blocks: Blocks) -> None:
         """Pulls the offered blocks into `blocks`, and returns when they have arrived. This is timed."""
 
-    def synchronize(self) -> None:  # noqa: B027
-        """Waits for queued device work on the caches, so that it is not timed with the next pull."""
-
     def close(self) -> None:  # noqa: B027
         """Frees the backend's resources, before the process exits."""
 
@@ -141,7 +138,6 @@ class Worker:
         """Returns the seconds of each pull, and the CPU seconds that both processes spent on all."""
         seconds, cpu_s = [], 0.0
         for offered, source, target in zip(offers, sources, targets, strict=True):
-            self._backend.synchronize()
             cpu_s -= time.process_time() + cpu_time(producer_pid)
             began = time.perf_counter()
             self._backend.pull(offered, target)

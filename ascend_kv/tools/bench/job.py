@@ -28,6 +28,11 @@ class TransportChoice:
         return self.transport + ", empty()" * self.mapped + " (emulated)" * bool(self.emulate)
 
     @property
+    def mode(self) -> str | None:
+        """LLMDataDist's mode, or None on a host transport."""
+        return {"pool": "pool", "datadist": self.settings.get("datadist_mode", "listen")}.get(self.transport)
+
+    @property
     def on_npu(self) -> bool:
         return self.transport in ("datadist", "pool")
 
@@ -57,6 +62,8 @@ class RankInfo(Struct):
     address: Address  # where its pipe listens
     device_ip: str | None  # for the pool transport
     host_bytes: int  # the host memory that it will allocate
+    chip: str | None = None  # the NPU's name
+    cann: str | None = None
 
 
 class WaveTiming(NamedTuple):

@@ -1,14 +1,16 @@
-"""The hardware and software versions that a report records."""
+"""The hardware and software versions that a report records, and the memory that a run may use."""
 
 import os
 import platform
 import re
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = "ascend-kv", "torch", "torch-npu", "numpy", "pyzmq"
+from ascend_kv.errors import ConfigError
+from ascend_kv.tools import versions
+
+_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 def hardware() -> dict[str, Any]:
@@ -22,19 +24,25 @@ def hardware() -> dict[str, Any]:
     }
 
 
-def versions() -> dict[str, str]:
+def software() -> dict[str, str]:
     """Returns the version of each relevant component that is installed."""
-    toolkit = os.environ.get("ASCEND_HOME_PATH", "/usr/local/Ascend/ascend-toolkit/latest")
-    found = {
-        "linux": platform.release(),
-        "python": platform.python_version(),
-        "cann": _find(f"{toolkit}/opp/version.info", r"^Version=(\S+)"),
-        "ascend-driver": _find("/usr/local/Ascend/driver/version.info", r"^Version=(\S+)"),
-    }
-    for package in _PACKAGES:
-        with suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return {name: number for name, number in found.items() if number}
+    found = versions.installed("numpy", "pyzmq").items()
+    renamed = {"ascend-driver" if name == "driver" else name.lower(): number for name, number in found}
+    return {"linux": platform.release(), **renamed}
+
+
+def available_bytes() -> int:
+    """Returns the host memory that can still be allocated, within this container's limit."""
+    limits = (_find(path, r"^(\d+)") for path in _CONTAINER_LIMITS)
+    return min([memory_bytes("MemAvailable"), *(int(limit) for limit in limits if limit)])
+
+
+def require_memory(where: str, needed: int, available: int) -> None:
+    if needed > available:
+        raise ConfigError(
+            f"this needs {needed / 2**30:.1f} GiB of memory on {where}, which has {available / 2**30:.1f}; "
+            "use a smaller workload or topology, or less concurrency"
+        )
 
 
 def memory_bytes(field: str) -> int:

@@ -1,4 +1,4 @@
-"""Plots a report's bandwidth: by topology if it has topologies, and otherwise by segment size."""
+"""Plots a report's bandwidth: by segment size for one pair of ranks, and otherwise by topology."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -8,6 +8,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ascend_kv.tools.bench import tables
 from ascend_kv.tools.bench.workloads import KIB, MIB
 
 Results = list[dict[str, Any]]
@@ -17,10 +18,9 @@ def draw(report: dict[str, Any], path: Path) -> None:
     results, machine = report["results"], report["machine"]
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.add_subplot()
-    (_by_topology if "topology" in results[0] else _by_segment_size)(axes, results)
-    axes.set_title(
-        f"{machine['cpu'] or machine['architecture']}, {machine['cores']} cores", fontsize="medium"
-    )
+    (_by_segment_size if all(map(tables.is_one_pair, results)) else _by_topology)(axes, results)
+    host = f"{machine['cpu'] or machine['architecture']}, {machine['cores']} cores"
+    axes.set_title("\n".join(tables.hardware(results)) or host, fontsize="medium")
     axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right upper", frameon=False)
@@ -31,7 +31,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
 def _by_segment_size(axes: Axes, results: Results) -> None:
     lines = defaultdict(list)
     for result in results:
-        lines[result["transport"]].append((result["segment_bytes"], result["gb_per_s"]))
+        label = result["transport"] + ", pipe" * (result["api"] == "pipe")
+        lines[label].append((result["segment_bytes"], result["gb_per_s"]))
     for transport, points in lines.items():
         axes.plot(*zip(*sorted(points), strict=True), marker="o", label=transport)
     sizes = sorted({result["segment_bytes"] for result in results})

@@ -13,8 +13,9 @@ import torch
 from ascend_kv.base import net
 from ascend_kv.errors import ConfigError
 from ascend_kv.memory import npu
+from ascend_kv.tools import versions
 from ascend_kv.tools.bench import machine, stats, tensors
-from ascend_kv.tools.bench.drivers import NodeDriver, PipeDriver, RankDriver
+from ascend_kv.tools.bench.drivers import HybridDriver, NodeDriver, PipeDriver, RankDriver
 from ascend_kv.tools.bench.job import Job, RankInfo, TransportChoice, WaveTiming
 from ascend_kv.tools.bench.topology import Wave
 from ascend_kv.tools.ranks import Place, Ranks
@@ -44,7 +45,8 @@ class Rank:
         with Ranks(place, name, _TIMEOUT_S) as ranks:
             index = _local_entry(choice.devices, ranks, "--devices") if choice.devices else ranks.local_rank
             device = tensors.select_device(index, choice.emulate) if choice.on_npu else None
-            driver = (PipeDriver if choice.api == "pipe" else NodeDriver)(job, ranks.rank, device)
+            by_node = HybridDriver if job.workload.bounded else NodeDriver
+            driver = (PipeDriver if choice.api == "pipe" else by_node)(job, ranks.rank, device)
             infos = _exchange_infos(ranks, choice, device, driver.size)
             driver.open(infos)
             # The driver closes first, because that aborts the reads that the threads are waiting for.
@@ -84,10 +86,12 @@ def _run_wave(
 def _exchange_infos(
     ranks: Ranks, choice: TransportChoice, device: npu.Device | None, size: int
 ) -> list[RankInfo]:
-    """Returns every rank's `RankInfo`, after checking that this host has enough memory."""
+    """Returns every rank's `RankInfo`, after checking that this host and NPU have enough memory."""
     host = choice.settings.get("host") or net.default_host()
     clock = Path("/proc/sys/kernel/random/boot_id").read_text()
-    available = machine.memory_bytes("MemAvailable")
+    available = machine.available_bytes()
+    if device and not choice.emulate:
+        machine.require_memory(f"NPU {device.index} of {socket.gethostname()}", size, device.free_bytes())
     # Each rank holds its port until all have one, so that no two get the same.
     with net.listen([net.resolve(host)], [0])[0] as probe:
         own_info = RankInfo(
@@ -97,13 +101,13 @@ def _exchange_infos(
             net.Address(net.default_host() if net.is_wildcard(host) else host, probe.getsockname()[1]),
             _device_ip(choice, ranks, device) if device and choice.transport == "pool" else None,
             size * (2 if choice.emulate else 0 if device else 1),  # the emulator keeps a second copy
+            device.name if device else None,
+            choice.emulate or versions.installed().get("CANN"),
         )
         infos: list[RankInfo] = ranks.exchange(own_info, RankInfo)
-    if (needed := sum(info.host_bytes for info in infos if info.clock == clock)) > available:
-        raise ConfigError(
-            f"the ranks on {own_info.host} need {needed / 2**30:.1f} GiB of memory, and it has "
-            f"{available / 2**30:.1f}; use a smaller workload or topology, or less concurrency"
-        )
+    machine.require_memory(
+        own_info.host, sum(info.host_bytes for info in infos if info.clock == clock), available
+    )
     return infos
 
 

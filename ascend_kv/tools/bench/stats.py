@@ -58,7 +58,13 @@ def summarize(job: Job, infos: list[RankInfo], timings: Sequence[Sequence[WaveTi
         name, info = str(job.topology.role(rank)), infos[rank]
         return {"name": name, "rank": rank, "host": info.host, "device": info.device}
 
+    on_npus = {
+        "npu": " and ".join(dict.fromkeys(str(info.chip) for info in infos)),
+        "cann": " and ".join(dict.fromkeys(info.cann or "unknown" for info in infos)),
+        "mode": job.choice.mode,
+    }
     return {
+        **(on_npus if job.choice.on_npu else {}),
         "bytes": whole.size // len(requests),
         "pulls": len(requests),
         **(dict.fromkeys(speeds) if job.choice.emulate else speeds),

@@ -94,6 +94,11 @@ class Topology(NamedTuple):
 
     def _flows(self, workload: Workload, requests: list[Request]) -> list[Flow]:
         """Splits each request into flows, matching heads to ranks as the vLLM connector does."""
+        if workload.bounded and max(self.prefill_tp, self.decode_tp) > 1:
+            raise ConfigError(
+                f"{workload.name} has windows or recurrent state, which bench does not share among ranks; "
+                "use --tp for one rank's share"
+            )
         src, dst = (Split(tp, len(workload.heads_of(0, tp))) for tp in (self.prefill_tp, self.decode_tp))
         head_bytes = sum(workload.block_bytes) // workload.heads
         return [
@@ -101,7 +106,7 @@ class Topology(NamedTuple):
                 index,
                 request.prefill * self.prefill_tp + holders[(index + rank) % len(holders)],
                 self.prefills * self.prefill_tp + request.decode * self.decode_tp + rank,
-                request.blocks * heads * head_bytes,
+                request.blocks * heads * head_bytes + workload.bounded_size(request.blocks),
             )
             for index, request in enumerate(requests)
             for rank in range(self.decode_tp)

@@ -51,6 +51,6 @@ def missing_blocks(prompts: Sequence[Prompt], decodes: int, tokens_per_block: in
 
 def _parse(line: str, where: str) -> Prompt:
     try:
-        return msgspec.json.decode(line, type=Prompt)
+        return msgspec.json.decode(line, type=Prompt, strict=False)  # spreadsheets write 600 as 600.0
     except msgspec.DecodeError as error:
         raise ConfigError(f"{where}: {error}") from None

@@ -32,6 +32,12 @@ def variables(topology: Topology, side: str) -> dict[str, str]:
     return defaults | engine | topology.env | topology.sides[side].env
 
 
+def prepended_paths(topology: Topology, side: str) -> dict[str, str]:
+    """Returns what goes in front of each search path. A side's folders come before the shared ones."""
+    own, shared = topology.sides[side].prepend_path, topology.prepend_path
+    return {name: ":".join([*own.get(name, ()), *shared.get(name, ())]) for name in shared | own}
+
+
 def flags(topology: Topology, side: str) -> list[list[str]]:
     """Lists the flags that all of a side's engines share, each with its values."""
     sizes = topology.sides[side]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ascend_kv.tools.deploy import ports, source
+from ascend_kv.tools.deploy import doubts, model_sizes, ports, source
 from ascend_kv.tools.deploy.source import FieldError
 from ascend_kv.tools.deploy.topology import Host, Topology, parse
 
@@ -45,6 +45,9 @@ class Placement(NamedTuple):
 def load(path: Path) -> Placement:
     text = source.read(path)
     topology = parse(text)
+    text.warn(*doubts.find(topology))
+    if errors := list(model_sizes.check(topology)):
+        raise text.explain(*errors)
     try:
         ports.require_no_clash(topology)
         placement = Placement(topology, [])

@@ -84,7 +84,10 @@ def _script(title: str, *paragraphs: str | bool) -> str:
 def _exports(topology: Topology, group: EngineGroup, address_code: str) -> str:
     code = engines.network_variables(topology, address_code, quote(topology.interface_of(group.host)))
     code |= {name: quote(value) for name, value in engines.variables(topology, group.side).items()}
-    return "\n".join(f"export {name}={value}" for name, value in code.items())
+    lines = [f"export {name}={value}" for name, value in code.items()]
+    for name, folders in engines.prepended_paths(topology, group.side).items():
+        lines.append(f'export {name}={quote(folders)}"${{{name}:+:${name}}}"')
+    return "\n".join(lines)
 
 
 def _serve(placement: Placement, group: EngineGroup, proxy: str, leader_code: str) -> str:

@@ -3,6 +3,8 @@
 YAML's own typing is not used: it would make 8 and "8" differ, 0.10 a 0.1, and 010 an 8.
 """
 
+import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from typing import Any
 import yaml
 
 from ascend_kv.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 Location = tuple[str | int, ...]
 
@@ -35,10 +39,15 @@ class Source:
     lines: dict[Location, int]
 
     def explain(self, *errors: FieldError) -> ConfigError:
+        return ConfigError("\n".join(self._describe(errors)))
+
+    def warn(self, *doubts: FieldError) -> None:
+        for message in self._describe(doubts):
+            log.warning("%s", message)
+
+    def _describe(self, errors: tuple[FieldError, ...]) -> list[str]:
         ordered = sorted(errors, key=lambda error: self._line(error.location))
-        return ConfigError(
-            "\n".join(f"{self.path}:{self._line(m.location)}: {_name(m.location)}{m}" for m in ordered)
-        )
+        return [f"{self.path}:{self._line(each.location)}: {_name(each.location)}{each}" for each in ordered]
 
     def _line(self, location: Location) -> int:
         """Returns a field's line, or its nearest parent's if the field is missing."""
@@ -63,7 +72,25 @@ def read(path: Path) -> Source:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
-    return _parse(path, text.replace("\t", _WIDE_TAB))
+    source = _parse(path, text.replace("\t", _WIDE_TAB))
+    _warn_of_surprises(path, text)
+    return source
+
+
+def _warn_of_surprises(path: Path, text: str) -> None:
+    """Warns where YAML reads a file otherwise than it looks."""
+    for token in yaml.scan(text.replace("\t", _WIDE_TAB), _Loader):
+        if isinstance(token, yaml.TagToken) and token.value[0] != "!!":
+            message = "%s:%d: YAML drops a word that starts with !, as a tag; put the value in quotes"
+            log.warning(message, path, token.start_mark.line + 1)
+    if (tab := _first_indented_by("\t", text)) and (space := _first_indented_by(" ", text)):
+        message = "%s:%d: this tab counts as 8 spaces, and line %d is indented by spaces; check the nesting"
+        log.warning(message, path, tab, space)
+
+
+def _first_indented_by(character: str, text: str) -> int | None:
+    found = re.search(rf"^{character}[ \t]*[^\s#]", text, re.MULTILINE)
+    return text.count("\n", 0, found.start()) + 1 if found else None
 
 
 def _parse(path: Path, text: str) -> Source:
@@ -106,6 +133,10 @@ def _plain_mapping(node: yaml.MappingNode, at: Location, lines: dict[Location, i
         earlier, lines[here] = lines.get(here), key.start_mark.line + 1
         if earlier:
             raise FieldError(here, f"given twice, first on line {earlier}")
+        if _lacks_colon(key, value):
+            raise FieldError(
+                here, "expected `name: value`, with a space after the colon; quote a value with commas"
+            )
         own[_text(key)] = _plain(value, here, lines)
     merged = own.pop("<<", [])
     for parent in merged if isinstance(merged, list) else [merged]:
@@ -113,6 +144,13 @@ def _plain_mapping(node: yaml.MappingNode, at: Location, lines: dict[Location, i
             raise FieldError((*at, "<<"), "only a mapping can be merged")
         own = parent | own
     return own
+
+
+def _lacks_colon(key: yaml.Node, value: yaml.Node) -> bool:
+    """Whether a key stands alone, as YAML reads `{tp:8}`, `{tp 8}` and the 6 of `{devices: 4,6}`."""
+    between = (key.end_mark.buffer or "")[key.end_mark.pointer : value.start_mark.pointer]
+    is_blank = value.value == "" and value.start_mark.pointer >= key.end_mark.pointer
+    return is_blank and not between.lstrip().startswith(":")
 
 
 def _text(node: yaml.Node) -> str:

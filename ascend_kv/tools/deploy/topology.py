@@ -13,7 +13,18 @@ from ascend_kv.base.config import AnyCase, Config, Count, Port, Seconds
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import values
 from ascend_kv.tools.deploy.source import FieldError, Location, Source
-from ascend_kv.tools.deploy.values import Devices, Flags, Interface, Ip, Ips, Label, Variables, Word, matching
+from ascend_kv.tools.deploy.values import (
+    Devices,
+    Flags,
+    Interface,
+    Ip,
+    Ips,
+    Label,
+    Paths,
+    Variables,
+    Word,
+    matching,
+)
 from ascend_kv.vllm_support.connector_config import ConnectorSettings
 
 FORMAT_VERSION = 1
@@ -73,6 +84,7 @@ class Side(Section):
     hosts: Ips = ()
     args: Flags = Field(default_factory=dict)
     env: Variables = Field(default_factory=dict)
+    prepend_path: Paths = Field(default_factory=dict)
 
     @property
     def workers(self) -> int:
@@ -113,6 +125,7 @@ class Topology(Section):
     decode: Side = Side()
     args: Flags = Field(default_factory=dict)
     env: Variables = Field(default_factory=dict)
+    prepend_path: Paths = Field(default_factory=dict)
     connector: dict[str, values.Text] = Field(default_factory=dict)
     proxy: Proxy = Proxy()
     first_port: Annotated[Port, Field(ge=1024)] = 7100

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from ipaddress import IPv4Address
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ascend_kv.base.config import CommaSeparated
 
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _OUR_FLAGS = re.compile(
-    r"model|host|port|(tensor|pipeline)-parallel-size|data-parallel-(size|rank|address|rpc-port)"
+    r"model|host|port|[tpd]p|(tensor|pipeline)(-parallel(-size)?)?|data-parallel-(size|rank|address|rpc-port)"
     r"|kv-transfer-config(\..*)?"
 )
 _OUR_VARIABLES = re.compile(
@@ -66,6 +66,15 @@ def _dashed(flag: str) -> str:
     return name.replace("_", "-") + dot + inner
 
 
+def _require_distinct_flags(flags: Any) -> Any:
+    """Refuses two spellings of one flag, of which the last would win."""
+    spellings: dict[str, str] = {}
+    for flag in flags if isinstance(flags, dict) else ():
+        if (earlier := spellings.setdefault(_dashed(flag), flag)) != flag and flags[earlier] != flags[flag]:
+            raise ValueError(f"{earlier} and {flag} are one flag, but their values differ")
+    return flags
+
+
 def _flag_value(value: Any) -> bool | list[str]:
     """Parses a flag's value into a boolean for a switch, or else the words that follow the flag."""
     if value is None or value == []:
@@ -88,12 +97,18 @@ def _expand_spans(value: Any) -> Any:
     for item in items:
         if not (span := re.fullmatch(r"\s*([0-9]{1,2})\s*(?:-\s*([0-9]{1,2})\s*)?", str(item))):
             raise ValueError("expected device numbers, such as 0-7 or [4, 6]")
+        if span[2] and int(span[2]) < int(span[1]):
+            raise ValueError(f"the range {span[0].strip()} runs backwards")
         numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
     if not numbers:
         raise ValueError("it lists no device")
     if repeated := [number for number in numbers if numbers.count(number) > 1]:
         raise ValueError(f"two processes would claim device {repeated[0]}")
     return numbers
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
 
 
 def _one_host(text: str) -> str:
@@ -121,10 +136,16 @@ Flag = Annotated[
     matching(r"[a-z][-\w.]*", "the long name of a flag of vllm serve"),
     AfterValidator(_unreserved_name(_OUR_FLAGS)),
 ]
-Flags = dict[Flag, Annotated[bool | list[Text], BeforeValidator(_flag_value)]]
+Flags = Annotated[
+    dict[Flag, Annotated[bool | list[Text], BeforeValidator(_flag_value)]],
+    BeforeValidator(_require_distinct_flags),
+]
 Variable = Annotated[
     str,
     matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable"),
     AfterValidator(_unreserved_name(_OUR_VARIABLES)),
 ]
 Variables = dict[Variable, Text]
+# An empty entry would stand for the working directory.
+Folder = Annotated[Text, matching(r"(?s)[^:]+(:[^:]+)*", "a folder, or several with colons between them")]
+Paths = dict[Variable, Annotated[list[Folder], BeforeValidator(_listed), Field(min_length=1)]]

@@ -1,6 +1,5 @@
 """The checks that any host needs: its address, ports, shared memory and secret."""
 
-import os
 import shutil
 import socket
 from collections.abc import Iterator
@@ -9,7 +8,8 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from ascend_kv.base import net
-from ascend_kv.errors import ConfigError
+from ascend_kv.errors import ConfigError, KVError
+from ascend_kv.memory import _native
 from ascend_kv.tools.doctor.findings import Finding, fault, ok, warning
 from ascend_kv.tools.doctor.scope import CheckScope
 
@@ -76,9 +76,9 @@ def _outgoing_ports() -> range:
 
 def _check_shared_memory() -> Iterator[Finding]:
     try:
-        os.close(os.memfd_create("ascend_kv", os.MFD_ALLOW_SEALING))
+        _native.SharedMemory(1)  # conda-forge's Pythons have no os.memfd_create
         free = shutil.disk_usage("/dev/shm").free
-    except OSError as error:
+    except (OSError, KVError) as error:
         yield fault("memory", f"there is no shared memory: {error}", "allow memfd_create, and mount /dev/shm")
         return
     message = f"/dev/shm has {free >> 20:,} MiB free"

@@ -21,7 +21,7 @@ _QUERIES = {
     "-ip": r"ipaddr:\s*(\S+)",
     "-link": r"link status:\s*(\w+)",
     "-net_health": r"net health status:\s*(.*\S)",
-    "-tls": r"tls switch\[([01])\]",
+    "-tls": r"(?i)(tls switch\[[01]\]|no certificate found)",
 }
 
 
@@ -88,7 +88,9 @@ def _check_network(scope: CheckScope, workers: list[Worker]) -> Iterator[Finding
         ip = nic.ip if listed is None else listed.get(worker.physical or 0)
         problems += _check_address(worker, ip, nic, "hccn_tool" if listed is None else str(conf))
         problems += _check_link(worker, nic) if tool else ()
-        worker.ip, worker.tls = worker.ip or ip, None if nic.tls is None else nic.tls == "1"
+        worker.ip, worker.tls = worker.ip or ip, None if nic.tls is None else nic.tls.endswith("[1]")
+        if tool and nic.link:  # else a warning has said that the tool tells nothing
+            yield from _check_certificate(worker, nic)
     yield from problems or [
         ok("hccn", ", ".join(f"NPU {worker.physical} is {worker.ip}" for worker in workers))
     ]
@@ -125,6 +127,16 @@ def _check_link(worker: Worker, nic: _Nic) -> Iterator[Finding]:
         yield warning("hccn", f"the network health of NPU {number} is {nic.health}", remedy)
 
 
+def _check_certificate(worker: Worker, nic: _Nic) -> Iterator[Finding]:
+    number = worker.physical
+    if nic.tls is None:
+        remedy = f"see what `hccn_tool -i {number} -tls -g` says; its certificate may have expired"
+        yield warning("tls", f"hccn_tool does not tell whether TLS is on for NPU {number}", remedy)
+    elif "certificate" in nic.tls.lower():
+        remedy = "keep TLS off on every other device too, or give this one a certificate"
+        yield warning("tls", f"NPU {number} has no TLS certificate, so it counts as off", remedy)
+
+
 def _query_nic(tool: str | None, worker: Worker) -> _Nic:
     answers = (
         re.search(pattern, _run(tool, "-i", str(worker.physical), query, "-g"))
@@ -142,5 +154,7 @@ def _run(tool: str | None, *arguments: str) -> str:
     with suppress(OSError, subprocess.TimeoutExpired):
         if tool:
             command = [tool, *arguments]
-            return subprocess.run(command, capture_output=True, errors="replace", timeout=_TOOL_S).stdout
+            return subprocess.run(
+                command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", timeout=_TOOL_S
+            ).stdout
     return ""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ascend_kv.base import net
 from ascend_kv.errors import ConfigError, KVError
-from ascend_kv.tools import ranks
+from ascend_kv.tools import ranks, versions
 from ascend_kv.tools.child import Child
 from ascend_kv.tools.doctor import cross_host, host, matrix, npus, probes, software
 from ascend_kv.tools.doctor.cross_host import RankReport
@@ -59,8 +59,8 @@ def _check_this_rank(
 
     The ranks of a host divide its workers among them, and the first also checks the host itself.
     """
-    versions = software.installed()
-    findings = [] if host_rank else [*software.check(scope, versions), *host.check(scope)]
+    installed = versions.installed()
+    findings = [] if host_rank else [*software.check(scope, installed), *host.check(scope)]
     inventory = None
     try:
         inventory = _take_inventory(scope)
@@ -77,7 +77,7 @@ def _check_this_rank(
         worker.usable &= bool(inventory or not scope.on_npus) and net.is_ours(scope.address)
     digest = hashlib.sha256(b"doctor" + scope.settings.secret_bytes).hexdigest()[:4]
     located = [replace(finding, host=scope.address) for finding in findings]
-    return RankReport(scope.address, host.machine(), versions, digest, workers, located)
+    return RankReport(scope.address, host.machine(), installed, digest, workers, located)
 
 
 def _take_inventory(scope: CheckScope) -> npus.Inventory | None:

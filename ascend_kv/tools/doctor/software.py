@@ -1,12 +1,6 @@
-"""Which versions are installed, and whether they go together."""
+"""Checks whether the installed versions go together."""
 
-import os
-import platform
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from importlib import metadata
-from pathlib import Path
 
 from ascend_kv.tools.deploy.topology import OLDEST_CONNECTOR_RELEASE, PIPE_RELEASE, series
 from ascend_kv.tools.doctor.findings import Finding, fault, ok, warning
@@ -14,26 +8,8 @@ from ascend_kv.tools.doctor.scope import CheckScope
 
 CHECK = "versions"
 
-_ASCEND = Path("/usr/local/Ascend")
-_OLDEST_CANN = {"listen": (8, 5), "hixl": (9, 0)}
+_OLDEST_CANN = {"pool": (8, 2), "listen": (8, 5), "hixl": (9, 0)}
 _USE_THE_IMAGE = "use the image of deploy/Dockerfile, whose parts match"
-
-
-def installed() -> dict[str, str]:
-    found = {"Python": platform.python_version()}
-    for package in ("ascend-kv", "torch", "torch-npu", "vllm", "vllm-ascend"):
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    toolkit = Path(os.environ.get("ASCEND_TOOLKIT_HOME") or _ASCEND / "ascend-toolkit/latest")
-    records = {
-        "CANN": toolkit / f"{platform.machine()}-linux/ascend_toolkit_install.info",
-        "driver": _ASCEND / "driver/version.info",
-    }
-    for part, record in records.items():
-        with suppress(OSError):
-            if line := re.search(r"(?im)^version=(\S+)", record.read_text(errors="replace")):
-                found[part] = line[1]
-    return found
 
 
 def check(scope: CheckScope, versions: dict[str, str]) -> Iterator[Finding]:
@@ -68,7 +44,7 @@ def _check_ascend(scope: CheckScope, versions: dict[str, str]) -> Iterator[Findi
             yield (fault if base == "torch" else warning)(CHECK, message, _USE_THE_IMAGE)
     if scope.topology and "vllm-ascend" not in versions:
         yield fault(CHECK, "vllm-ascend is not installed", _USE_THE_IMAGE)
-    mode, cann = scope.settings.datadist_mode, versions.get("CANN")
+    mode, cann = "pool" if scope.uses_pool else scope.settings.datadist_mode, versions.get("CANN")
     if cann and scope.uses_device_network and series(cann) < _OLDEST_CANN[mode]:
         needed = "install CANN {}.{} or later".format(*_OLDEST_CANN[mode])
         if scope.uses_pool:

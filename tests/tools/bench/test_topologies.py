@@ -109,7 +109,8 @@ def test_two_launchers_make_one_topology_over_tcp(model):
     [
         ("--topology 0p4d", "not a topology"),
         ("--prefill-tp 3", "8 KV heads cannot be shared among 3"),
-        ("--topology 1p1d --tp 2", "--prefill-tp"),
+        ("llama-3-8b --decode-tp 2 --tp 2", "--prefill-tp"),
+        ("--transport tcp --write-profile link.json --topology 2p1d", "between two ranks"),
         ("--trace missing.jsonl", "No such file"),
         ("--plot plot.txt", ".svg"),
         ("--concurrency 1 --transport tcp --tokens 99999999 llama-3-8b", "GiB of memory"),

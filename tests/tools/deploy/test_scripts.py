@@ -47,6 +47,14 @@ def test_topology_values_stay_text(tmp_path):
     )
 
 
+@pytest.mark.parametrize("before", [{}, {"LD_LIBRARY_PATH": "/cann lib"}])
+def test_a_search_path_is_extended(tmp_path, before):
+    side = {"prepend_path": {"LD_LIBRARY_PATH": ["/a", AWKWARD]}}
+    path = edited("cpu-2p2d", tmp_path, prepend_path={"LD_LIBRARY_PATH": "/usr/local/lib"}, decode=side)
+    (call,) = calls_of(deployed(path) / "decode-0.sh", 1, **before)
+    assert call["env"]["LD_LIBRARY_PATH"] == ":".join(["/a", AWKWARD, "/usr/local/lib", *before.values()])
+
+
 @pytest.mark.parametrize("script", ["proxy.sh", "prefill-0.sh"])
 def test_a_lone_process_takes_the_scripts_place_and_has_the_secret(tmp_path, script):
     folder = deployed(edited("cpu-2p2d", tmp_path))

@@ -1,6 +1,7 @@
 """Reading topology files as people type and save them."""
 # ruff: noqa: E501 (a case reads best on one line)
 
+import json
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import output
 from ascend_kv.tools.deploy.placement import load
 
-from .fleets import READY
+from .fleets import READY, TOPOLOGIES
 
 DEEPSEEK = (READY / "deepseek-2p1d-a3.yaml").read_text()
 SMALL = """\
@@ -105,6 +106,10 @@ def test_values_stay_as_they_were_typed(tmp_path):
         ("prefill:\n  tp: 2", "prefill:\n  tp: two", "10: prefill.tp: bad value 'two'"),
         ("prefill:\n  tp: 2", "prefill:\n  tp: 16", "10: prefill.tp: an engine of tp 16 x pp 1 must fit on one host"),
         ("prefill:\n  tp: 2", "prefill:\n  tp:2", "9: prefill: bad value 'tp:2': expected fields"),
+        ("decode:\n  tp: 2", "decode: {tp:8}", "11: decode.tp:8: expected `name: value`, with a space after the colon"),
+        ("decode:\n  tp: 2", "decode: {dp: 2, tp 4}", "11: decode.tp 4: expected `name: value`"),
+        ("address: 192.0.2.2\n    devices: 0-3", "{address: 192.0.2.2, devices: 0-3,6}", "6: hosts[1].6: expected `name: value`"),
+        ("0-3", "0-3,7-4", "7: hosts[1].devices: bad value '0-3,7-4': the range 7-4 runs backwards"),
         ("prefill:\n", "prefill:\n  tp: 4\n", "11: prefill.tp: given twice, first on line 10"),
         ("prefill:\n", "prefill:\n\tdp: 1\n", "11: not valid YAML: expected <block end>, but found '<block mapping start>', while parsing a block mapping on line 1; the tab on line 10 counts as 8 spaces"),
         ("prefill:\n  tp: 2", "prefill:\n  tp: 2\n\tdp: 1", "11: not valid YAML: mapping values are not allowed here"),
@@ -124,6 +129,9 @@ def test_a_mistake_names_its_line_and_field(tmp_path, old, new, message):
     [
         ("vllm_ascend: 0.11.0", "vllm_ascend: choose 0.23.0 or later, or 0.9.1"),
         ("args: {port: 1}", "args.port: this is worked out from the rest of the topology"),
+        ("args: {tensor-parallel: 8}", "args.tensor-parallel: this is worked out from the rest of the topology"),
+        ("args: {max-num-seqs: 1, max_num_seqs: 2}", "args: max-num-seqs and max_num_seqs are one flag, but their values differ"),
+        ("prepend_path: {PATH: '/opt/bin:'}", "prepend_path.PATH[0]: bad value '/opt/bin:': expected a folder"),
         ("args: {enforce-eager: }", "args.enforce-eager: it has no value; write true"),
         ("args: {served-model-name: [a, --port]}", "args.served-model-name: vLLM would take an item"),
         ('args: {a: "\\0"}', "args.a: bad value '\\x00': expected text that a shell can hold"),
@@ -143,6 +151,54 @@ def test_a_mistake_names_its_line_and_field(tmp_path, old, new, message):
 def test_so_does_a_mistake_in_an_optional_field(tmp_path, line, message):
     with pytest.raises(ConfigError, match=re.escape(f"fleet.yaml:13: {message}")):
         _load(tmp_path, SMALL.encode() + (line if isinstance(line, bytes) else line.encode()))
+
+
+@pytest.mark.parametrize(
+    ("lines", "warning"),
+    [
+        ('env: {LD_LIBRARY_PATH: "/usr/local/lib:$LD_LIBRARY_PATH"}', "13: env.LD_LIBRARY_PATH: values stay text, so $ is not expanded; to extend the variable, use prepend_path"),
+        ("args:\n  download-dir: ${HOME}/models", "14: args.download-dir: values stay text, so $ is not expanded; write out"),
+        ("connector: {link_profile: ~/link.json}", "13: connector.link_profile: values stay text, so ~ is not expanded"),
+        ("  env:\n    A: b\n    instances: 2", "15: decode.env.instances: this is passed on in env; is it indented too far?"),
+        ("env:\n\tA: b", "14: this tab counts as 8 spaces, and line 5 is indented by spaces"),
+        ("env:\n  A: !important b", "14: YAML drops a word that starts with !"),
+    ],
+)  # fmt: skip
+def test_a_likely_mistake_is_a_warning(tmp_path, caplog, lines, warning):
+    _load(tmp_path, SMALL + lines)
+    (message,) = caplog.messages
+    assert f"fleet.yaml:{warning}" in message
+
+
+def test_the_ready_topologies_give_no_warning(caplog):
+    assert [load(path).groups for path in TOPOLOGIES]
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("heads", "decode", "message"),
+    [
+        ({}, "tp: 8", "decode.tp: 8 ranks cannot share the model's 28 attention heads and 4 KV heads; choose from 1, 2, 4"),
+        ({}, "tp: 7", "decode.tp: 7 ranks cannot share"),
+        ({"num_attention_heads": 32, "linear_num_key_heads": 4}, "tp: 8", "and 4 in its linear layers"),
+        ({"num_attention_heads": 32}, "tp: 8", None),
+        ({}, "tp: 8\n  args: {hf-overrides: {num_attention_heads: 32}}", None),
+    ],
+)  # fmt: skip
+def test_parallel_sizes_are_checked_against_the_models_config(tmp_path, heads, decode, message):
+    fields = {
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "hidden_size": 3584,
+    }
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": fields | heads}))
+    text = SMALL.replace("/models/m", str(tmp_path)).replace("0-3", "0-7").removesuffix("tp: 2\n") + decode
+    if message:
+        with pytest.raises(ConfigError, match=f"yaml:12: .*{re.escape(message)}"):
+            _load(tmp_path, text)
+    else:
+        assert _load(tmp_path, text).topology.decode.tp == 8
 
 
 def test_all_bad_values_are_listed_at_once(tmp_path):

@@ -17,7 +17,9 @@ case $3 in
   -ip) echo "ipaddr:198.51.100.1$2";;
   -link) [ "$2" = "$DOWN" ] && echo "link status: DOWN" || echo "link status: UP";;
   -net_health) echo "net health status: Success";;
-  -tls) [ "$2" = "$NO_TLS" ] && echo "dev_id:$2, tls switch[0](0:disable, 1:enable)" || echo "tls switch[1]";;
+  -tls) [ "$2" = "$NO_CERT" ] && { echo "No certificate found, please set certs firstly!" >&2; exit 1; }
+    [ "$2" = "$EXPIRED" ] && { echo "The Certificate has expired!"; exit 1; }
+    [ "$2" = "$NO_TLS" ] && echo "dev_id:$2, tls switch[0](0:disable, 1:enable)" || echo "tls switch[1]";;
 esac
 """
 
@@ -86,7 +88,7 @@ def test_the_v0_pipes_pairs_go_through_the_pool(tmp_path):
     ips = [f"198.51.100.{number + 1}" for number in range(4)]
     hosts = [{"address": "127.0.0.1", "devices": "0-3", "device_ips": ips}]
     deployed(path := edited("pipe-v0-a2", tmp_path, hosts=hosts, interface="lo", **free_ports()))
-    report = doctor(path, "--emulate", "--json")
+    report = doctor(path, "--emulate", "8.2", "--json")
     assert (report["transport"], verified(report)) == ("pool", [(0, 2), (1, 3)])
 
 
@@ -105,6 +107,19 @@ def test_a_partial_file_a_dead_nic_and_unequal_tls_are_each_named(on_two_npus, m
     assert "has no address for NPU 1" in missing
     assert tls.startswith("TLS is")
     assert "the NIC of NPU 1 is DOWN, so it has no RoCE" in problems(report, "warning")
+
+
+def test_an_npu_without_a_certificate_is_a_finding(on_two_npus, monkeypatch):
+    monkeypatch.setenv("NO_CERT", "1")
+    report = on_two_npus(CONF, status=1)
+    assert problems(report)[0].startswith("TLS is")
+    assert "NPU 1 has no TLS certificate, so it counts as off" in problems(report, "warning")
+
+
+@pytest.mark.slow
+def test_so_is_one_whose_tls_is_unknown(on_two_npus, monkeypatch):
+    monkeypatch.setenv("EXPIRED", "0")
+    assert "whether TLS is on for NPU 0" in " ".join(problems(on_two_npus(CONF), "warning"))
 
 
 @pytest.mark.slow
