@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+RUN_VENV := .venv-run
+TORCH := torch==2.13.0
 NATIVE := $(wildcard csrc/*.cpp csrc/*.h)
 # A file's tests share their engines, so they stay together.
 WITH_ENGINES := $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -8,8 +10,8 @@ WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror
 
 .PHONY: run test test-engines test-all lint format env clean
 
-run: env
-	$(BIN)/ascend-kv bench
+run: $(RUN_VENV)/installed
+	$(RUN_VENV)/bin/ascend-kv bench
 
 test: env
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
@@ -39,11 +41,25 @@ env: $(VENV)/installed
 # torch goes in first, or the package's open range would fetch the newest CUDA build.
 $(VENV)/torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet $(TORCH)
 	touch $@
 
 $(VENV)/installed: $(VENV)/torch pyproject.toml setup.py $(NATIVE)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# It borrows PYTHON's packages, since an Ascend host's torch matches its CANN. --system-site-packages would
+# miss them where PYTHON is itself in a virtual environment.
+$(RUN_VENV)/installed: pyproject.toml setup.py $(NATIVE)
+	$(PYTHON) -m venv $(RUN_VENV)
+	@$(PYTHON) -c 'import site, sys; print("import site;", *(f"site.addsitedir({each!a});" \
+		for each in sys.path if each.endswith("-packages")))' \
+		> "$$($(RUN_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	@$(RUN_VENV)/bin/pip list --format=freeze 2>/dev/null | grep '^torch==' > $(RUN_VENV)/torch.txt || { \
+		echo "$(PYTHON) has no torch, so $(TORCH) is downloaded: on x86-64, PyPI's is a CUDA build of 3 GB."; \
+		echo "For a small CPU build instead, press Ctrl-C and see docs/install.md."; \
+		echo $(TORCH) > $(RUN_VENV)/torch.txt; }
+	$(RUN_VENV)/bin/pip install --quiet --constraint $(RUN_VENV)/torch.txt --editable .
 	touch $@
 
 clean:

@@ -9,5 +9,6 @@ COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE /opt/ascend-kv/
 COPY csrc /opt/ascend-kv/csrc
 COPY ascend_kv /opt/ascend-kv/ascend_kv
 
-# The image's torch and torch-npu match its CANN, and pip leaves them as they are.
-RUN python3 -m pip install --no-cache-dir /opt/ascend-kv
+# The image's packages match its CANN and each other, so pip must leave them as they are.
+RUN python3 -m pip list --format=freeze --exclude ascend-kv > /opt/ascend-kv/installed.txt \
+ && python3 -m pip install --no-cache-dir --constraint /opt/ascend-kv/installed.txt /opt/ascend-kv
