@@ -27,8 +27,8 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        host, _, port = text.strip().rpartition(":")
-        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        host, _, port = str(text).strip().rpartition(":")
+        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
             raise ConfigError(f"{text!r} is not an address of the form host:port")
         return cls(host.strip("[]"), int(port))
 

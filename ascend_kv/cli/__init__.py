@@ -5,6 +5,7 @@ The module's docstring is the subcommand's help.
 """
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -26,6 +27,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a subcommand, and returns the exit status: 0 on success, 1 on a failure, and 2 on bad usage."""
+    sys.stdout = sys.stdout or io.StringIO()  # it is None if the shell has closed it
     try:
         try:
             return _run(sys.argv[1:] if arguments is None else arguments)

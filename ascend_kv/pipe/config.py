@@ -1,6 +1,7 @@
 """A pipe's settings, from a dict, a KVTransferConfig or any object with its fields."""
 
 import os
+import re
 from collections.abc import Mapping
 from ipaddress import IPv4Address
 from types import SimpleNamespace
@@ -101,6 +102,8 @@ class PipeConfig(Registration):
             )
         if self.uses_pool and not (self.producer_ips and self.decode_device_ips):
             raise ValueError("LLMDataDist's pool needs both prefill_device_ips and decode_device_ips")
+        if re.fullmatch(r"[^:]+:\d+", self.kv_ip) and not self.uses_pool:
+            raise ValueError(f"bad value {self.kv_ip!r} for kv_ip: the port goes in kv_port")
         if self.uses_pool and self.kv_role == "kv_both":
             raise ValueError("bad value 'kv_both' for kv_role: LLMDataDist's pool carries one way only")
         return self

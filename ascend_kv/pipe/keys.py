@@ -43,7 +43,7 @@ class Key(NamedTuple):
         if isinstance(key, str):
             if len(key) > _MAX_KEY_LENGTH:
                 raise ConfigError(f"a key has at most {_MAX_KEY_LENGTH} characters, not {len(key)}")
-            return cls(0, f"key {key!r}")
+            return cls(0, repr(key))
         if not hasattr(key, "req_id"):
             raise ConfigError(
                 f"the key {key!r:.80} has no req_id; pass a string, a CacheKey or an object with its fields"

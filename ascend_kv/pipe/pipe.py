@@ -1,5 +1,6 @@
 """AscendPipe, which sends tensors from a prefill worker to a decode worker."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, overload
@@ -11,7 +12,7 @@ from ascend_kv.base.closing import Closer
 from ascend_kv.base.net import Address
 from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.discovery.registration import Beat
-from ascend_kv.errors import ClosedError, ConfigError
+from ascend_kv.errors import ClosedError, ConfigError, DeadlineError
 from ascend_kv.pipe import config as pipe_config
 from ascend_kv.pipe.backend import PipeBackend
 from ascend_kv.pipe.keys import Desc, Key
@@ -19,6 +20,8 @@ from ascend_kv.pipe.mailbox_backend import MailboxBackend
 from ascend_kv.pipe.pool.consumer import PoolConsumer
 from ascend_kv.pipe.pool.producer import PoolProducer
 from ascend_kv.pipe.vllm_bases import KVPipeBase
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -49,7 +52,7 @@ class AscendPipe(KVPipeBase):
         hostname = (hostname or "").strip().strip("[]")
         if config.proxy:
             hostname = hostname or settings.host or net.default_host()
-        hosts = [settings.host] if settings.host else _own_hosts(hostname, config.kv_ip)
+        hosts = [settings.host] if settings.host else _own_hosts(hostname, config)
         settings = settings.model_copy(update={"host": hosts[0], "port": port})
 
         with ExitStack() as parts:
@@ -74,36 +77,45 @@ class AscendPipe(KVPipeBase):
     @overload
     def send_tensor(self, tensor: torch.Tensor | None) -> None: ...
     @overload
-    def send_tensor(self, tensor: torch.Tensor | None, tensor_desc: str) -> Buffer: ...
+    def send_tensor(self, tensor: torch.Tensor | None, key: str, /) -> Buffer: ...
+    @overload
+    def send_tensor(self, tensor: torch.Tensor | None, *, key: str) -> Buffer: ...
     @overload
     def send_tensor(self, tensor: torch.Tensor | None, tensor_desc: Any, tensor_key: Any) -> Buffer: ...
     def send_tensor(
-        self, tensor: torch.Tensor | None, tensor_desc: Any = None, tensor_key: Any = None
+        self,
+        tensor: torch.Tensor | None,
+        tensor_desc: Any = None,
+        tensor_key: Any = None,
+        *,
+        key: str | None = None,
     ) -> Buffer | None:
         """Sends a copy of the tensor, which may then be overwritten. Waits while the buffer is full."""
-        if tensor_desc is None and tensor_key is None:
-            self.backend.put(tensor, None)
-            return None
-        desc, key = _desc_and_key(tensor_desc, tensor_key)
-        self.backend.put(desc.reshape(tensor) if desc else tensor, key.name)
-        return Buffer(key.name)
+        desc, parsed = _desc_and_key(tensor_desc, tensor_key, key)
+        self.backend.put(desc.reshape(tensor) if desc else tensor, parsed and parsed.name)
+        return Buffer(parsed.name) if parsed else None
 
     @overload
-    def recv_tensor(self, tensor_desc: str | None = None) -> torch.Tensor | None: ...
+    def recv_tensor(self, key: str | None = None, /) -> torch.Tensor | None: ...
+    @overload
+    def recv_tensor(self, *, key: str) -> torch.Tensor | None: ...
     @overload
     def recv_tensor(self, tensor_desc: Any, tensor_key: Any) -> tuple[Buffer, torch.Tensor | None]: ...
     def recv_tensor(
-        self, tensor_desc: Any = None, tensor_key: Any = None
+        self, tensor_desc: Any = None, tensor_key: Any = None, *, key: str | None = None
     ) -> torch.Tensor | tuple[Buffer, torch.Tensor | None] | None:
         """Waits up to `timeout_s` for a tensor, which the caller then owns.
 
         Given two arguments, it returns a buffer and the tensor, as vllm-ascend's pipe does.
         """
-        if tensor_desc is None and tensor_key is None:
+        desc, parsed = _desc_and_key(tensor_desc, tensor_key, key)
+        if not parsed:
             return self.backend.get(self.cluster_id, None, None)
-        desc, key = _desc_and_key(tensor_desc, tensor_key)
-        tensor = self.backend.get(key.cluster_id, key.name, desc.validate if desc else None)
-        return tensor if tensor_key is None else (Buffer(key.name), tensor)
+        try:
+            tensor = self.backend.get(parsed.cluster_id, parsed.name, desc.validate if desc else None)
+        except DeadlineError as error:
+            raise DeadlineError(f"{error}; the key is {parsed.name}") from None
+        return tensor if tensor_key is None else (Buffer(parsed.name), tensor)
 
     def deallocate_buffer(self, buffer: Buffer) -> None:
         """Does nothing, because a received tensor is freed with its last reference."""
@@ -132,18 +144,29 @@ class AscendPipe(KVPipeBase):
 SimplePipe = AscendPipe
 
 
-def _desc_and_key(desc: Any, key: Any) -> tuple[Desc | None, Key]:
-    """Parses the arguments that name a tensor: a string alone, or a key after a desc or None."""
-    if key is None and isinstance(desc, str):
+def _desc_and_key(desc: Any, key: Any, named: str | None) -> tuple[Desc | None, Key | None]:
+    """Parses the arguments that name a tensor: none, a string alone, or a key after a desc or None."""
+    if named is not None and key is not None:
+        raise TypeError("give key or tensor_key, not both")
+    key = key if named is None else named
+    if key is None and desc is not None:
+        if not isinstance(desc, str):
+            raise ConfigError(
+                f"a key must be a string or follow a desc, and this {type(desc).__name__} does neither"
+            )
         desc, key = None, desc
-    return None if desc is None else Desc.read(desc), Key.read(key)
+    return None if desc is None else Desc.read(desc), None if key is None else Key.read(key)
 
 
-def _own_hosts(hostname: str, kv_ip: str) -> list[str]:
+def _own_hosts(hostname: str, config: pipe_config.PipeConfig) -> list[str]:
     """Returns the hosts to bind.
 
     Consumers connect to kv_ip, or to hostname through a proxy, but either may be a service's address rather
     than this machine's.
     """
-    named = [host for host in (hostname, kv_ip.strip("[]")) if host and net.is_ours(host)]
+    named = [host for host in (hostname, config.kv_ip.strip("[]")) if host and net.is_ours(host)]
+    if not named and config.listens and not config.uses_pool:
+        log.warning(
+            "kv_ip %s is not this host's, so the pipe listens at %s", config.kv_ip, net.default_host()
+        )
     return named or [net.default_host()]

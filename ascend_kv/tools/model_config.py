@@ -14,6 +14,7 @@ from ascend_kv.base.config import Config, Count
 from ascend_kv.errors import ConfigError
 
 _MAX_BYTES = 16 << 20
+_TEXT_SECTIONS = "text_config", "llm_config", "language_config"
 
 
 def _or_named(*names: str, **default: Any) -> Any:
@@ -73,8 +74,11 @@ def read(path: Path, *, with_transformers: bool = False) -> ModelConfig:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it has over {_MAX_BYTES >> 20} MiB, so it is no config.json")
         fields = json.loads(path.read_bytes(), object_hook=_with_infinities)
-        if not isinstance(fields, dict) or not isinstance(text := fields.get("text_config") or {}, dict):
+        if not isinstance(fields, dict):
             raise ValueError("expected a JSON object")
+        text: dict[str, Any] = next(
+            (fields[name] for name in _TEXT_SECTIONS if isinstance(fields.get(name), dict)), {}
+        )
         resolved = _resolve(fields) if with_transformers and find_spec("transformers") else None
         return config.parse(ModelConfig, resolved or fields | text)
     except (OSError, ValueError) as error:

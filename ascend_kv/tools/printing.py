@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.segment import Segments
 from rich.table import Table
 
-_LONGEST_WORD = 24  # a longer one, such as a path, may be broken
+_LONGEST_WORD = 24  # a longer one may be broken
+_LEAST_FOR_A_PATH = 8
 
 
 def print_table(
@@ -19,7 +20,7 @@ def print_table(
     A table that still does not fit is printed wider than the terminal.
     """
     columns = list(zip(headings, *rows, strict=True))
-    least = [min(max(map(cell_len, " ".join(cells).split())), _LONGEST_WORD) for cells in columns]
+    least = [max(map(_least_width, " ".join(cells).split())) for cells in columns]
     widths = [max(map(cell_len, cells)) for cells in columns]
     gap = 2 if sum(widths) + 2 * (len(columns) - 1) <= console.width else 1
     room = max(console.width - gap * (len(columns) - 1), sum(least))
@@ -34,3 +35,7 @@ def print_table(
     wide = console.options.update(width=sum(widths) + gap * len(columns))
     console.print(Segments(console.render(table, wide)), crop=False)
     console.print()
+
+
+def _least_width(word: str) -> int:
+    return min(cell_len(word), _LEAST_FOR_A_PATH if "/" in word else _LONGEST_WORD)

@@ -87,6 +87,8 @@ class WeightPublisher:
         """
         if isinstance(weights, str | os.PathLike):
             weights = folder.mapped_tensors_in(Path(weights))
+        if isinstance(weights, torch.nn.Module):
+            raise LayoutError("publish takes a module's state_dict() or named_parameters(), not the module")
         named = weights.items() if isinstance(weights, Mapping) else weights
         # An iterator may change one tensor to make the next.
         listed = self._checksummed(named, _CHECKSUMS_QUEUED if isinstance(weights, dict | list) else 0)

@@ -30,7 +30,7 @@ def test_bench_prints_a_table_that_explains_itself_in_60_columns(monkeypatch):
     printed = cli("bench", "w5", "--pulls", 5)
     assert max(map(len, printed.splitlines())) <= 60
     assert len(re.findall(r"^W5 .* 4KiB +4KiB( +[\d.]+){4}$", printed, re.MULTILINE)) == 3
-    assert all(f"\n{word}:" in printed for word in ("W5", "local", "local, empty()", "tcp", "p50, p99"))
+    assert all(f"\n{word}:" in printed for word in ("W5", "local", "local, empty()", "tcp", "block"))
 
 
 def test_bench_takes_a_models_config(tmp_path):

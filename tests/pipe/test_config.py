@@ -100,6 +100,10 @@ def test_a_config_may_be_a_dict_and_a_key_a_string(caplog):
         pipe.send_tensor(filled(7), None, SimpleNamespace(req_id=7))
         assert value_of(pipe.recv_tensor(None, keys[0])[1]) == 0
         assert [value_of(pipe.recv_tensor(key)) for key in keys[:0:-1]] == [3, 2, 1]
+        pipe.send_tensor(filled(5), key="b")
+        assert value_of(pipe.recv_tensor(key="b")) == 5
+        with pytest.raises(ConfigError, match="must be a string"):
+            pipe.send_tensor(None, 3)
         with pytest.raises(ConfigError, match="at most 1024 characters"):
             pipe.send_tensor(None, "k" * 1025)
         assert value_of(pipe.recv_tensor(None, SimpleNamespace(req_id=7))[1]) == 7
@@ -110,6 +114,7 @@ def test_a_config_may_be_a_dict_and_a_key_a_string(caplog):
     ("config", "cause"),
     [
         ({}, "kv_role is required"),
+        ({"kv_role": "kv_producer", "kv_ip": "127.0.0.1:15000"}, "the port goes in kv_port"),
         ('{"kv_role": "kv_both"}', "must be a dict or a KVTransferConfig"),
         (
             {"kv_role": "kv_both", "threads": 1, "kv_connector_extra_config": {"threads": 2}},

@@ -34,7 +34,7 @@ def plan(args: Namespace) -> list[Case]:
     choices = list(_transport_choices(args, spans_hosts=bool(place and place.spans_hosts)))
     asks_for_topology = any(getattr(args, option) for option in _TOPOLOGY_OPTIONS)
     is_topology = bool(place or asks_for_topology or any(choice.api == "pipe" for choice in choices))
-    if args.devices and len(args.devices) != 2 and not is_topology:
+    if not is_topology and any(choice.on_npu and len(choice.devices) not in (0, 2) for choice in choices):
         raise ConfigError("without --topology, --devices takes two NPUs: the prefill's and the decode's")
     if args.write_profile:
         chosen, choices = _profile_workloads(args, choices[0]), choices[:1]
@@ -97,6 +97,7 @@ def _labels(choice: TransportChoice, workload: Workload) -> dict[str, Any]:
         "transport": choice.name,
         "api": choice.api,
         "segment_bytes": workload.segment_bytes,
+        **({"cache": workload.summary} if workload.summary else {}),
     }
 
 

@@ -1,5 +1,6 @@
 """Works out the workload of one request to a model, in vllm-ascend's cache layout."""
 
+import logging
 import os
 import re
 from collections import Counter
@@ -12,6 +13,8 @@ from ascend_kv.tools import model_config
 from ascend_kv.tools.bench.workloads import PATTERNS, Workload
 from ascend_kv.tools.model_config import ModelConfig
 
+log = logging.getLogger(__name__)
+
 TOKENS_PER_BLOCK = 128  # vllm-ascend's default
 
 _FULL, _WINDOW, _STATE = "full_attention", "sliding_attention", "linear_attention"
@@ -21,6 +24,7 @@ _NOT_MODELLED = re.compile(
     r"mamba|ssm_|state_size|lru_width|linear_attn|attn_type_list|hybrid_|compress_rat|index_topk_pattern"
     r"|kv_shar|shared_kv|kv_reuse|use_cla$|global_head_dim|swa_|block_configs|per_layer_config|_loops$|loop_num"
     r"|heads_per_layer|attention_chunk_size|^window_size|cross_attention_layers|is_encoder_decoder"
+    r"|layer_group_size"
 )
 
 
@@ -47,9 +51,12 @@ def find(name: str, tokens: int, tp: int | None = None) -> Workload:
         )
     model = model_config.read(Path(name), with_transformers=True)
     try:
-        return _workload(name, model, tokens, tp or 1)
+        workload = _workload(name, model, tokens, tp or 1)
     except ConfigError as error:
         raise ConfigError(f"{name}: {error}") from None
+    if not model.is_resolved:
+        log.warning("%s is read without transformers, so check that its cache is: %s", name, workload.summary)
+    return workload
 
 
 def _workload(name: str, model: ModelConfig, tokens: int, tp: int) -> Workload:
@@ -68,6 +75,11 @@ def _workload(name: str, model: ModelConfig, tokens: int, tp: int) -> Workload:
     if layers[_STATE]:
         bounded.append(Workload(name, _state_blocks(model, tp) * layers[_STATE], blocks=2, pulled=1))
     whole = replace(layer, block_bytes=layer.block_bytes * layers[_FULL], bounded=tuple(bounded))
+    kinds = " and ".join(f"{count} {kind}" for kind, count in layers.items() if count)
+    shared = "an MLA latent" if model.kv_lora_rank else f"{whole.heads} of {model.kv_heads} KV heads"
+    state = f", state in {model.mamba_ssm_dtype}" if layers[_STATE] and model.mamba_ssm_dtype else ""
+    dtype = model.dtype.removeprefix("torch.")
+    whole = replace(whole, summary=f"{tokens} tokens in {kinds} layers, with {shared}, in {dtype}{state}")
     if any(not size or size % (4 * group.tokens_per_block * group.heads) for group, size in whole.caches()):
         raise ConfigError("its heads are not whole 32-bit words, which bench needs to verify them")
     return whole

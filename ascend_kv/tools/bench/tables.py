@@ -90,13 +90,16 @@ def _legend(report: dict[str, Any]) -> list[str]:
         for name, pattern in PATTERNS.items()
         if any(result["workload"] == name for result in results)
     ]
+    lines += dict.fromkeys("{workload}: {cache}.".format_map(each) for each in results if "cache" in each)
     used = {result["transport"].removesuffix(" (emulated)") for result in results}
     lines += [f"{name}: {meaning}." for name, meaning in _TRANSPORTS.items() if name in used]
     lines += [f"NPU: {name}." for name in hardware(results)]
     if report["emulated"]:
         lines.append("This run was emulated. No NPU took part, so it shows no speed.")
     else:
-        lines.append("p50, p99: the time of one pull. CPU s/GB: processor time on both sides.")
+        lines.append(
+            "block: their mean size. p50, p99: the time of one pull. CPU s/GB: processor time on both sides."
+        )
         if not all(map(is_one_pair, results)):
             lines.append("fairness: the slowest decode rank's speed, over the mean.")
     return [*lines, "Every byte of every pull was verified."]

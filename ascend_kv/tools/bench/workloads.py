@@ -21,6 +21,7 @@ class Workload:
     heads: int = 1  # of each token; tensor-parallel ranks divide them
     # Further cache groups, of windows or states. However long a request is, it pulls at most their `pulled`.
     bounded: tuple["Workload", ...] = ()
+    summary: str = ""  # of a model's cache, in words
 
     @property
     def size(self) -> int:

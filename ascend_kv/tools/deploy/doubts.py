@@ -2,21 +2,32 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from ascend_kv.tools.deploy.source import FieldError, Location
 from ascend_kv.tools.deploy.topology import Side, Topology
 
 _FOR_A_SHELL = re.compile(r"\$[{(A-Za-z_]|(^|:)~(/|$)")
+_SLIPS = {
+    r",$": "a comma at its end",
+    r"\w# ": "a # with no space before it, which starts no comment",
+    r"^[\u201c\u2018]": "curly quotes",
+    r" --[a-z]": "what looks like a flag",
+    r"(^|:)/[^:]*, */": "a comma between folders",
+}
 _FIELDS = Side.model_fields.keys() | Topology.model_fields.keys()
 
 
-def find(topology: Topology) -> Iterator[FieldError]:
+def find(topology: Topology, as_typed: dict[str, Any]) -> Iterator[FieldError]:
     yield from _check_text(("model",), topology.model)
     for key, value in topology.connector.items():
         yield from _check_text(("connector", key), value)
     yield from _check_section((), topology)
     for name, side in topology.sides.items():
         yield from _check_section((name,), side)
+        for size in ("instances", "dp", "tp", "pp"):
+            if (as_typed.get(name) or {}).get(size, 1) in (None, ""):
+                yield FieldError((name, size), "this is blank, so it is 1")
 
 
 def _check_section(at: Location, section: Topology | Side) -> Iterator[FieldError]:
@@ -40,3 +51,5 @@ def _check_text(at: Location, text: str) -> Iterator[FieldError]:
         yield FieldError(
             at, f"values stay text, so {'$' if '$' in found[0] else '~'} is not expanded; {remedy}"
         )
+    for slip in (meaning for pattern, meaning in _SLIPS.items() if re.search(pattern, text)):
+        yield FieldError(at, f"the value is passed on whole, with {slip}")

@@ -46,12 +46,16 @@ def flags(topology: Topology, side: str) -> list[list[str]]:
         found.append(["--pipeline-parallel-size", str(sizes.pp)])
     for name, value in (topology.args | sizes.args).items():
         if isinstance(value, bool):
-            found.append([f"--{name}" if value else f"--no-{name}"])
+            found.append([f"--{name}" if value else _negated(name)])
         elif value[0].startswith("-"):
             found.append([f"--{name}={value[0]}"])
         else:
             found.append([f"--{name}", *value])
     return found
+
+
+def _negated(flag: str) -> str:
+    return f"--{flag.removeprefix('no-')}" if flag.startswith("no-") else f"--no-{flag}"
 
 
 def transfer_config(placement: Placement, group: EngineGroup, proxy: str) -> dict[str, Any]:

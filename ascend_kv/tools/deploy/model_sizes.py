@@ -8,29 +8,42 @@ from pathlib import Path
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools import model_config
-from ascend_kv.tools.deploy.source import FieldError
+from ascend_kv.tools.deploy.source import FieldError, Source
 from ascend_kv.tools.deploy.topology import Side, Topology
 from ascend_kv.tools.model_config import ModelConfig
 
 _CHANGE_THE_CONFIG = "hf-overrides", "hf-config-path", "revision", "config"
 
 
-def check(topology: Topology) -> Iterator[FieldError]:
-    """Yields nothing where the config is not on this machine, or a flag makes vLLM use another."""
-    if not (model := _read(topology.model)):
+def check(topology: Topology, source: Source) -> None:
+    """Raises ConfigError for sizes that the model rules out.
+
+    It checks nothing where the config is not on this machine, or a flag makes vLLM use another.
+    """
+    if not (path := _find_config(topology.model)):
         return
-    for name, side in topology.sides.items():
-        if not any(flag.partition(".")[0] in _CHANGE_THE_CONFIG for flag in topology.args | side.args):
-            yield from _check_side(name, side, model)
+    try:
+        model = model_config.read(path, with_transformers=True)
+    except ConfigError as error:
+        source.warn(FieldError(("model",), f"the parallel sizes are not checked: {error}"))
+        return
+    errors = [
+        error
+        for name, side in topology.sides.items()
+        if not any(flag.partition(".")[0] in _CHANGE_THE_CONFIG for flag in topology.args | side.args)
+        for error in _check_side(name, side, model)
+    ]
+    if errors:
+        raise source.explain(*errors)
 
 
-def _read(model: str) -> ModelConfig | None:
-    with suppress(ConfigError, OSError, ValueError):
-        if Path(model).exists():
-            return model_config.read(Path(model))
-        if find_spec("huggingface_hub"):
+def _find_config(model: str) -> Path | None:
+    with suppress(OSError, ValueError):
+        if (path := Path(model, "config.json")).exists():
+            return path
+        if find_spec("huggingface_hub") and not model.startswith("/"):
             cached = import_module("huggingface_hub").try_to_load_from_cache(model, "config.json")
-            return model_config.read(Path(cached)) if isinstance(cached, str) else None
+            return Path(cached) if isinstance(cached, str) else None
     return None
 
 

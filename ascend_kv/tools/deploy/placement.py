@@ -45,9 +45,8 @@ class Placement(NamedTuple):
 def load(path: Path) -> Placement:
     text = source.read(path)
     topology = parse(text)
-    text.warn(*doubts.find(topology))
-    if errors := list(model_sizes.check(topology)):
-        raise text.explain(*errors)
+    text.warn(*doubts.find(topology, text.values))
+    model_sizes.check(topology, text)
     try:
         ports.require_no_clash(topology)
         placement = Placement(topology, [])

@@ -83,6 +83,13 @@ def _warn_of_surprises(path: Path, text: str) -> None:
         if isinstance(token, yaml.TagToken) and token.value[0] != "!!":
             message = "%s:%d: YAML drops a word that starts with !, as a tag; put the value in quotes"
             log.warning(message, path, token.start_mark.line + 1)
+        elif (
+            isinstance(token, yaml.ScalarToken)
+            and token.plain
+            and token.end_mark.line > token.start_mark.line
+        ):
+            message = "%s:%d: YAML joins this line to the one above, as the value %r"
+            log.warning(message, path, token.start_mark.line + 2, " ".join(token.value.split()))
     if (tab := _first_indented_by("\t", text)) and (space := _first_indented_by(" ", text)):
         message = "%s:%d: this tab counts as 8 spaces, and line %d is indented by spaces; check the nesting"
         log.warning(message, path, tab, space)

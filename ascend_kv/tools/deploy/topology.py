@@ -208,6 +208,8 @@ def _to_field_error(error: Any) -> FieldError:
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] in ("model_type", "dict_type"):
         message = "expected fields of the form `name: value`"
+    elif error["type"] == "string_type":
+        message = "expected text; put it in quotes"
     is_shown = isinstance(error["input"], str) and "[key]" not in error["loc"] and location != ("secret",)
     return FieldError(location, f"bad value {error['input']!r}: {message}" if is_shown else message)
 

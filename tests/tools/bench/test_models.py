@@ -97,6 +97,7 @@ def test_published_sizes(tmp_path, model, bytes_per_token):
         ({"model_type": "jamba", "mamba_d_state": 16, "num_key_value_heads": 8}, "mamba"),
         ({"layer_types": ["conv"] * 61}, "conv layers"),
         ({"num_kv_shared_layers": 15}, "num_kv_shared_layers"),
+        ({"layer_group_size": 5}, "layer_group_size"),
         ({"sliding_window": 128}, "cannot tell which layers"),
     ],
 )

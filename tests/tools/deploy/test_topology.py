@@ -51,6 +51,9 @@ def _load(tmp_path, text):
         ),
         pytest.param(lambda text: text.replace("true", "'True'").replace("false", "no"), id="truth values"),
         pytest.param(lambda text: text.replace(" max-model-len", " --max_model_len"), id="flag spellings"),
+        pytest.param(
+            lambda text: text.replace(" enforce-eager: true", " no-enforce-eager: false"), id="negation"
+        ),
         pytest.param(lambda text: text.replace("a3", "A3").replace("0.23.0", "v0.23.0"), id="names"),
         pytest.param(lambda text: text.replace("  dp: 2\n", "  <<: {dp: 2, tp: 1}\n  pp:\n"), id="merge"),
     ],
@@ -161,6 +164,10 @@ def test_so_does_a_mistake_in_an_optional_field(tmp_path, line, message):
         ("connector: {link_profile: ~/link.json}", "13: connector.link_profile: values stay text, so ~ is not expanded"),
         ("  env:\n    A: b\n    instances: 2", "15: decode.env.instances: this is passed on in env; is it indented too far?"),
         ("env:\n\tA: b", "14: this tab counts as 8 spaces, and line 5 is indented by spaces"),
+        ("  dp:", "13: decode.dp: this is blank, so it is 1"),
+        ("args:\n  served-model-name: qwen\n    enforce-eager", "15: YAML joins this line to the one above, as the value 'qwen enforce-eager'"),
+        ("args:\n  max-model-len: 8192,", "14: args.max-model-len: the value is passed on whole, with a comma at its end"),
+        ("prepend_path:\n  PATH: /a, /b", "14: prepend_path.PATH: the value is passed on whole, with a comma between folders"),
         ("env:\n  A: !important b", "14: YAML drops a word that starts with !"),
     ],
 )  # fmt: skip
@@ -199,6 +206,12 @@ def test_parallel_sizes_are_checked_against_the_models_config(tmp_path, heads, d
             _load(tmp_path, text)
     else:
         assert _load(tmp_path, text).topology.decode.tp == 8
+
+
+def test_a_config_that_cannot_be_read_is_a_warning(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"num_attention_heads": 3,}')
+    _load(tmp_path, SMALL.replace("/models/m", str(tmp_path)))
+    assert "fleet.yaml:2: model: the parallel sizes are not checked" in caplog.text
 
 
 def test_all_bad_values_are_listed_at_once(tmp_path):
