@@ -17,6 +17,7 @@ pytestmark = [
 ]
 
 _TOOLS = "hypothesis jsonschema kubernetes-validate msgpack openai pillow psutil pytest-timeout pytest-xdist"
+_BUILD_TOOLS = "pybind11", "setuptools>=77"  # for the release that tests/compat builds
 _FLOORS = [
     f"{name}=={version}.*" if "." in version else f"{name}=={version}.0.*"
     for name, version in re.findall(
@@ -35,12 +36,12 @@ def _build(end, folder):
     subprocess.run(
         ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "pip", *programs], check=True
     )
-    pip(folder / "bin/python", "install", *packages, *_TOOLS.split())
+    pip(folder / "bin/python", "install", *packages, *_TOOLS.split(), *_BUILD_TOOLS)
 
 
 @pytest.mark.parametrize("end", ENDS)
 def test_the_quick_tests_pass(end, tmp_path):
-    python = once(end, _build, ENDS[end]) / "bin/python"
+    python = once(end, _build, (ENDS[end], _TOOLS, _BUILD_TOOLS)) / "bin/python"
     subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path], check=True)
     pip(python, "install", "--editable", str(tmp_path), *ENDS[end][1])
     command = [python, "-m", "pytest", "-q", "--numprocesses=3", "--dist=worksteal", "--ignore=tests/native"]
