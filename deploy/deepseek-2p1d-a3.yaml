@@ -47,4 +47,4 @@ args:
 env:
   HCCL_OP_EXPANSION_MODE: AIV
 connector:
-  datadist_mode: hixl  # this release has CANN 9.1
+  datadist_mode: auto

@@ -17,3 +17,6 @@ args:
   max-model-len: 32768
   gpu-memory-utilization: 0.9
   seed: 1024
+
+connector:
+  datadist_mode: auto

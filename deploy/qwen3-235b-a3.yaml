@@ -41,4 +41,4 @@ env:
   HCCL_OP_EXPANSION_MODE: AIV
   OMP_NUM_THREADS: 1
 connector:
-  datadist_mode: hixl  # this release has CANN 9.1
+  datadist_mode: auto

@@ -11,6 +11,7 @@ from ascend_kv.tools.child import Child
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # idle OpenMP threads spin, and starve the tests beside them
+os.environ["HCCL_RDMA_TIMEOUT"] = "11"  # a NIC then retransmits for 67 ms after a timeout, and not 34 s
 os.environ.pop("ASCEND_KV_SECRET", None)
 os.environ.pop("ASCEND_KV_SECRET_FILE", None)
 

@@ -50,6 +50,7 @@ _RIGS = [
 ]
 _ON_HARDWARE = [
     Rig("npu-listen", {"transport": "datadist"}, "npu"),
+    Rig("npu-auto", {"transport": "datadist", "datadist_mode": "auto"}, "npu"),
     Rig("npu-packed", {"transport": "datadist", "route": "packed"}, "npu"),
     Rig("npu-tcp", {"transport": "tcp"}, "npu"),
 ]
@@ -121,6 +122,8 @@ _SPECIAL_LAYOUTS = {
     "gqa-2-heads": _of_forms(*[((16, 2, 64), torch.bfloat16)] * 4),
     "300-caches": _of_forms(*[((512,), torch.int8)] * 300),
     "tiny-blocks": _of_forms(*[((256,), torch.int8)] * 2),
+    "qwen2.5-7b": _of_forms(*[((128, 4, 128), torch.bfloat16)] * 56),
+    "qwen3-235b": _of_forms(*[((128, 1, 128), torch.bfloat16)] * 188),
     "deepseek-v3": _of_forms(*[((128, 1, 512), torch.bfloat16), ((128, 1, 64), torch.bfloat16)] * 61),
 }
 

@@ -43,8 +43,8 @@ def resources(pid):
 class Hosted:
     """The base of objects that tests build in a child."""
 
-    def run(self, function, *args):
-        return function(self, *args)
+    def run(self, function, *args, **kwargs):
+        return function(self, *args, **kwargs)
 
     def emulator(self, control, *args, **kwargs):
         from ascend_kv import emulator

@@ -19,6 +19,16 @@ TRANSPORTS = {
 """The class behind each value of the setting `transport`, but for `auto`."""
 
 
+DATADIST_KEYS = (
+    "datadist_mode",
+    "local_comm_res",
+    "rdma_traffic_class",
+    "rdma_service_level",
+    "max_registered_bytes",
+    "link_profile",
+)
+
+
 def transport_or(*others: str) -> AfterValidator:
     """Accepts the name of a transport, or one of `others`."""
 
@@ -61,7 +71,11 @@ class Settings(Config):
     secret_file: Annotated[str, BeforeValidator(str)] | None = None
     route: Annotated[Literal["auto", "direct", "packed"], AnyCase] = "auto"
     staging_bytes: Annotated[Count, Field(ge=1 << 20)] = 128 << 20
-    datadist_mode: Annotated[Literal["listen", "hixl"], AnyCase] = "listen"
+    datadist_mode: Annotated[Literal["auto", "listen", "hixl"], AnyCase] | None = None
+    local_comm_res: Annotated[str, BeforeValidator(str)] | None = None
+    rdma_traffic_class: Annotated[int, Field(ge=0, le=252, multiple_of=4)] | None = None
+    rdma_service_level: Annotated[int, Field(ge=0, le=7)] | None = None
+    max_registered_bytes: Annotated[float, Field(ge=1)] | None = None
     link_profile: Annotated[str, BeforeValidator(str)] | None = None
 
     @property

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from ascend_kv import __version__
-from ascend_kv.cli import bench, demo, deploy, doctor, options, proxy, status, weights
+from ascend_kv.cli import accept, bench, demo, deploy, doctor, options, proxy, status, weights
 from ascend_kv.errors import ConfigError, KVError
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (bench, demo, proxy, deploy, doctor, status, weights)
+    for module in (bench, demo, proxy, deploy, doctor, accept, status, weights)
 }
 
 

@@ -90,7 +90,7 @@ def _extra_config(args: argparse.Namespace) -> dict[str, Any]:
     options.warn_unless(args.transport in ("datadist", "pool"), "to datadist and pool", args, "devices")
     options.warn_unless(args.transport == "datadist", "to datadist", args, "datadist_mode")
     options.warn_unless(args.transport == "pool", "to pool", args, "device_ips")
-    options.fill_in(args, {"devices": [0, 1]})
+    options.fill_in(args, {"devices": [0, 1], "datadist_mode": "listen"})
     extra = {"transport": args.transport, "datadist_mode": args.datadist_mode, "timeout_s": 60}
     if args.transport == "pool":
         if not (ips := args.device_ips or (args.emulate and _MADE_UP_DEVICE_IPS)):

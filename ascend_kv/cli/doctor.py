@@ -25,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "topology", nargs="?", type=Path, help="check for this fleet: its devices, ports and settings"
     )
     parser.add_argument("--host", help="this host's address (default: as a worker would find it)")
+    parser.add_argument(
+        "--instance",
+        action="append",
+        metavar="SCRIPT",
+        help="check only this new instance, such as decode-1, beside the running fleet; can be repeated",
+    )
     port = partial(port_number, lowest=1)
     parser.add_argument("--ports", type=port, nargs="+", default=[], metavar="N", help="that must be free")
     parser.add_argument(
@@ -33,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["auto", *TRANSPORTS],
         help="to test the links with (default: the topology's, or auto)",
     )
-    npus = options.add_npu_arguments(parser, by_rank=True)
+    npus = options.add_npu_arguments(parser, by_rank=True, default_mode="the topology's, or listen")
     npus.add_argument(
         "--hccn-conf", type=Path, metavar="FILE", help="the device IPs (default: /etc/hccn.conf)"
     )

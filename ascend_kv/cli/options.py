@@ -17,7 +17,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_npu_arguments(parser: argparse.ArgumentParser, *, by_rank: bool = False) -> "argparse._ArgumentGroup":
+def add_npu_arguments(
+    parser: argparse.ArgumentParser,
+    *,
+    by_rank: bool = False,
+    default_mode: str = "listen",
+    modes: Sequence[str] = ("auto", "listen", "hixl"),
+) -> "argparse._ArgumentGroup":
     """Adds the NPU flags. `--devices` takes P's and D's NPU, or with `by_rank` one for each local rank."""
     group = parser.add_argument_group("on NPUs")
     if by_rank:
@@ -31,8 +37,8 @@ def add_npu_arguments(parser: argparse.ArgumentParser, *, by_rank: bool = False)
     group.add_argument(
         "--datadist-mode",
         type=str.lower,
-        choices=["listen", "hixl"],
-        help="LLMDataDist's mode; hixl needs CANN 9.0 (default: listen)",
+        choices=modes,
+        help=f"LLMDataDist's mode; hixl needs CANN 9.0, and is quickest from 9.1 (default: {default_mode})",
     )
     group.add_argument(
         "--emulate",

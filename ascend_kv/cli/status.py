@@ -1,22 +1,15 @@
 """Show a fleet's instances, its links, and who holds which leases for how long."""
 
 import argparse
-import json
-import urllib.error
-import urllib.request
 from collections.abc import Iterable, Sequence
-from http.client import HTTPException
 from typing import Any
 
 from rich.console import Console
 
 from ascend_kv.cli.proxy import add_secret_argument, http_url
-from ascend_kv.errors import ConfigError, PeerError, ProtocolError
-from ascend_kv.proxy import access
+from ascend_kv.tools import proxy_status
 from ascend_kv.tools.printing import print_table
 
-FORMAT_VERSION = 1
-_TIMEOUT_S = 20
 _SHOWN_LEASES = 50
 
 
@@ -35,11 +28,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from ascend_kv.base import config
     from ascend_kv.base.settings import Settings
 
-    status = _fetch(args.url, config.parse(Settings, {"secret_file": args.secret_file}).secret_bytes)
-    if not isinstance(status, dict) or status.get("format_version") != FORMAT_VERSION:
-        raise ProtocolError(
-            f"{args.url} does not answer as an ascend-kv proxy with status format {FORMAT_VERSION}"
-        )
+    status = proxy_status.fetch(
+        args.url, config.parse(Settings, {"secret_file": args.secret_file}).secret_bytes
+    )
     return {"ok": status["ready"], **status}
 
 
@@ -67,25 +58,6 @@ def show(report: dict[str, Any], console: Console) -> None:
         if server["error"]:
             console.print(f"The leases of {p} are unknown: {_printable(server['error'])}")
     console.print("Ready." if report["ready"] else "NOT ready: it takes a serving P and a serving D.")
-
-
-def _fetch(url: str, secret: bytes) -> Any:
-    request = urllib.request.Request(f"{url}/status")
-    if secret:
-        request.add_unredirected_header("Authorization", f"Bearer {access.admin_token(secret)}")
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # http_proxy is for the internet
-    try:
-        with direct.open(request, timeout=_TIMEOUT_S) as response:
-            return json.load(response)
-    except urllib.error.HTTPError as error:
-        if error.code == 401:
-            problem = "has another secret than ours" if secret else "needs its secret"
-            raise ConfigError(f"the proxy at {url} {problem}; give it with --secret-file") from None
-        raise PeerError(f"{url}/status answers {error.code}; is that an ascend-kv proxy?") from None
-    except (OSError, HTTPException) as error:
-        raise PeerError(f"cannot reach the proxy at {url}: {getattr(error, 'reason', error)}") from None
-    except ValueError:
-        return None
 
 
 def _instance(instance: dict[str, Any]) -> Sequence[object]:

@@ -3,13 +3,15 @@
 from ascend_kv.vllm_support import compat  # isort: skip (first, because it refuses a vLLM that lacks the rest)
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorWorkerMetadata,
@@ -23,6 +25,7 @@ from ascend_kv.connector.deadlocks import DeadlockBreaker
 from ascend_kv.connector.lora import LoraDigests
 from ascend_kv.connector.media import MediaHasher
 from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask
+from ascend_kv.connector.prelink import Prelinker
 from ascend_kv.connector.producer import Producer
 from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.connector.stats import Entries, StatsBuffer
@@ -56,6 +59,13 @@ class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
         return WorkerMetadata(self.reports + other.reports, self.weight_versions | other.weight_versions)
 
 
+@dataclass
+class HandshakeMetadata(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """What a worker tells its scheduler once, at start-up."""
+
+    store: bytes
+
+
 class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """The KV connector. vLLM makes one in the scheduler and one in each worker."""
 
@@ -74,6 +84,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._consumer: Consumer | None = None
         self._worker: Worker | None = None
         self._heartbeat: Heartbeat | None = None
+        self._prelinker: Prelinker | None = None
         self._deadlocks: DeadlockBreaker | None = None
         self._last_metadata: ConnectorMetadata | None = None
         self._reports: list[LoadReport] = []
@@ -101,13 +112,22 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._producer = Producer(settings, engine, provenance, self._stats)
             self._deadlocks = DeadlockBreaker(self._producer, self._consumer)
         lease_server = self._producer.address if self._producer else None
-        self._heartbeat = membership.join(settings, self._vllm_config, lease_server, prefills=self._prefills)
+        if transfer.is_kv_consumer and settings.proxy:
+            self._prelinker = Prelinker(settings, lease_server)
+        self._heartbeat = membership.join(
+            settings,
+            self._vllm_config,
+            lease_server,
+            prefills=self._prefills,
+            on_prefillers=self._prelinker.on_prefillers if self._prelinker else None,
+        )
 
     def shutdown(self) -> None:
         self._close()
 
     def _close_parts(self) -> None:
-        parts = self._heartbeat, self._producer, self._consumer, self._worker
+        parts = self._heartbeat, self._prelinker, self._producer, self._consumer, self._worker
+        self._prelinker = None
         self._heartbeat = self._producer = self._consumer = self._worker = self._deadlocks = None
         for part in parts:
             if part:
@@ -216,8 +236,17 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._producer.end_leases()
         return True
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
-        """Does nothing: workers' metadata goes with each lease. The default would refuse pipeline stages."""
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, ...], Any]) -> None:
+        """Takes the workers' stores, for links ahead of the first request. A lease brings its own."""
+        stores = [each.store for _, each in sorted(metadata.items()) if isinstance(each, HandshakeMetadata)]
+        if self._producer and len(stores) == self._engine.workers:
+            self._producer.stores = stores
+        if self._prelinker:
+            self._prelinker.set_workers(stores)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        return "HND" if ascend.gains_from_hnd(vllm_config) else None
 
     # In each worker
 
@@ -226,6 +255,10 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._worker.close()
         rank = get_pp_group().rank_in_group * self._engine.tensor_parallel + get_tensor_model_parallel_rank()
         self._worker = Worker(self._settings, self._engine, rank, kv_caches)
+
+    def get_handshake_metadata(self) -> HandshakeMetadata | None:
+        is_ours_alone = compat.KEEPS_HANDSHAKES_APART or get_kv_transfer_group() is self
+        return HandshakeMetadata(self._worker.metadata) if self._worker and is_ours_alone else None
 
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         """Starts the step's transfers. `start_load_kv` may come only after a long forward pass."""

@@ -1,17 +1,23 @@
 """Registers an engine with a proxy, if its settings name one."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ascend_kv.base import net
 from ascend_kv.base.net import Address
 from ascend_kv.discovery.heartbeat import Heartbeat
-from ascend_kv.discovery.registration import Beat
+from ascend_kv.discovery.registration import Beat, Prefiller
 from ascend_kv.vllm_support import ascend
 from ascend_kv.vllm_support.connector_config import ConnectorSettings
 
 
 def join(
-    settings: ConnectorSettings, vllm_config: Any, lease_server: Address | None, *, prefills: bool
+    settings: ConnectorSettings,
+    vllm_config: Any,
+    lease_server: Address | None,
+    *,
+    prefills: bool,
+    on_prefillers: Callable[[Sequence[Prefiller]], None] | None = None,
 ) -> Heartbeat | None:
     """Starts the heartbeat, if this rank sends one. An engine that only decodes has no `lease_server`."""
     if not (settings.proxy and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
@@ -20,11 +26,22 @@ def join(
     http = str(
         Address(host if host and not net.is_wildcard(host) else net.default_host(), settings.http_port)
     )
-    beats = [Beat("P", http, str(lease_server), has_lease_server=True)] if lease_server else []
+    beats = (
+        [Beat("P", http, str(lease_server), has_lease_server=True, links_ahead=True)] if lease_server else []
+    )
     if vllm_config.kv_transfer_config.is_kv_consumer:
         recomputes = ascend.hands_requests_back(vllm_config)
-        beats.append(Beat("D", http, str(lease_server or http), recomputes=recomputes, prefills=prefills))
-    return Heartbeat(settings.proxy, beats, settings.secret_bytes)
+        beats.append(
+            Beat(
+                "D",
+                http,
+                str(lease_server or http),
+                recomputes=recomputes,
+                prefills=prefills,
+                links_ahead=bool(on_prefillers),
+            )
+        )
+    return Heartbeat(settings.proxy, beats, settings.secret_bytes, on_prefillers)
 
 
 def _speaks_for_api_server(parallel: Any) -> bool:

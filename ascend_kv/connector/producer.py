@@ -17,7 +17,7 @@ from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.connector.stats import StatsBuffer
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.discovery.registration import Withdraw
+from ascend_kv.discovery.registration import ListStores, Withdraw
 from ascend_kv.errors import KVError, LeaseError
 from ascend_kv.leases.server import Lease, LeaseServer
 from ascend_kv.leases.table import Ending
@@ -65,9 +65,11 @@ class Producer:
         self._unfinished: dict[Any, str] = {}  # the prefills for a D, each with its completion
         self._hashing = KeyedExecutor("ascend_kv-media", width=2)
         self.leases_ended = 0
+        self.stores: Sequence[bytes] = ()  # the workers' metadata, once vLLM has passed it on
         self._endpoint = Endpoint(settings)
         self._lease_server = LeaseServer(self._endpoint, stores=engine.workers)
         self._endpoint.server.handle(FindPrompt, self._find)
+        self._endpoint.server.handle(ListStores, lambda _: self.stores)
         self._endpoint.server.handle(Withdraw, self._withdraw)
         self._endpoint.server.handle(media.HashMedia, self._hash_media)
         self.address = self._endpoint.address

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from ascend_kv.base.settings import Settings
 from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask, cause_of
+from ascend_kv.connector.prelink import LinkTo
 from ascend_kv.control import wire
 from ascend_kv.core.agent import Read, TransferAgent
 from ascend_kv.core.store import ReadStats, RemoteStore
 from ascend_kv.errors import KVError, TicketError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.sharding.caches import WorkerLayout, describe
+from ascend_kv.sharding.caches import WorkerLayout, describe, head_bytes
 from ascend_kv.sharding.planner import ReshardPlanner
 from ascend_kv.sharding.spec import EngineSpec
 from ascend_kv.transports.base import StoreMetadata
@@ -42,7 +43,9 @@ class Worker:
     ) -> None:
         """`rank` counts through the tensor parallel ranks of one pipeline stage after another."""
         layout, tensors = describe(engine, kv_caches)
-        caches = Memory.of_caches(tensors, [cache.group for cache in layout.caches])
+        caches = Memory.of_caches(
+            tensors, [cache.group for cache in layout.caches], head_bytes(engine, layout)
+        )
         self._rank = rank
         self._block_counts = caches.block_counts
         self._served: deque[str] = deque()
@@ -51,6 +54,8 @@ class Worker:
         self._planner_for = lru_cache(_PEERS_KEPT)(planner_for)
         settings = settings.model_copy(update={"port": 0})  # kv_port is the scheduler's
         self._agent = TransferAgent(settings, caches, adapter_info=wire.encode(layout))
+        self._agent.endpoint.server.handle(LinkTo, self._link_to)
+        self.metadata = self._agent.store.metadata
 
     def serve(self, task: ServeTask) -> None:
         # A pipeline stage may have no layer of some group.
@@ -92,6 +97,10 @@ class Worker:
 
     def close(self) -> None:
         self._agent.close()
+
+    def _link_to(self, request: LinkTo) -> None:
+        stores = tuple(request.stores)
+        self._agent.link_ahead(lambda: [stores[rank] for rank in self._planner_for(stores).stores])
 
     def _plan(self, task: LoadTask, leased: LeasedBlocks) -> list[Read]:
         # Transfer ids are random, so requests spread evenly over the ranks that hold the same heads.

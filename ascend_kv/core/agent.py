@@ -1,5 +1,6 @@
 """The pull engine: every adapter serves and reads blocks through a TransferAgent."""
 
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -20,6 +21,8 @@ from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Groups, Plan
 from ascend_kv.memory.tensors import Memory
+
+log = logging.getLogger(__name__)
 
 _PULLS_PER_PEER = 4
 
@@ -160,6 +163,19 @@ class TransferAgent:
         """Reads from a lease that another process has claimed, and will release."""
         pull = self._prepare(leased.ticket, planner, on_success)
         return self._pulls.submit(leased.ticket.boot, partial(self._run, pull, leased, None))
+
+    def link_ahead(self, stores: Callable[[], Sequence[bytes]]) -> "Future[None]":
+        """Links to the stores with this metadata, in the background. A failure is only logged."""
+
+        def link() -> None:
+            try:
+                linked = [self.store.connect(metadata) for metadata in stores()]
+                log.info("linked ahead to %s", ", ".join(map(str, linked)))
+            except KVError as error:
+                if not self.close.was_called:
+                    log.warning("a link that reads will need cannot be made yet: %s", error)
+
+        return self._pulls.submit("links", link)
 
     def _require_in_place(self) -> None:
         self._store.caches.require_in_place()

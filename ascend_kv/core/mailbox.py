@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.05
 _ACK_S = 1.0
+_LINK_RETRY_S = 1.0
 _LINGER_S = 2.0
 _SPARES_KEPT_S = 10.0
 
@@ -50,6 +51,12 @@ class Peek(Message):
     key: str | None
     heard: Gap | None = None  # a gap is reported until it comes back, because an answer can be lost
     boot: str | None = None  # any id but the sender's asks for a Gap at once, even an empty one
+
+
+class DescribeStore(Message):
+    """Asks a mailbox for its store's metadata, so that a reader can link to it before the first entry."""
+
+    kind = "DescribeStore"
 
 
 class Waiting(Struct, tag="Waiting"):
@@ -125,6 +132,7 @@ class Mailbox:
         self._agent = TransferAgent(settings, self._arena.as_pages(), also_at)
         self.endpoint = self._agent.endpoint
         self.endpoint.server.handle(Peek, self._peek)
+        self.endpoint.server.handle(DescribeStore, lambda _: self._agent.store.metadata)
         self.endpoint.loop.every(TICK_S, self._peek_again)
         self.endpoint.loop.every(_SPARES_KEPT_S, self._buffers.drop_spares)
 
@@ -201,6 +209,17 @@ class Mailbox:
             posted.revoke()
             raise
         self.endpoint.server.wake(key)
+
+    def link_ahead(self, sender: Address) -> None:
+        """Links to the mailbox at `sender` as soon as it is there. A later one is linked to on first use."""
+
+        def on_answer(answer: "futures.Future[bytes]") -> None:
+            if not (error := answer.exception()):
+                self._agent.link_ahead(lambda: [answer.result()])
+            elif isinstance(error, PeerError | DeadlineError):
+                self.endpoint.loop.after(_LINK_RETRY_S, partial(self.link_ahead, sender))
+
+        self.endpoint.call(sender, DescribeStore(), bytes).add_done_callback(on_answer)
 
     def withdraw(self, key: str) -> None:
         """Drops the entry under `key`, if there is one."""

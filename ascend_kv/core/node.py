@@ -54,8 +54,12 @@ class Node:
         route: str = "auto",
         staging_bytes: int | None = None,
         port_range: tuple[int, int] | str | None = None,
-        datadist_mode: str = "listen",
+        datadist_mode: str | None = None,
         link_profile: str | None = None,
+        local_comm_res: str | PathLike[str] | None = None,
+        rdma_traffic_class: int | None = None,
+        rdma_service_level: int | None = None,
+        max_registered_bytes: float | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in Settings.model_fields}
         self._settings = config.parse(Settings, given)

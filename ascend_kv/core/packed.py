@@ -26,7 +26,7 @@ from ascend_kv.errors import BlockError, LeaseError, PeerError
 from ascend_kv.leases.messages import blocks_from
 from ascend_kv.leases.table import Ending, LeaseTable
 from ascend_kv.leases.ticket import Id, read_key
-from ascend_kv.memory import _native, npu, tensors
+from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import Natural
 from ascend_kv.memory.plan import Copy, Groups, Plan, chunks, require_leased
 from ascend_kv.memory.tensors import Memory
@@ -169,15 +169,15 @@ class Packer:
         return answer
 
     def _fill(self, slot: Slot, gather: Plan, size: int, transfer_id: str) -> None:
-        packed = self._staging.packed(slot, gather)
-        _native.measure(gather, self._caches.regions, packed.regions)
+        _native.measure(gather, self._caches.regions, slot.regions_for(gather))
         require_leased(gather, self._caches.layout, self._blocks_of(transfer_id))
         self._caches.require_in_place()
         device = self._caches.device
         with device.side_stream() if device else nullcontext(), torch.inference_mode():
-            tensors.copy(gather, self._caches, packed, self._settings.threads)
+            self._staging.gather(gather, self._caches, slot, self._settings.threads)
             # The last page travels whole, and must not show what an earlier lease left there.
-            slot.buffer[size : size + -size % PAGE_BYTES].zero_()
+            if size % PAGE_BYTES:
+                slot.buffer[size : size + -size % PAGE_BYTES].zero_()
             gathered = self._caches.fence()
         if gathered:
             gathered()
@@ -282,13 +282,13 @@ class Unpacker:
         scatter = [_scattering(index, copy) for index, copy in enumerate(chunk)]
         with self._device.side_stream() if self._device else nullcontext():
             try:
-                tensors.copy(scatter, self._staging.packed(slot, chunk), self._into, self._settings.threads)
+                self._staging.scatter(scatter, slot, self._into, self._settings.threads)
             finally:
                 self._scattered = slot.scattered = self._device.fence() if self._device else None
 
 
 def _gathering(index: int, gather: Gather) -> Copy:
-    """The copy from the caches into region `index` of `Staging.packed`."""
+    """The copy from the caches into region `index` of `Slot.regions_for`."""
     blocks = blocks_from(gather.blocks)
     return Copy(
         gather.region,
@@ -304,6 +304,6 @@ def _gathering(index: int, gather: Gather) -> Copy:
 
 
 def _scattering(index: int, copy: Copy) -> Copy:
-    """The copy from region `index` of `Staging.packed` to the given copy's destination."""
+    """The copy from region `index` of `Slot.regions_for` to the given copy's destination."""
     packed_blocks = np.arange(len(copy.src_blocks))
     return copy._replace(src_region=index, src_blocks=packed_blocks, src_offset=0, src_stride=copy.length)

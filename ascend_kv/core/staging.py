@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ascend_kv.errors import ClosedError, DeadlineError
-from ascend_kv.memory import npu
+from ascend_kv.memory import _native, device_copy, npu
 from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.tensors import Memory, empty
 
@@ -34,6 +35,16 @@ class Slot:
 
     def pages(self, size: int) -> Blocks:
         return pages_from(self.first_page, size)
+
+    def regions_for(self, chunk: Plan) -> _native.Regions:
+        """Divides the slot into a region for each copy of `chunk`, with that copy's bytes and no gaps."""
+        starts = accumulate((copy.size for copy in chunk), initial=self.buffer.data_ptr())
+        return _native.Regions(
+            [
+                (at, len(c.src_blocks), c.bytes_per_block, c.bytes_per_block)
+                for at, c in zip(starts, chunk, strict=False)
+            ]
+        )
 
 
 def pages_from(first_page: int, size: int) -> Blocks:
@@ -110,7 +121,8 @@ class Staging:
         """Puts the arena on `device`, or else on the host."""
         self.slot_bytes = size // _SLOTS // PAGE_BYTES * PAGE_BYTES
         self._device = device
-        buffer = self._allocate(_SLOTS * self.slot_bytes, caches)
+        self._is_pinned = bool(caches.device)  # if it is on the host
+        buffer = self._allocate(_SLOTS * self.slot_bytes)
         # A group of its own, after those of the caches.
         self.group = len(caches.block_counts)
         self.memory = Memory([buffer.view(-1, PAGE_BYTES)], self._device, [self.group])
@@ -130,8 +142,12 @@ class Staging:
         except DeadlineError:
             if self._device:
                 raise
-            pages = torch.empty(self.slot_bytes, dtype=torch.int8, device="cpu").view(-1, PAGE_BYTES)
-            yield from slots_of(Memory([pages], None), 1)
+            spare = (
+                npu.pinned(self.slot_bytes)
+                if self._is_pinned
+                else torch.empty(self.slot_bytes, dtype=torch.int8, device="cpu")
+            )
+            yield from slots_of(Memory([spare.view(-1, PAGE_BYTES)], None), 1)
             return
         try:
             if slot.scattered:
@@ -140,11 +156,30 @@ class Staging:
         finally:
             self.inbound.give_back(slot)
 
-    def packed(self, slot: Slot, chunk: Plan) -> Memory:
-        """Views a slot as one region for each copy of `chunk`, which holds that copy's bytes without gaps."""
-        sizes = [copy.size for copy in chunk]
-        parts = zip(slot.buffer[: sum(sizes)].split_with_sizes(sizes), chunk, strict=True)
-        return Memory([part.view(-1, copy.bytes_per_block) for part, copy in parts], self._device)
+    def gather(self, chunk: Plan, caches: Memory, slot: Slot, threads: int) -> None:
+        """Fills a slot. On a device, the work is only queued on the current stream."""
+        part = slot.buffer[: sum(copy.size for copy in chunk)]
+        if not caches.device:
+            _native.copy(chunk, caches.regions, slot.regions_for(chunk), threads)
+        elif self._device:
+            device_copy.gather(chunk, caches, part)
+        else:
+            on_device = torch.empty_like(part, device=caches.tensors[0].device)
+            device_copy.gather(chunk, caches, on_device)
+            part.copy_(on_device, non_blocking=True)
+
+    def scatter(self, chunk: Plan, slot: Slot, into: Memory, threads: int) -> None:
+        """Empties a slot. On a device, the work is only queued on the current stream."""
+        part = slot.buffer[: sum(copy.size for copy in chunk)]
+        if into.device:
+            on_device = (
+                part
+                if self._device
+                else torch.empty_like(part, device=into.tensors[0].device).copy_(part, non_blocking=True)
+            )
+            device_copy.scatter(chunk, on_device, into)
+        else:
+            _native.copy(chunk, slot.regions_for(chunk), into.regions, threads)
 
     def interrupt(self) -> None:
         self.outbound.close()
@@ -153,8 +188,8 @@ class Staging:
     def close(self) -> None:
         del self.memory
 
-    def _allocate(self, size: int, caches: Memory) -> torch.Tensor:
+    def _allocate(self, size: int) -> torch.Tensor:
         if self._device:
             return npu.aligned_empty(self._device, size)
         # Shared memory costs nothing until it is used.
-        return npu.pinned(size) if caches.device else empty(size, torch.int8)
+        return npu.pinned(size) if self._is_pinned else empty(size, torch.int8)

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import lru_cache, partial
+from itertools import compress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ascend_kv import transports
 from ascend_kv.base.executor import KeyedExecutor
+from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.core.packed import Packer, Unpacker
@@ -133,18 +135,24 @@ class Store:
         into.require_in_place()
         link = self._transport.link(metadata)
         link_s = time.monotonic() - began_at
-        packed = self._goes_packed(link, plan, into)
+        direct, packed = self._route(link, plan, into)
         try:
+            if direct:
+                link.read(self._key(transfer_id), direct, into)
             if packed:
                 unpacker = Unpacker(self._endpoint, self._staging, link, metadata, transfer_id, into)
-                self._unpacking.submit(metadata.boot, partial(unpacker.read, plan)).result()
-            else:
-                link.read(self._key(transfer_id), plan, into)
+                self._unpacking.submit(metadata.boot, partial(unpacker.read, packed)).result()
         except (PeerError, DeadlineError) as error:
             raise type(error)(f"reading from {metadata.address} over {link.name}: {error}") from None
         finally:
             into.require_in_place()
         return ReadStats(metadata, size, began_at, link_s)
+
+    def connect(self, metadata: bytes) -> Address:
+        """Makes the link to a store now, so that the first read need not wait for it. Returns its address."""
+        store = wire.decode(metadata, StoreMetadata)
+        self._transport.link(store).connect()
+        return store.address
 
     def interrupt(self) -> None:
         """Makes our reads, present and future, end soon."""
@@ -159,14 +167,21 @@ class Store:
         # The memory must go now, not with the last reference or the next garbage collection.
         self._caches = None
 
-    def _goes_packed(self, link: Link, plan: Plan, into: Memory) -> bool:
+    def _route(self, link: Link, plan: Plan, into: Memory) -> tuple[Plan, Plan]:
+        """Divides a plan into the copies that go direct, and those that go packed."""
         route = self._settings.route
         if route == "packed":
-            return True
-        reason = link.why_not_direct(plan, into)
-        if route == "direct" and reason:
-            raise ConfigError(f"the route is set to direct, but {reason}")
-        return bool(reason) or (route == "auto" and link.prefers_packed(plan, self._staging.slot_bytes))
+            return [], plan
+        direct, packed = plan, []
+        if reason := link.why_not_direct(plan, into):
+            if route == "direct":
+                raise ConfigError(f"the route is set to direct, but {reason}")
+            reasons = [link.why_not_direct([copy], into) for copy in plan]
+            direct = [copy for copy, reason in zip(plan, reasons, strict=True) if not reason]
+            packed = list(compress(plan, reasons))
+        if direct and route == "auto" and link.prefers_packed(direct, self._staging.slot_bytes):
+            return [], plan
+        return direct, packed
 
     def _key(self, transfer_id: str) -> bytes:
         return read_key(transfer_id, self._settings.secret_bytes)

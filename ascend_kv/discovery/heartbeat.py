@@ -1,7 +1,7 @@
 """An engine's side of its registration with a P/D proxy or router."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,7 +12,7 @@ from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.control.loop import Loop
 from ascend_kv.discovery import registration
-from ascend_kv.discovery.registration import Beat, BeatReply
+from ascend_kv.discovery.registration import Beat, BeatReply, Prefiller
 from ascend_kv.errors import ConfigError, ProtocolError
 
 # vllm-router forgets an instance after 4 to 5 s, so three beats in a row may be lost.
@@ -24,8 +24,15 @@ _QUEUED_FRAMES = 8
 class Heartbeat:
     """Sends an engine's heartbeats, on a thread that no forward pass or transfer can block."""
 
-    def __init__(self, proxy: Address, beats: Sequence[Beat], secret: bytes) -> None:
-        """`beats` describe the engine, one for each of its roles."""
+    def __init__(
+        self,
+        proxy: Address,
+        beats: Sequence[Beat],
+        secret: bytes,
+        on_prefillers: Callable[[Sequence[Prefiller]], None] | None = None,
+    ) -> None:
+        """`beats` describe the engine, one for each of its roles. `on_prefillers` must not block."""
+        self._on_prefillers = on_prefillers
         self._beats = beats
         self._secret = secret
         self._boot = secrets.token_hex(16)
@@ -80,6 +87,8 @@ class Heartbeat:
         is_new = answer.boot == self._boot and answer.number > (self._answer.number if self._answer else 0)
         if is_new and registration.is_authentic(frames[-1], BeatReply, self._secret):
             self._answer = answer
+            if self._on_prefillers:
+                self._on_prefillers(answer.prefillers)
             if answer.again and answer.number == self._number:
                 self._beat()
 

@@ -42,7 +42,15 @@ class Beat(Struct, omit_defaults=True):
     draining: bool = False
     leaving: bool = False  # a goodbye; a `type` of its own would upset other proxies
     challenge: Id | None = None
+    links_ahead: bool = False  # a P answers ListStores; a D wants to hear of such Ps
     signature: Id | None = None
+
+
+class Prefiller(Struct, frozen=True, array_like=True):
+    """A P that a D may link to ahead of its first request."""
+
+    boot: Id
+    lease_server: Word
 
 
 class BeatReply(Struct, omit_defaults=True):
@@ -55,7 +63,14 @@ class BeatReply(Struct, omit_defaults=True):
     challenge: Id
     draining: bool  # the engine remembers this, so that a restarted proxy hears of it
     again: bool = False  # the beat's challenge was stale
+    prefillers: tuple[Prefiller, ...] = ()  # a few at a time, in turn
     signature: Id | None = None
+
+
+class ListStores(Message):
+    """Asks P's lease server for the metadata of its workers' stores, by rank: all or none."""
+
+    kind = "ListStores"
 
 
 class Withdraw(Message):

@@ -6,6 +6,7 @@ Importing this package changes nothing; `install()` does. The manual is docs/emu
 from .controls import Counters, configure, counters, delay, inject, reset
 from .errors import NotEmulatedError, ViolationError
 from .installer import install
+from .shadow import remap_memory
 
 __all__ = [
     "Counters",
@@ -16,5 +17,6 @@ __all__ = [
     "delay",
     "inject",
     "install",
+    "remap_memory",
     "reset",
 ]

@@ -1,10 +1,12 @@
 """Test controls for this process's emulator: fault injection, limits and counters."""
 
+import math
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from .cann import STATUS_VALUES
 from .errors import StatusError
@@ -21,6 +23,9 @@ _FALLIBLE_CALLS = (
     "register_blocks_cache",
     "unregister_cache",
     "pull_blocks",
+    # The listener's part of a link: the first step, and in hixl mode the second.
+    "accept",
+    "send_cache_table",
 )
 
 
@@ -39,14 +44,30 @@ class Counters:
     regions: int = 0
     pool_bytes: int = 0
     pool_keys: int = 0
+    # Further totals. They are not compared, because programs written for release 0.1.0 do not list them.
+    launches: int = field(default=0, compare=False)  # of operators, on side streams
+    uploads: int = field(default=0, compare=False)
+    blocking_uploads: int = field(default=0, compare=False)
+    starts: int = field(default=0, compare=False)  # calls of `init`
 
 
 @dataclass
 class Settings:
-    """The limits and checks that `configure` changes."""
+    """The hardware, limits and checks that `configure` changes."""
 
     max_links: int = 512
     check_destinations: bool = True
+    check_side_streams: bool = True
+    chip: str = "Ascend910B"
+    has_driver_25_5: bool = True
+    hccs_group: int = 16  # so many neighbouring devices share HCCS
+    hccn_conf: str = ""  # a path
+    max_registered_bytes: float = math.inf
+    link_s_per_gb: float = 0  # to register memory with the NIC
+
+    @property
+    def is_a5(self) -> bool:
+        return "Ascend950" in self.chip
 
 
 settings = Settings()
@@ -74,12 +95,10 @@ def delay(call_name: str, seconds: float, times: int = 1) -> None:
         _delays[call_name].extend([seconds] * times)
 
 
-def configure(*, max_links: int | None = None, check_destinations: bool | None = None) -> None:
-    """Change the number of links a device may have, or allow pulls over unsynchronised writes."""
-    if max_links is not None:
-        settings.max_links = max_links
-    if check_destinations is not None:
-        settings.check_destinations = check_destinations
+def configure(**changes: Any) -> None:
+    """Change fields of `Settings`. None leaves one as it is."""
+    Settings(**changes)  # raises for an unknown name
+    vars(settings).update({name: value for name, value in changes.items() if value is not None})
 
 
 def counters() -> Counters:

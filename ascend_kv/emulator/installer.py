@@ -56,7 +56,8 @@ def _supply_torch_npu() -> None:
 
     from . import npu, ops
 
-    _publish("torch_npu", {name: getattr(ops, name) for name in ("scatter_update_", "npu_fusion_attention")})
+    operators = "scatter_update_", "npu_scatter_nd_update_", "npu_fusion_attention"
+    _publish("torch_npu", {name: getattr(ops, name) for name in operators})
     module = _publish("torch_npu.npu", {name: getattr(npu, name) for name in npu.__all__})
     vars(torch)["npu"] = sys.modules["torch.npu"] = module
     for name, member in ops.TENSOR_MEMBERS.items():

@@ -3,11 +3,11 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-from . import controls, shadow
+from . import controls, shadow, streams
 
 __all__ = [
     "Event",
@@ -32,6 +32,7 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.device = 0
         self.streams: dict[int, Stream] = {}
+        self.is_on_side_stream = False
 
 
 _thread = _ThreadState()
@@ -54,7 +55,7 @@ def is_bf16_supported() -> bool:
 
 def get_device_name(device_name: DeviceLike = None) -> str:
     _index(device_name)
-    return "Ascend910B (emulated)"
+    return f"{controls.settings.chip} (emulated)"
 
 
 def current_device() -> int:
@@ -133,11 +134,18 @@ def stream(stream: Stream | None) -> Iterator[None]:
         return
     index = stream.device_index
     outer_device, outer_stream = _thread.device, current_stream(index)
-    _thread.device, _thread.streams[index] = index, stream
+    was_on_side_stream = _thread.is_on_side_stream
+    _thread.device, _thread.streams[index], _thread.is_on_side_stream = index, stream, True
     try:
-        yield
+        with nullcontext() if was_on_side_stream else streams.SideStream():
+            yield
     finally:
         _thread.device, _thread.streams[index] = outer_device, outer_stream
+        _thread.is_on_side_stream = was_on_side_stream
+
+
+def is_on_side_stream() -> bool:
+    return _thread.is_on_side_stream
 
 
 def _index(device: DeviceLike) -> int:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import torch
 
-from . import npu, shadow
+from . import controls, npu, shadow, streams
 from .engine import pool
 from .errors import NotEmulatedError, forbid
 from .pages import is_mapped
@@ -19,11 +19,14 @@ _WRAPPABLE_DTYPES = (
 
 
 def _to_npu(tensor: torch.Tensor, device: npu.DeviceLike = None, non_blocking: bool = False) -> torch.Tensor:
-    return tensor.clone()
+    streams.check_upload(tensor, non_blocking, on_side_stream=npu.is_on_side_stream())
+    with torch._C.DisableTorchFunction():
+        return tensor.clone()
 
 
 def _pin_memory(tensor: torch.Tensor, device: npu.DeviceLike = None) -> torch.Tensor:
-    return tensor.clone()
+    with torch._C.DisableTorchFunction():
+        return streams.pin(tensor.clone())
 
 
 TENSOR_MEMBERS = {
@@ -70,6 +73,16 @@ def _check_scatter(data: torch.Tensor, indices: torch.Tensor, updates: torch.Ten
         all(data.shape[dim] == updates.shape[dim] for dim in other_dims),
         "shapes that differ only on the axis",
     )
+
+
+def npu_scatter_nd_update_(data: torch.Tensor, indices: torch.Tensor, updates: torch.Tensor) -> torch.Tensor:
+    """Copy `updates[i]` into the row `data[indices[i, 0]]`. It runs on the AI Core, int8 included."""
+    if indices.dim() != 2 or indices.shape[1] != 1:
+        raise NotEmulatedError("npu_scatter_nd_update_ with indices of another shape than [n, 1]")
+    forbid(not data.is_contiguous(), "torch_npu would copy all of a strided tensor out and back")
+    controls.count(launches=npu.is_on_side_stream())
+    with torch._C.DisableTorchFunction():
+        return data.index_copy_(0, indices[:, 0].long(), updates)
 
 
 def create_npu_tensors(

@@ -51,8 +51,9 @@ class Shadow:
     def __init__(self, address: int, size: int, tracker: WriteTracker) -> None:
         self.address, self.size = address, size
         self._check_mapped()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = False
+        self.is_remapped = False  # new pages lie at its address, and peers still read the old ones
         self._copy, self._copy_address = reserve(size)
         # A neighbour may share the first and last page, and its scan would hide our writes to them.
         self._first_page = min(address + -address % PAGE, address + size)
@@ -84,10 +85,16 @@ class Shadow:
             ctypes.memset(self.address + offset, JUNK, size)
             ctypes.memset(self._copy_address + offset, JUNK, size)
 
+    def spoil_unless_closed(self, offset: int, size: int) -> None:
+        """Land a late write. The NIC cannot reach memory that is no longer registered."""
+        with self._lock:
+            if not self._closed:
+                self.spoil(offset, size)
+
     def refresh(self) -> None:
         """Update the copy with every write since the last refresh."""
         with self._lock:
-            if self._closed:
+            if self._closed or self.is_remapped:
                 return
             self._check_mapped()
             edges = [(self.address, self._first_page), (self._pages_end, self.address + self.size)]
@@ -140,11 +147,21 @@ class Device:
         for shadow in self._shadows.copy():
             shadow.refresh()
 
+    def remap(self) -> None:
+        for shadow in self._shadows.copy():
+            shadow.is_remapped = True
+
     def close(self) -> None:
         _forget_device()
         for shadow in self._shadows.copy():
             self.remove(shadow)
         self._tracker.close()
+
+
+def remap_memory() -> None:
+    """Put new pages under all registered memory, as waking from vLLM's sleep mode does."""
+    if active_device:
+        active_device.remap()
 
 
 def _forget_device() -> None:

@@ -75,7 +75,8 @@ class LeaseClient:
         claim: Future[ActiveClaim] = Future()
         claim.set_running_or_notify_cancel()
         request = messages.Claim(ticket.boot, ticket.id, holder, digest, self._name, checks_provenance=True)
-        pending_s = max(self._caller.settings.timeout_s - 1, 0)
+        timeout_s = self._caller.settings.timeout_s
+        pending_s = max(timeout_s - 1, timeout_s / 2)
 
         def answered(answer: "Future[messages.Granted]") -> None:
             if isinstance(answer.exception(), PeerError | DeadlineError):

@@ -101,6 +101,14 @@ def fillable(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[tuple[int, ...
     return (1, math.prod(shape) * dtype.itemsize), torch.int8
 
 
+def scatter_rows(target: torch.Tensor, rows: torch.Tensor, source: torch.Tensor) -> None:
+    """Queues `target[rows] = source` on the AI Core. For int8, `index_copy_` would run on the AI CPU."""
+    if target.dtype == torch.int8:
+        _torch_npu().npu_scatter_nd_update_(target, rows.view(-1, 1), source)
+    else:
+        target.index_copy_(0, rows, source)
+
+
 def aligned_empty(device: Device, size: int) -> torch.Tensor:
     """Allocates device bytes that start on a 2 MiB boundary, as memory registered for HCCS must."""
     buffer = device.empty(size + HCCS_ALIGNMENT)

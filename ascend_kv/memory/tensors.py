@@ -1,18 +1,16 @@
-"""Tensors as regions of bytes, and copies between them inside one process."""
+"""Tensors as regions of bytes."""
 
 import math
 import operator
 from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from ascend_kv.base.resources import require_addressable
 from ascend_kv.errors import LayoutError
 from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import BlockFormat, Layout, Region, native_regions
-from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.storage import require_storage, retain
 
 
@@ -61,10 +59,19 @@ class Memory:
         self.addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.regions = native_regions(self.layout, self.addresses)
         self._originals: Sequence[torch.Tensor] = ()
+        self.slice_bytes: Sequence[int] = [0] * len(self.tensors)
 
     @classmethod
-    def of_caches(cls, caches: Sequence[torch.Tensor], groups: Sequence[int] | None = None) -> "Memory":
-        """Describes a caller's tensors, which it may later move: see `require_in_place`."""
+    def of_caches(
+        cls,
+        caches: Sequence[torch.Tensor],
+        groups: Sequence[int] | None = None,
+        slice_bytes: Sequence[int] = (),
+    ) -> "Memory":
+        """Describes a caller's tensors, which it may later move: see `require_in_place`.
+
+        `slice_bytes` gives each cache's contiguous part of a block that peers may want by itself, or 0.
+        """
         tensors = [require_plain(cache, f"cache {index}") for index, cache in enumerate(caches)]
         if any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
             raise LayoutError("a cache is a conjugated or negated view, so its values are not its bytes")
@@ -75,6 +82,7 @@ class Memory:
         device = npu.Device(tensors[0].device.index) if on_npu else None
         memory = cls(list(map(retain, tensors)), device, groups)
         memory._originals = tuple(caches)
+        memory.slice_bytes = slice_bytes or memory.slice_bytes
         return memory
 
     def require_in_place(self) -> None:
@@ -93,62 +101,6 @@ class Memory:
     def fence(self) -> npu.Fence | None:
         """Returns a fence on the device work that this thread has queued, or None for host memory."""
         return self.device.fence() if self.device else None
-
-    def bytes_of(self, region: int) -> torch.Tensor:
-        """One region, from its first byte to its last, as a flat int8 tensor."""
-        tensor = self.tensors[region]
-        elements = self.layout[region].extent // tensor.element_size()
-        return tensor.as_strided((elements,), (1,)).view(torch.int8)
-
-
-def copy(plan: Plan, source: Memory, destination: Memory, threads: int) -> None:
-    """Carries out a plan. With a device at either end, the work is only queued on the current stream."""
-    if not (source.device or destination.device):
-        _native.copy(plan, source.regions, destination.regions, threads)
-        return
-    _native.measure(plan, source.regions, destination.regions)
-    # vLLM may have made the caches in inference mode, and only there can they be written.
-    with torch.inference_mode():
-        for c in plan:
-            if c.size:
-                pieces = c.length, c.repeat
-                taken = _Pieces(source, c.src_region, c.src_blocks, c.src_offset, c.src_stride, *pieces)
-                target = _Pieces(destination, c.dst_region, c.dst_blocks, c.dst_offset, c.dst_stride, *pieces)
-                target.write(taken.read())
-
-
-class _Pieces:
-    """One side of a copy, as rows of a dense view of its region.
-
-    Given a strided view, torch_npu would copy all of it out and back, over other requests' blocks.
-    """
-
-    def __init__(
-        self, memory: Memory, region: int, blocks: Blocks, offset: int, stride: int, length: int, repeat: int
-    ) -> None:
-        flat = memory.bytes_of(region)
-        block_stride = memory.layout[region].block_stride
-        if stride == length:
-            length, repeat = length * repeat, 1
-        starts = (blocks[:, None] * block_stride + (offset + np.arange(repeat) * stride)).ravel()
-        self._rows: torch.Tensor | None = None
-        if (np.diff(starts) == length).all():
-            self._view = flat[starts[0] : starts[-1] + length]
-            return
-        unit = math.gcd(length, block_stride, stride if repeat > 1 else 0)
-        lead = offset % unit
-        self._view = flat[lead : lead + (len(flat) - lead) // unit * unit].view(-1, unit)
-        rows = starts[:, None] // unit + np.arange(length // unit)
-        self._rows = torch.from_numpy(rows.ravel()).to(flat.device)
-
-    def read(self) -> torch.Tensor:
-        return self._view if self._rows is None else self._view.index_select(0, self._rows).view(-1)
-
-    def write(self, data: torch.Tensor) -> None:
-        if self._rows is None:
-            self._view.copy_(data)
-        else:
-            self._view.index_copy_(0, self._rows, data.to(self._view.device).view(len(self._rows), -1))
 
 
 def _region_of(tensor: torch.Tensor, group: int, index: int) -> Region:

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ascend_kv.base import config
 from ascend_kv.base.config import AnyCase, CommaSeparated, Count, Port, Seconds
 from ascend_kv.base.net import Address
-from ascend_kv.base.settings import Settings, transport_or
+from ascend_kv.base.settings import DATADIST_KEYS, Settings, transport_or
 from ascend_kv.discovery.registration import Registration
 from ascend_kv.errors import ConfigError
 
@@ -35,7 +35,7 @@ _SHARED_KEYS = {
     "secret",
     "secret_file",
     "staging_bytes",
-    "datadist_mode",
+    *DATADIST_KEYS,
 }
 _WAIT_VARIABLE = "LLMDATADIST_SYNC_CACHE_WAIT_TIME"
 

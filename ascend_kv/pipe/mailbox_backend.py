@@ -57,6 +57,8 @@ class MailboxBackend:
             endpoint.server.handle(RegisterPeer, self._handle_register_peer)
         else:
             endpoint.loop.every(_REGISTER_INTERVAL_S, self._register_with_listener)
+            if device:
+                self._mailbox.link_ahead(self._listener)
 
     def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
         self._mailbox.put(tensor, key, batch)

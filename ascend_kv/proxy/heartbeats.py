@@ -12,7 +12,7 @@ import zmq
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.discovery import registration
-from ascend_kv.discovery.registration import Beat, BeatReply
+from ascend_kv.discovery.registration import Beat, BeatReply, Prefiller
 from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
 from ascend_kv.proxy import metrics
 from ascend_kv.proxy.registry import Instance, InstanceRegistry
@@ -24,6 +24,7 @@ _CHALLENGE_S = 5.0
 _HANDSHAKE_MS = 5000
 _WARNING_S = 60.0
 _FRAMES_PER_BATCH = 256
+_PREFILLERS_PER_REPLY = 8  # so that it fits in a frame
 
 
 class _DroppedError(Exception):
@@ -41,6 +42,7 @@ class HeartbeatServer:
         self._challenges: dict[str, dict[str | None, int]] = {secrets.token_hex(16): {} for _ in range(2)}
         self._challenged_at = time.monotonic()
         self._warned_at: dict[str, float] = {}
+        self._prefillers: list[Prefiller] = []
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._router = router = self._context.socket(zmq.ROUTER)
         wire.configure(router, b"", serving=True)  # not CURVE, which vllm-router could not read
@@ -56,6 +58,12 @@ class HeartbeatServer:
 
     def sweep(self) -> None:
         self._drain()  # so that nobody expires because we were busy
+        beats = [instance.beat for instance in self._registry.live("P") if instance.beat]
+        self._prefillers = [
+            Prefiller(beat.boot, beat.zmq_address)
+            for beat in beats
+            if beat.boot and beat.links_ahead and beat.has_lease_server
+        ]
         if time.monotonic() - self._challenged_at > _CHALLENGE_S:
             del self._challenges[next(iter(self._challenges))]
             self._challenges[secrets.token_hex(16)] = {}
@@ -90,7 +98,14 @@ class HeartbeatServer:
             draining = instance.draining if instance and is_same else beat.draining
             challenge = next(reversed(self._challenges))
             answer = BeatReply(registration.VERSION, beat.boot, beat.number, challenge, draining, is_stale)
+            if instance and beat.type == "D" and beat.links_ahead and not is_stale:
+                answer.prefillers = self._next_prefillers(instance)
             self._router.send_multipart([frames[0], registration.seal(answer, self._secret)], zmq.NOBLOCK)
+
+    def _next_prefillers(self, decoder: Instance) -> tuple[Prefiller, ...]:
+        start = decoder.prefillers_named if decoder.prefillers_named < len(self._prefillers) else 0
+        decoder.prefillers_named = start + _PREFILLERS_PER_REPLY
+        return tuple(self._prefillers[start : decoder.prefillers_named])
 
     def _read(self, frame: bytes) -> Beat:
         try:

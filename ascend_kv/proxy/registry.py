@@ -44,6 +44,7 @@ class Instance(Load):
     frozen_since: float | None = None
     draining: bool = False
     recomputes: bool = False
+    prefillers_named: int = 0  # where the list of Ps goes on, in the next reply to this D's heartbeat
     requests: int = 0  # in progress; on P, a request counts until its KV has been pulled
     calls: set["UpstreamCall"] = field(default_factory=set)
     lease_servers: dict[Address, None] = field(default_factory=dict)

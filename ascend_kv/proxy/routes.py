@@ -11,9 +11,10 @@ import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from ascend_kv.discovery import access
 from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import KVError
-from ascend_kv.proxy import access, metrics
+from ascend_kv.proxy import metrics
 from ascend_kv.proxy.body import Body
 from ascend_kv.proxy.completion import Services, SinglePromptHandler, forwarded_headers, unavailable
 from ascend_kv.proxy.listener import Listener

@@ -84,6 +84,17 @@ def describe(engine: EngineSpec, kv_caches: Mapping[str, Any]) -> tuple[WorkerLa
     return layout, tensors
 
 
+def head_bytes(engine: EngineSpec, layout: WorkerLayout) -> list[int]:
+    """For each cache, the bytes of one head in one page if HND makes them contiguous, and otherwise 0."""
+
+    def of(cache: Cache) -> int:
+        layer, piece = engine.layers[cache.name.rpartition("[")[0]], cache.pieces[0]
+        is_hnd = isinstance(layer, Attention) and layer.heads_first and piece.sharing == "heads"
+        return piece.run_bytes * piece.tokens.size if is_hnd else 0
+
+    return list(map(of, layout.caches))
+
+
 def _owners(
     engine: EngineSpec, kv_caches: Mapping[str, Any]
 ) -> Iterator[tuple[str, Attention | State, list[torch.Tensor]]]:

@@ -72,6 +72,11 @@ class ReshardPlanner:
             except LayoutError as error:
                 raise LayoutError(f"cannot load {cache.name}: {error}") from None
 
+    @property
+    def stores(self) -> list[int]:
+        """The ranks of all P's stores that a plan may read."""
+        return sorted({store for stores, _ in self._templates for store in stores})
+
     def plans(self, src: Groups, dst: Groups, replica: int = 0) -> dict[int, list[Copy]]:
         """Makes a plan for each of P's stores that we read. `replica` picks among equal stores."""
         plans: dict[int, list[Copy]] = defaultdict(list)

@@ -30,6 +30,9 @@ class Link(Protocol):
 
     name: str
 
+    def connect(self) -> None:
+        """Does now whatever would make the first read slow. It raises as `read` does."""
+
     def why_not_direct(self, plan: Plan, into: Memory) -> str | None:
         """Why the plan cannot go directly between the caches, if it cannot."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.sharding.spec import EngineSpec, State
+from ascend_kv.vllm_support import connector_config
 
 # Set-ups in which tests/ascend/ has shown that a decoder computes a prompt correctly.
 _CHECKED_LINES = "0.23.", "0.30.", "0.35."
@@ -36,6 +37,23 @@ def keeps_heads_first(vllm_config: Any, layer_name: str) -> bool:
     """Whether a layer's pages are HND. The releases choose that in different ways, so we ask its kernels."""
     kernels = getattr(vllm_config.compilation_config.static_forward_context.get(layer_name), "impl", None)
     return any(getattr(kernels, name, False) for name in ("use_bnsd_kv_cache", "use_hnd_kv_cache"))
+
+
+def gains_from_hnd(vllm_config: Any) -> bool:
+    """Whether to ask for HND pages, in which a head is contiguous and so crosses unequal TP unpacked.
+
+    From 0.30 the same kernels take either order, and vllm-ascend's own connector asks for HND. Only
+    `datadist_mode: auto` asks, because a peer of release 0.1.0 cannot read such pages.
+    """
+    settings, model = connector_config.read_if_ours(vllm_config.kv_transfer_config), vllm_config.model_config
+    if settings.datadist_mode != "auto" or settings.transport not in ("auto", "datadist") or not model:
+        return False
+    is_plain = not model.use_mla and vllm_config.cache_config.cache_dtype == "auto"
+    return (
+        is_plain
+        and importlib.import_module("vllm.platforms").current_platform.device_type == "npu"
+        and not _release().startswith("0.23.")
+    )
 
 
 def require_scheduler_to_load(vllm_config: Any, engine: EngineSpec) -> None:

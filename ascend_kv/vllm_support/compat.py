@@ -1,6 +1,7 @@
 """Every difference between vLLM versions, told apart by feature. Importing it refuses those too old."""
 
 import platform
+from importlib import import_module
 from typing import Any, Literal
 
 import torch
@@ -21,6 +22,11 @@ if _missing := [hook for hook in _NEEDED_HOOKS if not hasattr(base.KVConnectorBa
 
 FAILS_BY_REQUEST = hasattr(base, "KVConnectorTransferResults")
 """Before this, a failed load is reported by its blocks, which kills an engine with several cache groups."""
+
+KEEPS_HANDSHAKES_APART = hasattr(
+    import_module(f"{base.__package__}.multi_connector"), "MultiKVConnectorHandshakeMetadata"
+)
+"""Otherwise MultiConnector gives one connector's handshake metadata to all, in place of their own."""
 
 POLLS_SCHEDULER_STATS = hasattr(base.KVConnectorBase_V1, "has_pending_push_work")
 """Before this, the scheduler's statistics are collected only in steps in which a worker has some."""

@@ -24,6 +24,7 @@ from ascend_kv.core.staging import PAGE_BYTES, Slots, slots_of
 from ascend_kv.errors import ConfigError, DeadlineError, KVError, LayoutError, LeaseError
 from ascend_kv.memory import npu, tensors
 from ascend_kv.memory.tensors import Memory
+from ascend_kv.transports.datadist import modes
 from ascend_kv.weights import buckets, folder, push
 from ascend_kv.weights.buckets import Bucket, DescribeWeights, FillBucket, FillReply, Manifest
 from ascend_kv.weights.weight import Weight
@@ -94,7 +95,7 @@ class WeightPublisher:
         listed = self._checksummed(named, _CHECKSUMS_QUEUED if isinstance(weights, dict | list) else 0)
         names, metas = [weight.name for weight in listed], [weight.meta for weight in listed]
         settings = self._settings
-        mode = settings.datadist_mode if settings.transport == "datadist" else None
+        mode = modes.resolve(settings, npu.Device().name).name if settings.transport == "datadist" else None
         manifest = Manifest(
             secrets.token_hex(16),
             names,

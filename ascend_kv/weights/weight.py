@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 from ascend_kv.errors import LayoutError
-from ascend_kv.memory import npu, tensors
+from ascend_kv.memory import _native, npu
 from ascend_kv.memory.plan import Copy, as_blocks
 from ascend_kv.memory.storage import read_mapped, require_storage
 from ascend_kv.memory.tensor_meta import wrap
@@ -76,7 +76,9 @@ class Weight:
             source = on_host
         elif not (self.meta.from_npu or npu.is_npu_tensor(target)):
             whole = Copy(0, 0, _ONLY_BLOCK, _ONLY_BLOCK, len(source))
-            tensors.copy([whole], Memory([source[None]], None), Memory([target[None]], None), threads=1)
+            _native.copy(
+                [whole], Memory([source[None]], None).regions, Memory([target[None]], None).regions, 1
+            )
             return target
         with torch.inference_mode():  # in which the target may have been made
             return target.copy_(source)

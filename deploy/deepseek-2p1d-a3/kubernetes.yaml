@@ -137,7 +137,7 @@ data:
         --max-num-seqs 8 \
         --gpu-memory-utilization 0.9 \
         --additional-config '{"enable_shared_expert_dp": true}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "deepseek-2p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-2p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -165,7 +165,7 @@ spec:
           app.kubernetes.io/instance: deepseek-2p1d
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: "67325f7078357478f3fb28c51d9686b15d08c1c9eb4ec7aa8124360be7724d35"
+          ascend-kv/script-sha256: ad32feb42356f0abd563f27e66f241c40d048eef3d95ef139f6b5f99596dc46c
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
@@ -352,7 +352,7 @@ data:
         --gpu-memory-utilization 0.94 \
         --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
         --additional-config '{"recompute_scheduler_enable": true, "multistream_overlap_shared_expert": true, "finegrained_tp_config": {"lmhead_tensor_parallel_size": 16}}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "deepseek-2p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-2p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -394,7 +394,7 @@ spec:
           app.kubernetes.io/instance: deepseek-2p1d
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: cb7b9ca3ea2a0086104f5ce877b4fb23aa7cf93fcfa7526040639fa54e01cd4b
+          ascend-kv/script-sha256: "0f6733cd2bc3aa18a8365028bf2c4fc57dbf6c32ac4f52a55471843a3cea54c4"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet

@@ -48,7 +48,7 @@ serve() {
     --max-num-seqs 8 \
     --gpu-memory-utilization 0.9 \
     --additional-config '{"enable_shared_expert_dp": true}' \
-    --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "192.0.2.1", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+    --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "192.0.2.1", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
     "$@"
 }
 

@@ -122,7 +122,7 @@ data:
         --max-model-len 32768 \
         --gpu-memory-utilization 0.9 \
         --seed 1024 \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"proxy_ip": "qwen-1p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen-1p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -146,7 +146,7 @@ spec:
           app.kubernetes.io/instance: qwen-1p1d
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: a4b4af64812c8c206ccd2fd41de5e650ec9d717445bc19fea1278df9c3d77e4e
+          ascend-kv/script-sha256: "18e02147ef79495517b5ccf527e5449417134619cb2ad6326f571ce1ec0bf473"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
@@ -311,7 +311,7 @@ data:
         --max-model-len 32768 \
         --gpu-memory-utilization 0.9 \
         --seed 1024 \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"proxy_ip": "qwen-1p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen-1p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -335,7 +335,7 @@ spec:
           app.kubernetes.io/instance: qwen-1p1d
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "33b3309583a51afc8d9d5ac28a034ee2469303c07e97a5bec0ab12e4cf400581"
+          ascend-kv/script-sha256: "305c4ee94f08cea98a38e68df6cb1f2637f2134948c38def6e16e0c25dc39f07"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet

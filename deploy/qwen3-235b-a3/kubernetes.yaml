@@ -134,7 +134,7 @@ data:
         --max-num-batched-tokens 16384 \
         --max-num-seqs 24 \
         --additional-config '{"enable_flashcomm1": true, "enable_fused_mc2": 1}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "qwen3-235b.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen3-235b.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -162,7 +162,7 @@ spec:
           app.kubernetes.io/instance: qwen3-235b
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: "0343f5bd84501812c4fe97e80548a85f0a7f44fd5b77bb98210377f5c8f083b7"
+          ascend-kv/script-sha256: b19bf65af198baf5d2afc5c1c28e61722e3d2dd16c235f65a4897077e3706fb6
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
@@ -347,7 +347,7 @@ data:
         --max-num-seqs 128 \
         --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
         --additional-config '{"enable_flashcomm1": true, "enable_fused_mc2": 2, "recompute_scheduler_enable": true}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "qwen3-235b.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen3-235b.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -377,7 +377,7 @@ spec:
           app.kubernetes.io/instance: qwen3-235b
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "3394e376666636006312b7d560eaf9acbb7e003d49d4821d56ccfcef5fddc559"
+          ascend-kv/script-sha256: "8fcd1c39318953d938de42dae41f0bda4edfde5914b335935f60ce5513ad6c7c"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet

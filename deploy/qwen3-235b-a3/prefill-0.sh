@@ -45,7 +45,7 @@ serve() {
     --max-num-batched-tokens 16384 \
     --max-num-seqs 24 \
     --additional-config '{"enable_flashcomm1": true, "enable_fused_mc2": 1}' \
-    --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "hixl", "proxy_ip": "192.0.2.1", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+    --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "192.0.2.1", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
     "$@"
 }
 

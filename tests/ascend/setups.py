@@ -14,6 +14,10 @@ TOKENS = 4
 REFUSED = "ascend_kv_refused_prefills"
 RECOMPUTE = {"recompute_scheduler_enable": True}
 HND = {"env": {"VLLM_KV_CACHE_LAYOUT": "HND"}}
+AUTO_P, AUTO_D = (
+    {"transfer": role["transfer"] | {"kv_connector_extra_config": {"datadist_mode": "auto"}}}
+    for role in (PRODUCER, CONSUMER)
+)
 
 _BY_FAMILY = {
     "mtp": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
@@ -67,6 +71,8 @@ SETUPS = [
     Setup("mla", label="nz", d={"additional_config": {"enable_kv_nz": True}}, prefills_on=()),
     Setup("gqa", ranks=(2, 1), label="hnd", lines=PAGED_LINES, p=HND, d=HND),
     Setup("window", ranks=(1, 2), label="hnd", lines=PAGED_LINES, p=HND, d=HND),
+    Setup("gqa", ranks=(2, 1), label="auto", p=AUTO_P, d=AUTO_D),  # from 0.30, this asks for HND
+    Setup("gdn", ranks=(1, 2), label="auto", lines=PAGED_LINES, p=AUTO_P, d=AUTO_D),
     Setup("gqa", label="nhd-to-hnd", d=HND),  # 0.23 ignores the variable, and so must we
 ]
 

@@ -59,6 +59,7 @@ def test_a_ready_fleet_serves(nursery, tmp_path, name):
     fleet = Running(nursery, shrunk(name, nursery, tmp_path), ON_CPU)
 
     assert {each["prefills"] for each in fleet.serving() if each["role"] == "D"} == {small.prefills}
+    assert eventually(lambda: "linked ahead" in fleet.log("decode-0"), timeout_s=60)
     for prompt, expected in cases:
         assert fleet.tokens(prompt) == fleet.tokens(prompt, stream=True) == expected
     assert eventually(lambda: fleet.counted_on_decoders("ascend_kv_loaded_bytes_total"))

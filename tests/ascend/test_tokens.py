@@ -87,3 +87,12 @@ def test_a_fault_costs_at_most_its_own_request(pair, fault):
     pair.trio.await_empty()
     pair.hand_over(length, salt)  # which also shows that nothing wrong was cached
     assert pair.d.metrics()["ascend_kv_failures:device"] - failures == (fault == "failed pull")
+
+
+def test_only_with_auto_do_head_slices_cross_unpacked(pair, request):
+    if pair.setup.family != "gqa" or pair.setup.ranks != (2, 1) or pair.setup.label == "hnd":
+        pytest.skip("it needs two ranks' heads in one")
+    (before,) = pair.d.in_workers("count_uploads")
+    pair.hand_over(3 * pair.block_size + 44, new_salt())
+    is_direct = pair.setup.label == "auto" and "0.23" not in request.node.name
+    assert (pair.d.in_workers("count_uploads") == [before]) == is_direct

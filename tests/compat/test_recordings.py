@@ -24,6 +24,7 @@ from ascend_kv.leases.ticket import Ticket, read_key
 from ascend_kv.omni.host_directory import DirectoryEntry
 from ascend_kv.sharding.caches import WorkerLayout
 from ascend_kv.transports.base import StoreMetadata
+from ascend_kv.transports.datadist import peers
 from ascend_kv.transports.datadist import transport as datadist
 from ascend_kv.transports.host import transport as host
 from ascend_kv.weights import buckets
@@ -54,6 +55,7 @@ ANSWERS = {
     "Announce": int,
     "AwaitEnd": bool,
     "Claim": messages.Granted,
+    "DescribeStore": bytes,
     "DescribeWeights": buckets.Manifest,
     "FillBucket": buckets.FillReply,
     "FindNotes": dict[str, DirectoryEntry],
@@ -62,9 +64,11 @@ ANSWERS = {
     "HashMedia": bytes,
     "Identify": int,
     "ListReaders": list[messages.Reader],
+    "ListStores": list[bytes],
     "Pack": packed.Packed,
     "Peek": mailbox.Waiting | mailbox.Gap,
     "Renew": list[str],
+    "RequestLink": peers.Linked,
     "Survey": list[messages.LeaseState],
     "Take": bytes,
 }

@@ -5,14 +5,17 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from ascend_kv import emulator
 from ascend_kv.base.settings import Settings
 from ascend_kv.connector.metadata import LoadTask, ServeTask
+from ascend_kv.connector.prelink import Prelinker
 from ascend_kv.connector.worker import Worker
 from ascend_kv.control.endpoint import Endpoint
+from ascend_kv.discovery.registration import ListStores, Prefiller
 from ascend_kv.leases.client import LeaseClient
 from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
@@ -24,8 +27,9 @@ from tests.support import eventually, frozen
 class Instance:
     """All ranks of one engine, and its scheduler's endpoint."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: int) -> None:
         emulator.install()
+        torch.npu.set_device(device)
         self._open = ExitStack()
 
     def start(self, scenario: Scenario, side: Side, transport: str, timeout_s: float) -> None:
@@ -90,6 +94,20 @@ class Instance:
             rank.check()
         self._claims.release(self._hold).result()
 
+    def take_counters(self) -> emulator.Counters:
+        counters = emulator.counters()
+        emulator.reset()
+        return counters
+
+    def stores(self) -> list[bytes]:
+        return [worker.metadata for worker in self._workers]
+
+    def link_to(self, stores: list[bytes]) -> None:
+        prelinker = self._open.enter_context(closing(Prelinker(Settings(), None)))
+        prelinker.set_workers(self.stores())
+        self._endpoint.server.handle(ListStores, lambda _: stores)
+        prelinker.on_prefillers([Prefiller("0" * 32, str(self._endpoint.address))])
+
     def revoke(self) -> None:
         self._lease.revoke()
 
@@ -104,7 +122,7 @@ class Instance:
 
 @pytest.fixture(scope="module")
 def instances():
-    with Child(Instance) as p, Child(Instance) as d:
+    with Child(Instance, 0) as p, Child(Instance, 1) as d:
         yield p, d
 
 
@@ -129,6 +147,29 @@ def test_each_layout_between_unequal_ranks(instances, layout, transport):
     heads = 1 if layout == "mla" else 4
     sides = Side(4, 2, 4, decodes=False), Side(2, 1, 4, decodes=True)
     hand_over(instances, Scenario(layout, *sides, heads, cached_blocks=1, state_groups=4), transport)
+
+
+@pytest.mark.parametrize("transport", ["datadist", "tcp"])
+def test_tp_8_to_4_uploads_once_a_chunk_and_never_blocks(instances, transport):
+    """The emulator would refuse an operator that runs on the AI CPU."""
+    scenario = Scenario("gqa", Side(8, 1, 4, decodes=False), Side(4, 1, 4, decodes=True), heads=8, layers=12)
+    p, d = claimed(instances, scenario, transport)
+    for side in instances:
+        side.take_counters()
+    assert d.load() == [None] * 4
+    d.check()
+    chunks, caches = 8, 2 * scenario.layers  # each of P's ranks sends one
+    for counters in (p.take_counters(), d.take_counters()):
+        assert (counters.blocking_uploads, counters.uploads) == (0, chunks)
+        assert chunks < counters.launches <= chunks * (caches + 2)
+
+
+def test_workers_link_to_a_named_prefiller_before_any_load(instances):
+    scenario = Scenario("gqa", Side(2, 1, 4, decodes=False), Side(1, 1, 4, decodes=True), heads=2)
+    p, d = claimed(instances, scenario, "datadist")
+    d.link_to(p.stores())
+    assert eventually(lambda: d.take_counters().live_links == 1)
+    assert (d.load(), d.take_counters().links_made) == ([None], 0)
 
 
 @pytest.mark.slow

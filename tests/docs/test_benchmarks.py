@@ -13,8 +13,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 NAME_THE_HOST = claim("benchmarks", "export VLLM_HOST_IP")
 STEPS = [
-    claim("benchmarks", words) for words in ("doctor", "W1 W2", "datadist --plot", "--write-profile", "2p2d")
+    claim("benchmarks", words) for words in ("doctor", "W1 W2", "auto --plot", "--write-profile", "2p2d")
 ]
+ACCEPT = claim("ascend", "ascend-kv accept")
 ONE_HOST = claim("benchmarks", "--trace")
 FIRST_RUN = claim("ascend", "pytest -m npu")
 
@@ -30,7 +31,7 @@ def on_both(hosts, step):
 
 
 def test_two_hosts_give_a_table_a_plot_and_a_profile(hosts, tmp_path):
-    printed = [on_both(hosts, step.replace("datadist", "tcp")) for step in STEPS]
+    printed = [on_both(hosts, step.replace("datadist --datadist-mode auto", "tcp")) for step in STEPS]
     assert "2 pairs moved 4 MiB" in printed[0][0]
     assert ["GB/s" in each for each in printed[1]] == [True, False]
     assert "2M" in (tmp_path / "segments.svg").read_text()
@@ -42,8 +43,8 @@ def test_two_hosts_give_a_table_a_plot_and_a_profile(hosts, tmp_path):
 def test_the_table_on_emulated_npus_names_them(host):
     """The emulator links only within one network namespace, so both launchers share the first host."""
     host.run(f"ip address add {ADDRESSES[1]}/32 dev lo")
-    step = STEPS[1].rstrip() + " --emulate 9.0 --datadist-mode hixl --devices $NODE_RANK"
-    assert "Ascend910B (emulated), CANN 9.0, hixl mode" in on_both([host, host], step)[0]
+    step = STEPS[1].rstrip() + " --emulate --devices $NODE_RANK"
+    assert "Ascend910B (emulated), CANN 9.1, hixl mode" in on_both([host, host], step)[0]
 
 
 def test_one_host(host, tmp_path):
@@ -56,6 +57,7 @@ def test_one_host(host, tmp_path):
 @pytest.mark.engine
 def test_the_first_run_on_hardware_works_on_the_emulator(host, model):
     _, bench, demo = (line.partition("#")[0] for line in FIRST_RUN.splitlines())
+    assert "Wrote accept.md" in host.run(f"{ACCEPT.strip()} --emulate")
     assert "shows no speed" in host.run(f"{bench} --emulate")
     demo = demo.replace("P_IP D_IP", "198.51.100.1 198.51.100.2")
     assert "are identical" in host.run(f"{demo} --emulate 8.2")

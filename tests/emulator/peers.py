@@ -155,6 +155,9 @@ class BlockPeer(Peer):
         key = self.lib.BlocksCacheKey(owner, model)
         self.manager.pull_blocks(key, self.caches[into], sources, destinations, **kw)
 
+    def fill(self, block: int, value: int) -> None:
+        self.tensors[0][0].view(BLOCKS, -1)[block] = value
+
     def values(self, tensor: int = 0) -> list[int | None]:
         """The byte that fills each block, or None where a block's bytes differ."""
         return [int(block[0]) if (block == block[0]).all() else None for block in self.tensors[0][tensor]]

@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from ascend_kv import emulator
-from tests.support import frozen
+from tests.support import eventually, frozen
 
 from .peers import ALREADY, OK, BlockPeer, fails
 
-LINK_FAILED = "LLM_LINK_FAILED"
+LINK_FAILED, TIMEOUT = "LLM_LINK_FAILED", "LLM_TIMEOUT"
 both_modes = pytest.mark.parametrize("mode", ["listen", "hixl"])
 
 
@@ -123,9 +123,46 @@ def test_a_frozen_peer_times_out_and_leaves_the_link_dead(start, mode):
 def test_an_abandoned_link_request_leaves_no_link(start):
     owner, impatient, patient = start(1), start(2), start(3)
     with frozen(owner):
-        assert impatient.link(1, timeout=50) == LINK_FAILED
+        assert impatient.link(1, timeout=50) == TIMEOUT
     assert patient.link(1) == OK
     assert (owner.counters().live_links, impatient.counters().live_links) == (1, 0)
+
+
+def test_of_two_that_dial_each_other_one_waits_out_its_timeout(start):
+    peers = start(1), start(2)
+    for peer in peers:
+        peer.run(emulator.delay, "accept", 0.5)
+    for peer, other in zip(peers, (2, 1), strict=True):
+        peer.begin("link", other, timeout=1500)
+    assert TIMEOUT in [peer.finish() for peer in peers]
+
+
+def test_a_half_made_hixl_link_stays_until_finalize(start):
+    owner, reader = start(1, "hixl"), start(2, "hixl")
+    owner.run(emulator.delay, "send_cache_table", 1)
+    assert reader.link(1, timeout=500) == TIMEOUT
+    assert (reader.link(1), reader.unlink(1, force=True), reader.link(1)) == (ALREADY, OK, ALREADY)
+    with fails("NOT_YET_LINK"):
+        reader.pull(1, [5], [0])
+
+
+def test_hixl_knows_a_connection_by_its_address(start):
+    old, reader = start(1, "hixl"), start(2, "hixl")
+    assert reader.link(1) == OK
+    old.kill()
+    start(3, "hixl", host=1)
+    assert (reader.link(3, host=1), reader.unlink(1), reader.link(3, host=1)) == (ALREADY, OK, OK)
+
+
+def test_a_write_can_land_after_a_timeout_and_a_forced_unlink(start):
+    owner, reader = start(1), start(2, timeout_ms=500, env={"HCCL_RDMA_TIMEOUT": "16"})
+    assert reader.link(1) == OK
+    reader.pull(1, [4], [0])
+    with frozen(owner), fails("TIMEOUT"):
+        reader.pull(1, [5], [0])
+    assert (reader.unlink(1, force=True), reader.link(1)) == (OK, OK)
+    reader.pull(1, [5], [0])
+    assert eventually(lambda: reader.values()[0] != 5)
 
 
 def test_injected_statuses_arrive_as_real_ones_do(start):
@@ -190,3 +227,13 @@ def check_finalize_leaves_nothing(mode):
 def test_finalize_leaves_nothing(start, spawn, mode):
     start(1, mode)
     spawn(check_finalize_leaves_nothing, mode)
+
+
+def test_after_a_remap_peers_read_the_old_pages(start):
+    owner, reader = start(1), start(2)
+    assert reader.link(1) == OK
+    owner.run(emulator.remap_memory)
+    owner.fill(5, 77)
+    owner.synchronize()
+    reader.pull(1, [5], [0])
+    assert reader.values()[0] == 5

@@ -8,14 +8,24 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascend_kv import empty
+from ascend_kv import empty, emulator
 from ascend_kv.errors import BlockError, LayoutError
-from ascend_kv.memory import tensors
+from ascend_kv.memory import _native, device_copy
 from ascend_kv.memory.plan import Copy, as_blocks, chunks
 from ascend_kv.memory.tensors import Memory
 
 BLOCKS = 6
-BY_TENSOR_OPS = object()  # any device makes `tensors.copy` use torch's operators instead of csrc/
+
+
+def copy(plan, source, destination, threads):
+    _native.copy(plan, source.regions, destination.regions, threads)
+
+
+def copy_on_device(plan, source, destination, threads):
+    buffer = torch.empty(sum(each.size for each in plan), dtype=torch.int8)
+    with torch.npu.stream(torch.npu.Stream()):
+        device_copy.gather(plan, source, buffer)
+        device_copy.scatter(plan, buffer, destination)
 
 
 def _cache(shape, order, padding):
@@ -26,9 +36,22 @@ def _cache(shape, order, padding):
     return rows, dense.permute(0, *(order.index(axis) + 1 for axis in range(len(shape))))
 
 
+def test_a_slice_moves_exactly_its_elements_however_it_is_chunked():
+    check_a_slice(copy)
+
+
+def _check_on_the_emulator():
+    emulator.install()
+    check_a_slice(copy_on_device)
+
+
+def test_so_it_does_by_the_devices_operators(spawn):
+    spawn(_check_on_the_emulator)
+
+
 @settings(max_examples=300, deadline=None)
-@given(st.data())
-def test_a_slice_moves_exactly_its_elements_however_it_is_chunked(data):
+@given(data=st.data())
+def check_a_slice(carry_out, data):
     sizes = st.integers(1, 5)
     shape = data.draw(st.tuples(sizes, sizes, st.sampled_from([1, 3, 160])))
     order, axis = data.draw(st.permutations(range(3))), data.draw(st.integers(0, 2))
@@ -44,8 +67,8 @@ def test_a_slice_moves_exactly_its_elements_however_it_is_chunked(data):
     expected = rows.clone()
     rows.copy_(before)
 
-    device, limit = data.draw(st.sampled_from([None, BY_TENSOR_OPS])), data.draw(st.integers(16, 20000))
-    theirs, ours = Memory([source], device), Memory([destination], device)
+    limit = data.draw(st.integers(16, 20000))
+    theirs, ours = Memory([source], None), Memory([destination], None)
     # All that lies inside `axis` is one piece, and all that lies outside it repeats.
     step = math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) * source.itemsize
     repeat = math.prod(shape[outer] for outer in order[: order.index(axis)])
@@ -59,8 +82,8 @@ def test_a_slice_moves_exactly_its_elements_however_it_is_chunked(data):
     )
     plan = [Copy(0, 0, as_blocks(src), as_blocks(dst), *pieces)]
     for chunk in chunks(plan, limit):
-        assert 0 < sum(copy.size for copy in chunk) <= limit
-        tensors.copy(chunk, theirs, ours, threads=1)
+        assert 0 < sum(each.size for each in chunk) <= limit
+        carry_out(chunk, theirs, ours, threads=1)
     assert torch.equal(rows, expected)
 
 
@@ -69,8 +92,8 @@ def test_streaming_copies_are_exact_at_any_alignment(lead):
     source = torch.randint(-128, 128, (40, 200_003), dtype=torch.int8)
     destination = torch.zeros(40, 200_100, dtype=torch.int8)
     blocks = np.random.permutation(40)
-    copy = Copy(0, 0, blocks, np.arange(40), 200_003, dst_offset=lead)
-    tensors.copy([copy], Memory([source], None), Memory([destination], None), threads=3)
+    whole = Copy(0, 0, blocks, np.arange(40), 200_003, dst_offset=lead)
+    copy([whole], Memory([source], None), Memory([destination], None), threads=3)
     assert torch.equal(destination, torch.nn.functional.pad(source[blocks], (lead, 97 - lead)))
 
 
@@ -89,7 +112,7 @@ def test_streaming_copies_are_exact_at_any_alignment(lead):
 def test_a_plan_cannot_leave_its_blocks(change, cause):
     both = Memory([torch.zeros(4, 8, dtype=torch.int8)], None)
     with pytest.raises(BlockError, match=cause):
-        tensors.copy([Copy(0, 0, as_blocks([0]), as_blocks([1]), 8)._replace(**change)], both, both, 1)
+        copy([Copy(0, 0, as_blocks([0]), as_blocks([1]), 8)._replace(**change)], both, both, 1)
 
 
 @pytest.mark.parametrize(

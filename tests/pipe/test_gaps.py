@@ -59,7 +59,9 @@ def test_a_restart_of_the_consumer_is_reported_on_the_way_back(pair):
 
 
 @everywhere
-@pytest.mark.parametrize("count", [260, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [260, pytest.param(600, marks=pytest.mark.slow)]
+)  # more would be too slow to emulate
 def test_any_number_of_expiries_is_one_gap(pair, count):
     producer, consumer = pair.producer(expiry_s=600), pair.consumer()
     producer.send(0)

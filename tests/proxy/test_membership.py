@@ -7,7 +7,7 @@ import msgpack
 import pytest
 import zmq
 
-from ascend_kv.proxy.access import admin_token
+from ascend_kv.discovery.access import admin_token
 from tests.support import eventually, free_port
 
 from .engines import generate, pausing, replying, text_of, waiting

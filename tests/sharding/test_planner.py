@@ -13,13 +13,13 @@ from msgspec import structs
 
 from ascend_kv.control import wire
 from ascend_kv.errors import BlockError, LayoutError, ProtocolError
-from ascend_kv.memory import tensors
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.sharding import tables
 from ascend_kv.sharding.caches import WorkerLayout, describe
 from ascend_kv.sharding.heads import Split, shares
 from ascend_kv.sharding.planner import ReshardPlanner
 from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
+from tests.memory.test_plan import copy
 
 from .stamped import LAYOUTS, Rank, Scenario, Side, scenarios
 
@@ -50,14 +50,14 @@ def test_a_rank_gets_exactly_its_share(layout, data):
     rank, turn = data.draw(st.integers(0, scenario.d.ranks - 1)), data.draw(st.integers(0, 16))
     ours = Rank(scenario, scenario.d, rank)
     for store, plan in plans(scenario, rank, turn).items():
-        tensors.copy(plan, memory_of(Rank(scenario, scenario.p, store)), memory_of(ours), threads=1)
+        copy(plan, memory_of(Rank(scenario, scenario.p, store)), memory_of(ours), threads=1)
     ours.check()
 
 
 def test_the_stamps_notice_another_ranks_heads():
     scenario = Scenario("gqa", P._replace(ranks=2), D._replace(ranks=2), heads=2)
     ours = Rank(scenario, scenario.d, 0)
-    tensors.copy(plans(scenario)[0], memory_of(Rank(scenario, scenario.p, 1)), memory_of(ours), threads=1)
+    copy(plans(scenario)[0], memory_of(Rank(scenario, scenario.p, 1)), memory_of(ours), threads=1)
     with pytest.raises(AssertionError):
         ours.check()
 

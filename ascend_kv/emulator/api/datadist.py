@@ -6,6 +6,7 @@ from enum import Enum
 from typing import ClassVar, NamedTuple, NoReturn
 
 from .. import controls, npu, shadow
+from ..engine import hardware
 from ..engine.links import Cluster, Outcome
 from ..engine.options import parse
 from ..engine.pool import PoolEngine
@@ -114,7 +115,9 @@ class LLMDataDist:
         parsed, gate = parse(options, self._role.name, self._cluster_id), Gate()
         if shadow.sees_synchronisations:  # torch_npu is emulated too, so its device count applies
             require(parsed.device < npu.device_count(), f"device {parsed.device} is not visible", "FAILED")
+        hardware.check_start(parsed)
         controls.apply_faults("init")
+        controls.count(starts=1)
         if parsed.mode == "pool":
             pool = PoolEngine(parsed)
             return _Session(pool, KvCacheManager((pool, gate), self._role), gate)

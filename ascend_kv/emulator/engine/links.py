@@ -1,7 +1,9 @@
 """Links between engines, with each mode's rules for making and ending them."""
 
+import math
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,9 +14,9 @@ import msgspec
 from .. import controls
 from ..errors import StatusError, ViolationError, forbid, require
 from ..shadow import Shadow
-from . import fabric
+from . import fabric, hardware
 from .fabric import Answer
-from .messages import CacheEntry, Connect, Disconnect, Identity, Ping, Request
+from .messages import CacheEntry, Connect, Disconnect, GetTableAddress, Identity, Ping, Request
 from .options import Options
 
 _MAX_POOL_CLUSTERS_PER_CALL = 16
@@ -60,11 +62,20 @@ class Links:
     ) -> None:
         self._options, self._registered, self._serve = options, registered, serve
         self._mode = options.mode
-        self._identity = Identity(options.cluster_id, options.mode, secrets.token_hex(16))
+        self._identity = Identity(
+            options.cluster_id,
+            options.mode,
+            secrets.token_hex(16),
+            (options.listen_address or "").partition(":")[0],
+            hardware.physical_id(options.device),
+            options.is_unlimited,
+        )
         self._state = threading.Lock()
         self._by_cluster: dict[int, Link] = {}
         self._by_token: dict[str, Link] = {}  # also has pending links, and those that hixl accepted
         self._connecting: list[int] = []
+        self._half_linked: set[str] = set()  # hixl addresses that only `finalize` forgets
+        self._closed = threading.Event()
         self._unlinking = threading.Lock()  # stalls new transfers on every link
         self._pool_call = threading.Lock()
         self._servers = (
@@ -76,6 +87,7 @@ class Links:
         return len(self._by_token)
 
     def close(self) -> None:
+        self._closed.set()
         for server in self._servers:
             server.close()
 
@@ -165,13 +177,18 @@ class Links:
                 dialled = [
                     other.dialled.remote_addresses for other in self._by_token.values() if other.dialled
                 ]
-                require(not already_linked and [address] not in dialled, "linked before", "ALREADY_LINK")
+                is_connected = [address] in dialled or address in self._half_linked
+                require(not (already_linked or is_connected), "linked before", "ALREADY_LINK")
             if not already_linked:
                 self._add_by_token(link)  # the peer may use the link before its answer arrives
             self._connecting.append(cluster.id)
         try:
-            request = Connect(self._identity, cluster.ips[0], link.token, already_linked)
+            request = Connect(self._with_memory(), cluster.ips[0], link.token, already_linked, timeout_s)
             link.peer = self._connect(address, request, timeout_s)
+            if self._mode == "hixl":
+                self._half_linked.add(address)
+                self._ask_listener(address, GetTableAddress(), timeout_s)
+                self._half_linked.remove(address)
             self._add_by_cluster(link.peer.cluster_id if self._mode == "listen" else cluster.id, link)
         except (StatusError, ViolationError):
             with self._state:
@@ -181,10 +198,21 @@ class Links:
             self._connecting.remove(cluster.id)
 
     def _connect(self, address: str, request: Connect, timeout_s: float) -> Identity:
+        return msgspec.convert(self._ask_listener(address, request, timeout_s), Identity)
+
+    def _ask_listener(self, address: str, request: Request, timeout_s: float) -> object:
         try:
-            return msgspec.convert(fabric.ask(_listener_at(address), request, timeout_s), Identity)
-        except OSError:
-            raise StatusError("LINK_FAILED", f"nobody answers at {address}") from None
+            return fabric.ask(_listener_at(address), request, timeout_s)
+        except OSError as error:
+            is_silent = isinstance(error, TimeoutError) and self._mode != "pool"
+            raise StatusError(
+                "TIMEOUT" if is_silent else "LINK_FAILED", f"nobody answers at {address}"
+            ) from None
+
+    def _with_memory(self) -> Identity:
+        return msgspec.structs.replace(
+            self._identity, registered_bytes=sum(each.size for each in self._registered())
+        )
 
     def _add_by_cluster(self, cluster_id: int, link: Link) -> None:
         with self._state:
@@ -234,6 +262,9 @@ class Links:
         if isinstance(request, Connect):
             self._accept(request)
             return Answer(self._identity)
+        if isinstance(request, GetTableAddress):
+            controls.apply_faults("send_cache_table")
+            return Answer()
         if isinstance(request, Disconnect):
             with self._state:
                 if self._mode == "hixl":
@@ -254,11 +285,11 @@ class Links:
         require(not request.already_linked, "linked before", "ALREADY_LINK")
         if self._mode != "pool":
             require(client.cluster_id != self._identity.cluster_id, "both ends have the same cluster id")
+            hardware.check_link(client, self._with_memory())
+        self._take_time(request)
         link = Link(request.token, client, None, self._registered(), request.client_ip)
         with self._state:
             if self._mode == "listen":
-                # Each end makes one communicator at a time, so simultaneous connects deadlock.
-                require(client.cluster_id not in self._connecting, "both ends dialled at once", "LINK_FAILED")
                 require(self._options.resource_version != "1.3", "a version 1.3 resource needs hixl")
             elif self._mode == "pool":
                 self._drop_replaced_decoder(link)
@@ -269,6 +300,21 @@ class Links:
                 self._add_by_token(link)
                 self._by_cluster[client.cluster_id] = link
         controls.count(links_made=1)
+
+    def _take_time(self, request: Connect) -> None:
+        """Spend the time that a link takes, and fail if the client has given up by then."""
+        deadline = time.monotonic() + (request.timeout_s or math.inf)
+        was_crossed = request.client.cluster_id in self._connecting
+        controls.apply_faults("accept")
+        registered = max(request.client.registered_bytes, self._with_memory().registered_bytes)
+        self._closed.wait(registered / 1e9 * controls.settings.link_s_per_gb)
+        # Each end makes one communicator at a time. Of two that dial each other, one waits in vain.
+        if self._mode == "listen" and (was_crossed or request.client.cluster_id in self._connecting):
+            require(
+                request.client.cluster_id < self._identity.cluster_id, "both dialled at once", "ALREADY_LINK"
+            )
+            self._closed.wait(request.timeout_s)
+        require(time.monotonic() < deadline, "the client has given up", "TIMEOUT")
 
     # The methods below need `_state` to be held.
 

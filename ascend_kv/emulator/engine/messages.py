@@ -45,6 +45,10 @@ class Identity(Struct, frozen=True):
     cluster_id: int
     mode: str
     endpoint: str  # a socket name that no other engine ever has, so a restarted peer is not the old one
+    host: str = ""  # the IP at which it listens
+    device: int = -1  # the physical number
+    uses_hixl_cs: bool = False
+    registered_bytes: int = 0
 
 
 class Connect(Struct, tag=True):
@@ -54,6 +58,11 @@ class Connect(Struct, tag=True):
     client_ip: str
     token: str  # names the link at both ends
     already_linked: bool
+    timeout_s: float = 0
+
+
+class GetTableAddress(Struct, tag=True):
+    """The second step of a hixl link, on a connection of its own."""
 
 
 class Disconnect(Struct, tag=True):
@@ -98,4 +107,4 @@ class ReadRow(Struct, tag=True):
     expected_dtype: str | None  # set when the reader means to take the whole row
 
 
-Request = Connect | Disconnect | Ping | GetTable | ReadBlocks | ReadRow
+Request = Connect | GetTableAddress | Disconnect | Ping | GetTable | ReadBlocks | ReadRow

@@ -139,9 +139,10 @@ class RegistryEngine:
         require(
             total <= limit, f"{total} regions are more than the {limit} that a process may have", "FAILED"
         )
+        needs_alignment = os.environ.get("HCCL_INTRA_ROCE_ENABLE") != "1" and not controls.settings.is_a5
         for address, _ in new:
             forbid(
-                address % _ALIGNMENT and os.environ.get("HCCL_INTRA_ROCE_ENABLE") != "1",
+                address % _ALIGNMENT and needs_alignment,
                 f"region {address:#x} is not aligned to 2 MiB, so a link over HCCS could fail later; "
                 "align it, or set HCCL_INTRA_ROCE_ENABLE=1",
             )

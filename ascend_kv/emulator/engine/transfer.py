@@ -1,5 +1,7 @@
 """The part of a pull that both engines share: selecting tensors and receiving bytes."""
 
+import os
+import threading
 from collections.abc import Sequence
 from io import BufferedReader
 from typing import NamedTuple
@@ -60,11 +62,25 @@ def pull(link: Link, request: Request, spans: Sequence[Span], timeout_s: float) 
     try:
         with fabric.exchange(link.peer.endpoint, request, timeout_s) as (_, stream):
             _receive_into(stream, spans)
-    except OSError:
-        for span in spans:  # undefined on hardware, so callers must not rely on the old bytes
-            span.memory.spoil(span.offset, span.size)
+    except OSError as error:
+        _spoil(spans)  # undefined on hardware, so callers must not rely on the old bytes
+        if isinstance(error, TimeoutError):
+            late_write = threading.Timer(_retransmission_s() / 2, _spoil, [spans])
+            late_write.daemon = True
+            late_write.start()
         raise
     controls.count(pulls=1, descriptors=len(spans), bytes=sum(span.size for span in spans))
+
+
+def _spoil(spans: Sequence[Span]) -> None:
+    for span in spans:
+        span.memory.spoil_unless_closed(span.offset, span.size)
+
+
+def _retransmission_s() -> float:
+    """How long a NIC goes on retrying: InfiniBand's timeout, for each attempt."""
+    exponent, retries = os.environ.get("HCCL_RDMA_TIMEOUT", 20), os.environ.get("HCCL_RDMA_RETRY_CNT", 7)
+    return 4.096e-6 * (1 << int(exponent)) * (int(retries) + 1)
 
 
 def _receive_into(stream: BufferedReader, spans: Sequence[Span]) -> None:

@@ -22,19 +22,15 @@ class TransportChoice:
     settings: Mapping[str, Any] = field(default_factory=lambda: {"host": "127.0.0.1"})
     devices: Sequence[int] = ()  # by local rank
     device_ips: Sequence[str] = ()
+    stages: bool = False  # whether a host transport, too, carries NPU tensors
 
     @property
     def name(self) -> str:
         return self.transport + ", empty()" * self.mapped + " (emulated)" * bool(self.emulate)
 
     @property
-    def mode(self) -> str | None:
-        """LLMDataDist's mode, or None on a host transport."""
-        return {"pool": "pool", "datadist": self.settings.get("datadist_mode", "listen")}.get(self.transport)
-
-    @property
     def on_npu(self) -> bool:
-        return self.transport in ("datadist", "pool")
+        return self.stages or self.transport in ("datadist", "pool")
 
 
 @dataclass(frozen=True)
@@ -64,6 +60,7 @@ class RankInfo(Struct):
     host_bytes: int  # the host memory that it will allocate
     chip: str | None = None  # the NPU's name
     cann: str | None = None
+    mode: str | None = None  # LLMDataDist's
 
 
 class WaveTiming(NamedTuple):

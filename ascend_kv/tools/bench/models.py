@@ -34,6 +34,7 @@ def _model(layers: int, heads: int, hidden_size: int, **others: int) -> dict[str
 
 MODELS = {  # each with its usual tensor-parallel size
     "qwen2.5-0.5b": (_model(24, 14, 896, num_key_value_heads=2), 1),
+    "qwen2.5-7b": (_model(28, 28, 3584, num_key_value_heads=4), 1),
     "llama-3-8b": (_model(32, 32, 4096, num_key_value_heads=8), 1),
     "qwen3-235b": (_model(94, 64, 4096, num_key_value_heads=4, head_dim=128), 8),
     "deepseek-v3": (_model(61, 128, 7168, kv_lora_rank=512, qk_rope_head_dim=64), 1),

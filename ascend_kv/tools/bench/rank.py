@@ -5,21 +5,20 @@ import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from ascend_kv.base import net
+from ascend_kv.base import config, net, versions
+from ascend_kv.base.settings import Settings
 from ascend_kv.errors import ConfigError
 from ascend_kv.memory import npu
-from ascend_kv.tools import versions
 from ascend_kv.tools.bench import machine, stats, tensors
 from ascend_kv.tools.bench.drivers import HybridDriver, NodeDriver, PipeDriver, RankDriver
 from ascend_kv.tools.bench.job import Job, RankInfo, TransportChoice, WaveTiming
 from ascend_kv.tools.bench.topology import Wave
 from ascend_kv.tools.ranks import Place, Ranks
-from ascend_kv.transports.datadist import devices
+from ascend_kv.transports.datadist import devices, modes
 
 T = TypeVar("T")
 
@@ -88,7 +87,7 @@ def _exchange_infos(
 ) -> list[RankInfo]:
     """Returns every rank's `RankInfo`, after checking that this host and NPU have enough memory."""
     host = choice.settings.get("host") or net.default_host()
-    clock = Path("/proc/sys/kernel/random/boot_id").read_text()
+    clock = devices.machine()
     available = machine.available_bytes()
     if device and not choice.emulate:
         machine.require_memory(f"NPU {device.index} of {socket.gethostname()}", size, device.free_bytes())
@@ -103,12 +102,19 @@ def _exchange_infos(
             size * (2 if choice.emulate else 0 if device else 1),  # the emulator keeps a second copy
             device.name if device else None,
             choice.emulate or versions.installed().get("CANN"),
+            _mode(choice, device) if device else None,
         )
         infos: list[RankInfo] = ranks.exchange(own_info, RankInfo)
     machine.require_memory(
         own_info.host, sum(info.host_bytes for info in infos if info.clock == clock), available
     )
     return infos
+
+
+def _mode(choice: TransportChoice, device: npu.Device) -> str:
+    if choice.transport != "datadist":
+        return "pool" if choice.transport == "pool" else "staged"
+    return modes.resolve(config.parse(Settings, choice.settings), device.name).name
 
 
 def _device_ip(choice: TransportChoice, ranks: Ranks, device: npu.Device) -> str:

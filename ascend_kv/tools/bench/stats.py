@@ -61,7 +61,7 @@ def summarize(job: Job, infos: list[RankInfo], timings: Sequence[Sequence[WaveTi
     on_npus = {
         "npu": " and ".join(dict.fromkeys(str(info.chip) for info in infos)),
         "cann": " and ".join(dict.fromkeys(info.cann or "unknown" for info in infos)),
-        "mode": job.choice.mode,
+        "mode": infos[0].mode,
     }
     return {
         **(on_npus if job.choice.on_npu else {}),

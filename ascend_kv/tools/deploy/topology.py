@@ -1,7 +1,6 @@
 """The topology file: its fields, and the rules between them."""
 
 import difflib
-import re
 from collections.abc import Iterator
 from ipaddress import IPv4Address
 from typing import Annotated, Any, Literal
@@ -10,6 +9,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from ascend_kv.base import config
 from ascend_kv.base.config import AnyCase, Config, Count, Port, Seconds
+from ascend_kv.base.versions import series
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import values
 from ascend_kv.tools.deploy.source import FieldError, Location, Source
@@ -180,11 +180,6 @@ def parse(source: Source) -> Topology:
     if errors := [error for rule in rules for error in rule(topology)]:
         raise source.explain(*errors)
     return topology
-
-
-def series(version: str) -> tuple[int, ...]:
-    """Returns a version's major and minor numbers."""
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def _require_version(source: Source) -> None:

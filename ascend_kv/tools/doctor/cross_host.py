@@ -22,17 +22,23 @@ class RankReport(Struct):
     secret_digest: str = field(name="secret_mark")  # only a few bits of the hash
     workers: list[Worker] = field(name="seats")
     findings: list[Finding]
+    mode: str | None = None  # LLMDataDist's
 
 
 def check(scope: CheckScope, reports: list[RankReport]) -> Iterator[Finding]:
     yield from _check_absent_hosts(scope, reports)
     yield from _check_versions_and_secret(reports)
+    yield from _check_modes(reports)
     yield from _check_machines(scope, reports)
     yield from _check_nics([worker for report in reports for worker in report.workers if worker.usable])
 
 
 def _check_absent_hosts(scope: CheckScope, reports: list[RankReport]) -> Iterator[Finding]:
-    hosts = [host.address for host in scope.topology.hosts] if scope.topology else []
+    hosts = (
+        [host.address for host in scope.topology.hosts]
+        if scope.topology and not scope.options.instance
+        else []
+    )
     if absent := [host for host in hosts if host not in {report.host for report in reports}]:
         remedy = f"start doctor on all {len(hosts)} hosts at once, with torchrun"
         yield warning("hosts", f"{', '.join(absent)} took no part, and went unchecked", remedy)
@@ -49,6 +55,16 @@ def _check_versions_and_secret(reports: list[RankReport]) -> Iterator[Finding]:
         yield fault("secret", f"the secret differs between {where}", "copy one host's to all the others")
 
 
+def _check_modes(reports: list[RankReport]) -> Iterator[Finding]:
+    hosts = _grouped((report.mode, report.host) for report in reports if report.mode)
+    if len(hosts) > 1:
+        where = "; ".join(f"{mode} on {_listed(each)}" for mode, each in hosts.items())
+        remedy = "give all CANN 9.1 and driver 25.5, and datadist_mode auto; or else set it to listen"
+        yield fault("mode", f"LLMDataDist's mode is {where}, and unlike modes cannot link", remedy)
+    elif hosts:
+        yield ok("mode", f"LLMDataDist's mode is {next(iter(hosts))}")
+
+
 def _check_machines(scope: CheckScope, reports: list[RankReport]) -> Iterator[Finding]:
     for together in _grouped((report.machine, report) for report in reports).values():
         addresses = dict.fromkeys(report.host for report in together)
@@ -60,6 +76,11 @@ def _check_machines(scope: CheckScope, reports: list[RankReport]) -> Iterator[Fi
                 "give these containers or pods host networking and the same VLLM_HOST_IP",
             )
         workers = [worker for report in together for worker in report.workers if worker.physical is not None]
+        pairs = [(p, d) for p in workers for d in workers if p.side != "decode" and d.side != "prefill"]
+        if not scope.forces_roce and (apart := [(p, d) for p, d in pairs if p.physical in d.without_hccs]):
+            message = "{} and {} have no HCCS between them".format(*apart[0])
+            more = f", like {len(apart) - 1} more pairs" * (len(apart) > 1)
+            yield fault("hccs", message + more, "set HCCL_INTRA_ROCE_ENABLE=1 for every engine")
         for number, claimants in _grouped((worker.physical, worker) for worker in workers).items():
             if len(claimants) > 1:
                 for worker in claimants:

@@ -17,13 +17,6 @@ _SHM_BYTES = 1 << 30
 _PORTS_PER_WORKER = 4  # two for the worker, and at most two for its scheduler
 
 
-def machine() -> str:
-    """Returns an id that is the same in all the containers of one machine."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
-
-
 def check(scope: CheckScope) -> Iterator[Finding]:
     yield from _check_address(scope)
     if net.is_ours(scope.address):

@@ -1,7 +1,7 @@
 """Tests a pull from every prefill worker by every decode worker."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import zip_longest
@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
     pairs: list[Pair]  # those that were tried
     failed_starts: dict[int, str]
+    failed_links: dict[int, dict[str, str]]  # by worker: the running stores that it cannot link to, and why
 
 
 def wanted_pairs(workers: list[Worker]) -> list[tuple[int, int]]:
@@ -62,7 +63,8 @@ class Matrix:
         self._exchange = exchange
         self._probes: dict[int, Child] = {}
 
-    def run(self) -> Outcome:
+    def run(self, running: Mapping[str, bytes]) -> Outcome:
+        """Also links each worker to these stores of a running fleet."""
         with ExitStack() as children:
             self._probes = {number: children.enter_context(self._start(number)) for number in self._ours}
             _, failed = self._on_each(self._ours, lambda number: self._call(number, "finish"))
@@ -73,9 +75,18 @@ class Matrix:
                 if worker.usable and number not in failed
             }
             pairs = [pair for pair in wanted_pairs(self._workers) if up.issuperset(pair)]
-            return Outcome(
-                [result for owners in _rounds(pairs) for result in self._run_round(owners)], failed
-            )
+            results = [result for owners in _rounds(pairs) for result in self._run_round(owners)]
+            unlinked, _ = self._on_each(up, lambda number: self._link_to_all(number, running))
+            return Outcome(results, failed, self._merged(unlinked, dict[str, str]))
+
+    def _link_to_all(self, number: int, stores: Mapping[str, bytes]) -> dict[str, str]:
+        errors = {}
+        for name, store in stores.items():
+            try:
+                self._call(number, "link", store)
+            except Exception as error:  # noqa: BLE001 (whatever it is, it is this link's finding)
+                errors[name] = str(error)
+        return errors
 
     def _start(self, number: int) -> Child:
         scope, worker = self._scope, self._workers[number]

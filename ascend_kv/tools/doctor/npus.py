@@ -17,6 +17,7 @@ from ascend_kv.transports.datadist import devices
 _TOOL_S = 20
 _TOOL_FOLDERS = "/usr/local/Ascend/driver/tools:/usr/local/bin:/usr/local/sbin"
 _PROCESS_ROW = re.compile(r"^\|\s*(\d+)\s+(\d+)\s*\|\s*(\d+)\s*\|\s*([^|]*?)\s*\|", re.MULTILINE)
+_OVER_PCIE = "PIX", "PXB", "PHB", "SYS"
 _QUERIES = {
     "-ip": r"ipaddr:\s*(\S+)",
     "-link": r"link status:\s*(\w+)",
@@ -26,10 +27,12 @@ _QUERIES = {
 
 
 class Inventory(NamedTuple):
-    """The number of visible NPUs, and their chip's name."""
+    """The number of visible NPUs, their chip's name, and the mode that LLMDataDist would take."""
 
     size: int
     chip: str
+    mode: str | None = None
+    advice: str | None = None
 
 
 class _Nic(NamedTuple):
@@ -53,9 +56,12 @@ def check(scope: CheckScope, workers: list[Worker], inventory: Inventory) -> Ite
             )
     if present := [worker for worker in workers if worker.usable]:
         yield ok("devices", f"{inventory.chip}: NPU {', '.join(str(worker.physical) for worker in present)}")
-        yield from _check_users(present, is_a3="910B" not in inventory.chip)
+        yield from _check_users(present, is_a3=devices.generation(inventory.chip) == "a3")
+        if inventory.advice:
+            yield warning("mode", inventory.advice, "set datadist_mode to auto, on every peer")
         if scope.uses_device_network and (scope.options.hccn_conf or not scope.options.emulate):
             yield from _check_network(scope, present)
+            _note_missing_hccs(present)
 
 
 def _check_users(workers: list[Worker], *, is_a3: bool) -> Iterator[Finding]:
@@ -68,6 +74,17 @@ def _check_users(workers: list[Worker], *, is_a3: bool) -> Iterator[Finding]:
             worker.usable = False
             message = f"NPU {worker.physical} is in use by {users[worker.physical]}"
             yield fault("devices", message, "stop that process, or choose another device")
+
+
+def _note_missing_hccs(workers: list[Worker]) -> None:
+    """Reads npu-smi's matrix of links. Its first row names the columns, and each other row a device."""
+    rows = re.findall(
+        r"^\s*(?:NPU|Phy-ID)(\d+)\s+(.*)", _run(_find("npu-smi"), "info", "-t", "topo"), re.MULTILINE
+    )
+    links = {int(number): cells.split() for number, cells in rows[1:]}
+    for worker in workers:
+        cells = zip(links, links.get(worker.physical or 0, ()), strict=False)
+        worker.without_hccs = [other for other, cell in cells if cell in _OVER_PCIE]
 
 
 def _check_network(scope: CheckScope, workers: list[Worker]) -> Iterator[Finding]:
@@ -87,6 +104,13 @@ def _check_network(scope: CheckScope, workers: list[Worker]) -> Iterator[Finding
     for worker, nic in zip(workers, nics, strict=True):
         ip = nic.ip if listed is None else listed.get(worker.physical or 0)
         problems += _check_address(worker, ip, nic, "hccn_tool" if listed is None else str(conf))
+        if (
+            ip
+            and not scope.uses_pool
+            and (cause := devices.why_library_cannot_read(conf, worker.physical or 0))
+        ):
+            remedy = f"write the line as address_{worker.physical}=IP, with nothing else, and Unix line ends"
+            problems.append(fault("hccn", f"LLMDataDist cannot start, because {cause}", remedy))
         problems += _check_link(worker, nic) if tool else ()
         worker.ip, worker.tls = worker.ip or ip, None if nic.tls is None else nic.tls.endswith("[1]")
         if tool and nic.link:  # else a warning has said that the tool tells nothing

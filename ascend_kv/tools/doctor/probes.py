@@ -16,7 +16,7 @@ from ascend_kv.errors import ConfigError, KVError
 from ascend_kv.memory import npu
 from ascend_kv.tools.doctor.npus import Inventory
 from ascend_kv.tools.doctor.scope import Worker
-from ascend_kv.transports.datadist import library
+from ascend_kv.transports.datadist import library, modes
 
 _SCATTERED = [5, 0, 7, 2, 3, 6, 1, 4]
 _SHAPE = len(_SCATTERED), 128 << 10
@@ -33,13 +33,17 @@ class Runtime:
 
             emulator.install(emulate)
 
-    def inventory(self, *, needs_datadist: bool) -> Inventory:
+    def inventory(self, settings: Settings, *, needs_datadist: bool, needs_mode: bool) -> Inventory:
         if needs_datadist:
             library.load()
         first = npu.Device(0)
         if not (count := vars(torch)["npu"].device_count()):
             raise ConfigError("torch_npu sees no NPU")
-        return Inventory(count, first.name)
+        if not needs_mode:
+            return Inventory(count, first.name)
+        return Inventory(
+            count, first.name, str(modes.resolve(settings, first.name)), modes.advice(settings, first.name)
+        )
 
 
 class Probe(ABC):
@@ -71,6 +75,13 @@ class Probe(ABC):
     def _receive(self, offer: Any) -> torch.Tensor: ...
 
 
+class _LinkingNode(Node):
+    """A Node that can link to a store without pulling from it."""
+
+    def link(self, store: bytes) -> None:
+        self._agent.store.connect(store)
+
+
 class NodeProbe(Probe):
     """A probe that transfers through a Node."""
 
@@ -83,7 +94,12 @@ class NodeProbe(Probe):
         ours.copy_(_pattern(number)[torch.tensor(_SCATTERED).argsort()])
         given = settings.model_dump(exclude={"secret_file"})
         given.update(secret=settings.secret_bytes or None, lease_s=_LEASE_S, max_lease_s=_LEASE_S)
-        self._node = Node([blocks], **given)
+        if device and settings.transport in ("auto", "datadist"):  # doctor itself says if it is unset
+            given["datadist_mode"] = modes.resolve(settings, device.name).name
+        self._node = _LinkingNode([blocks], **given)
+
+    def link(self, store: bytes) -> None:
+        self._node.link(store)
 
     def offer(self) -> dict[str, Any]:
         return self._node.offer(_SCATTERED).ticket

@@ -29,6 +29,7 @@ class Options(NamedTuple):
     hccn_conf: Path | None = None
     ports: Sequence[int] = ()
     devices: Sequence[int] | None = None
+    instance: Sequence[str] | None = None
 
 
 class Worker(msgspec.Struct):
@@ -44,6 +45,9 @@ class Worker(msgspec.Struct):
     tp_rank: int = msgspec.field(default=0, name="lane")  # set for the V0 pipe, which pairs equal ranks
     pipe: dict[str, Any] | None = None  # the V0 pipe's KVTransferConfig
     usable: bool = True
+    without_hccs: list[int] = msgspec.field(
+        default_factory=list
+    )  # NPUs of its machine that only PCIe reaches
 
     def __str__(self) -> str:
         if self.physical is None:
@@ -69,6 +73,11 @@ class CheckScope:
         return bool(self.topology and self.topology.uses_pipe)
 
     @property
+    def forces_roce(self) -> bool:
+        variables = engines.variables(self.topology, "decode") if self.topology else {}
+        return {**os.environ, **variables}.get("HCCL_INTRA_ROCE_ENABLE") == "1"
+
+    @property
     def uses_device_network(self) -> bool:
         return self.on_npus and self.settings.transport in ("auto", "datadist")
 
@@ -79,6 +88,8 @@ def find(options: Options) -> CheckScope:
     wanted = dict.fromkeys(options.ports, "--ports")
     if options.topology:
         return _by_topology(options, options.topology, given, wanted)
+    if options.instance:
+        raise ConfigError("--instance needs the fleet's topology")
     address = net.resolve(options.host or net.default_host())
     has_npus = Path("/dev/davinci_manager").exists() or find_spec("torch_npu")
     on_npus = bool(has_npus or options.emulate or options.transport == "datadist")
@@ -94,6 +105,8 @@ def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: di
         raise ConfigError(f"--devices goes only without a topology: {path} lists each host's")
     host = _our_host(topology, options.host)
     groups = [group for group in placement.groups if group.host is host]
+    if options.instance:
+        groups = _new_groups(groups, options.instance, topology)
     os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # as the scripts override it
 
     given = topology.connector | given | {"host": host.address}
@@ -107,7 +120,7 @@ def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: di
         config.parse(Settings, given),
         host.address,
         topology.on_npus,
-        wanted | _ports(topology, host, groups),
+        wanted | _ports(topology, host, groups, has_proxy=not options.instance),
         topology,
         topology.interface_of(host),
         [
@@ -131,9 +144,19 @@ def _our_host(topology: Topology, named: str | None) -> Host:
     return hosts[ours[0]]
 
 
-def _ports(topology: Topology, host: Host, groups: list[EngineGroup]) -> dict[int, str]:
+def _new_groups(groups: list[EngineGroup], scripts: Sequence[str], topology: Topology) -> list[EngineGroup]:
+    if topology.uses_pipe:
+        raise ConfigError("--instance needs the connector; the V0 pipe's engines do not list their workers")
+    by_name = {group.name: group for group in groups}
+    names = dict.fromkeys(Path(script).name.removesuffix(".sh") for script in scripts)
+    if unknown := [name for name in names if name not in by_name]:
+        raise ConfigError(f"--instance {unknown[0]} is not one of this host's: {', '.join(by_name)}")
+    return [by_name[name] for name in names]
+
+
+def _ports(topology: Topology, host: Host, groups: list[EngineGroup], *, has_proxy: bool) -> dict[int, str]:
     wanted = {}
-    if host.address == topology.proxy_host:
+    if has_proxy and host.address == topology.proxy_host:
         wanted = dict.fromkeys((topology.proxy.port, topology.proxy.register_port), "proxy.sh")
     for group in groups:
         coordination = group.ports.rpc if group.host_rank == 0 else ()

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from ascend_kv.tools.deploy.topology import OLDEST_CONNECTOR_RELEASE, PIPE_RELEASE, series
+from ascend_kv.base.versions import DRIVER_RECORD, series
+from ascend_kv.tools.deploy.topology import OLDEST_CONNECTOR_RELEASE, PIPE_RELEASE
 from ascend_kv.tools.doctor.findings import Finding, fault, ok, warning
 from ascend_kv.tools.doctor.scope import CheckScope
+from ascend_kv.transports.datadist import modes
 
 CHECK = "versions"
 
@@ -44,7 +46,15 @@ def _check_ascend(scope: CheckScope, versions: dict[str, str]) -> Iterator[Findi
             yield (fault if base == "torch" else warning)(CHECK, message, _USE_THE_IMAGE)
     if scope.topology and "vllm-ascend" not in versions:
         yield fault(CHECK, "vllm-ascend is not installed", _USE_THE_IMAGE)
-    mode, cann = "pool" if scope.uses_pool else scope.settings.datadist_mode, versions.get("CANN")
+    mode = "pool" if scope.uses_pool else "hixl" if scope.settings.datadist_mode == "hixl" else "listen"
+    cann, driver = versions.get("CANN"), versions.get("driver")
+    if cann and series(cann) >= (9, 1) and scope.uses_device_network and not scope.uses_pool:
+        if not driver:
+            remedy = f"mount {DRIVER_RECORD}, or check that the driver is 25.5 or later"
+            yield warning(CHECK, "the driver's version is unknown, so it is taken to be new enough", remedy)
+        elif series(driver) < modes.OLDEST_DRIVER_FOR_1_3:
+            message = f"driver {driver} is too old for hixl's 1.3 resource, which is the quickest"
+            yield warning(CHECK, message, "install driver 25.5 or later on every host")
     if cann and scope.uses_device_network and series(cann) < _OLDEST_CANN[mode]:
         needed = "install CANN {}.{} or later".format(*_OLDEST_CANN[mode])
         if scope.uses_pool:

@@ -11,9 +11,11 @@ from ascend_kv.memory.plan import Plan
 from ascend_kv.transports.datadist.profiles import Profile
 from ascend_kv.transports.datadist.pulls import run_starts
 
-# Assumed, not measured on an NPU. They overestimate the cost of packing, so that a close call goes direct.
+# All three are guesses, which `ascend-kv accept` puts to the test. They are meant to overestimate the cost of
+# packing, so that a close call goes direct.
 PACKING_BYTES_PER_S = 200e9  # a gather and a scatter together
-CHUNK_OVERHEAD_S = 300e-6  # control messages, kernel launches and waits
+CHUNK_OVERHEAD_S = 300e-6  # control messages, an upload of indices on each side, and waits
+LAUNCH_S = 30e-6  # of one operator, from Python
 
 Runs = Mapping[int, int]
 """How many contiguous runs there are of each length in bytes. Each is one descriptor."""
@@ -31,11 +33,13 @@ class Estimate(NamedTuple):
         return self.packed_link_s + self.packing_s < self.direct_s
 
 
-def estimate(runs: Runs, profile: Profile, slot_bytes: int) -> Estimate:
+def estimate(runs: Runs, profile: Profile, slot_bytes: int, copies: int) -> Estimate:
+    """Estimates a plan of so many `copies`. Each is a launch on both sides, in each of its chunks."""
     size = sum(length * count for length, count in runs.items())
     full, rest = divmod(size, slot_bytes)
     chunks = Counter({slot_bytes: full}) + Counter({rest: 1} if rest else {})
-    packing_s = size / PACKING_BYTES_PER_S + chunks.total() * CHUNK_OVERHEAD_S
+    launches = 2 * (copies + chunks.total())
+    packing_s = size / PACKING_BYTES_PER_S + chunks.total() * CHUNK_OVERHEAD_S + launches * LAUNCH_S
     return Estimate(link_seconds(runs, profile), link_seconds(chunks, profile), packing_s)
 
 

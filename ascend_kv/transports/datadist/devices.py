@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -9,6 +10,18 @@ from pathlib import Path
 from ascend_kv.errors import ConfigError
 
 HCCN_CONF = Path("/etc/hccn.conf")
+
+
+def generation(chip: str) -> str:
+    """Returns a2, a3 or a5 for a device's name."""
+    return "a5" if "Ascend950" in chip else "a2" if "910B" in chip else "a3"
+
+
+def machine() -> str:
+    """Returns an id that is the same in all the containers of one machine."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
 
 
 def physical_id(index: int) -> int:
@@ -47,10 +60,27 @@ def device_ips(conf: Path) -> dict[int, str]:
     return {device: ip for (_, device), (ip, _) in sorted(found.items())}
 
 
-def device_ip(physical: int, conf: Path = HCCN_CONF) -> str | None:
+def device_ip(physical: int, conf: Path | None = None) -> str | None:
     with suppress(ConfigError):
-        return device_ips(conf).get(physical)
+        return device_ips(conf or HCCN_CONF).get(physical)
     return None
+
+
+def why_library_cannot_read(conf: Path, physical: int) -> str | None:
+    """Says what keeps LLMDataDist from finding a device in hccn.conf, which it reads byte for byte."""
+    key = f"address_{physical}="
+    try:
+        lines = conf.read_bytes().decode(errors="replace").split("\n")
+    except OSError:
+        return None  # it then asks hccn_tool
+    number, line = next(((n, line) for n, line in enumerate(lines, 1) if line.startswith(key)), (0, ""))
+    with suppress(ValueError):
+        ip_address(line.removeprefix(key))
+        return None
+    if not number:
+        return f"{conf} has no line that starts with exactly {key} (no space, IPv6 or byte-order mark)"
+    extra = "a carriage return (CRLF)" if line.endswith("\r") else "more than an IP address"
+    return f"{conf}:{number} has {extra} after {key}"
 
 
 def describe(index: int, host: str) -> str:

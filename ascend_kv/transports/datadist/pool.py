@@ -2,6 +2,7 @@
 
 import hmac
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import torch
 
 from ascend_kv.base.net import Address
-from ascend_kv.errors import ClosedError
+from ascend_kv.errors import ClosedError, ConfigError
 from ascend_kv.memory import npu
 from ascend_kv.memory.tensor_meta import TensorMeta
 from ascend_kv.transports.datadist import devices, library
-from ascend_kv.transports.datadist.library import LINK_LOST, StatusError, statuses
+from ascend_kv.transports.datadist.library import LINK_LOST, TIMEOUTS, StatusError, statuses
 
 _USABLE_SHARE = 0.95  # the library's default llm.MemoryUtilization
 _SLACK_BYTES = 1 << 20  # for the small rows beside each tensor
@@ -40,6 +41,10 @@ class Pool:
         """`address` is this side's device IP. Only the side that listens can publish."""
         library.load()
         self.device = npu.Device(device_index)
+        if devices.generation(self.device.name) == "a5":
+            raise ConfigError(
+                "Atlas A5 has no LLMDataDist pool; leave out the device IPs, and use the transport datadist"
+            )
         self.description = f"NPU {devices.physical_id(device_index)} (device IP {address.host})"
         self._cluster_id = cluster_id
         self._ip = address.host
@@ -47,16 +52,16 @@ class Pool:
         self._secret = secret
         self._lock = threading.RLock()
         self._links: dict[int, Any] = {}
+        self._resting: list[tuple[float, Any]] = []  # rows that a NIC may still write, and until when
         self._closed = False
         properties: dict[str, object] = {
-            "device_id": device_index,
             "sync_kv_timeout": library.milliseconds(timeout_s),
             "ge_options": {"ge.flowGraphMemMaxSize": str(int(size / _USABLE_SHARE) + _SLACK_BYTES)},
         }
         if listens:
             properties["listen_ip_info"] = str(address)
         self._instance = library.Instance(
-            "PROMPT" if listens else "DECODER", cluster_id, properties, self.description
+            "PROMPT" if listens else "DECODER", cluster_id, device_index, properties, self.description
         )
         self._manager = self._instance.datadist.kv_cache_manager
 
@@ -99,7 +104,6 @@ class Pool:
                 with statuses():
                     self._manager.pull_cache(self._key(producer, name), row, 0, **options)
             except StatusError as error:
-                # Unlink before the row is freed, so that no late write lands in its next user's bytes.
                 if error.name in LINK_LOST:
                     self._instance.unlink(self._links.pop(producer), self._timeout_s)
                 raise
@@ -129,11 +133,20 @@ class Pool:
         """Allocates a row for the duration of the block. A named row's key keeps its memory afterwards."""
         with self._calling():
             keys = [self._key(self._cluster_id, name)] if name else []
+            while self._resting and self._resting[0][0] <= time.monotonic():
+                self._manager.deallocate_cache(self._resting.pop(0)[1])
             row = self._manager.allocate_cache(self._instance.bytes_desc(1, 1, size), keys)
+            has_timed_out = False
             try:
                 yield row
+            except StatusError as error:
+                has_timed_out = error.name in TIMEOUTS and not isinstance(error, library.LinkError)
+                raise
             finally:
-                self._manager.deallocate_cache(row)
+                if has_timed_out:
+                    self._resting.append((time.monotonic() + library.retransmission_s(), row))
+                else:
+                    self._manager.deallocate_cache(row)
 
     def _copy(self, row: Any, data: torch.Tensor, meta: TensorMeta, *, into_row: bool) -> None:
         """Copies between a row and a tensor.

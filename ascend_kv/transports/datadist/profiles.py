@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ascend_kv.errors import ConfigError
+from ascend_kv.transports.datadist import devices
 
 VERSION = 1
 SEGMENT_BYTES = tuple(16 << 10 << doubling for doubling in range(8))
@@ -69,10 +70,10 @@ def load(name_or_path: str) -> Profile:
 
 def likely(device_name: str, *, same_host: bool, hixl_cs: bool) -> Profile:
     """Returns the built-in profile for the link that these devices would use by default."""
-    chip = "a2" if "910B" in device_name else "a3"
+    chip = "a2" if devices.generation(device_name) == "a2" else "a3"  # the vendor lists none for A5
     forces_roce = os.environ.get("HCCL_INTRA_ROCE_ENABLE") == "1"
-    link = "roce" if forces_roce or (chip == "a2" and not same_host) else "hccs"
-    scope = "one-host" if same_host else "two-hosts"
-    name = f"{chip}/{scope}/{link}/{'hixl_cs' if hixl_cs else 'default'}"
-    # The vendor lists no hixl_cs figures for HCCS between hosts.
-    return load(name if name in _VENDOR_FIGURES else f"{chip}/{scope}/{link}/default")
+    # Nor does it list hixl_cs over HCCS between hosts. RoCE's figures are then a lower bound.
+    link = "roce" if forces_roce or (not same_host and (chip == "a2" or hixl_cs)) else "hccs"
+    return load(
+        f"{chip}/{'one-host' if same_host else 'two-hosts'}/{link}/{'hixl_cs' if hixl_cs else 'default'}"
+    )

@@ -2,23 +2,20 @@
 
 import itertools
 import logging
-import os
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
 
-from ascend_kv.memory import npu
+from ascend_kv.errors import KVError
 from ascend_kv.memory.layout import Natural
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.transports.datadist.library import Instance, StatusError, statuses
+from ascend_kv.transports.datadist.library import Instance, StatusError
 from ascend_kv.transports.datadist.spans import AddressedRegion, Span, spans_of
 
 log = logging.getLogger(__name__)
-
-_MAX_BYTES = 50 * 10**9
 
 
 class Location(Struct, frozen=True, array_like=True):
@@ -45,38 +42,46 @@ class _Cache:
     users: int = 0
 
 
+class Limits(NamedTuple):
+    """What a process may register."""
+
+    regions: int
+    size: float
+    alignment: int
+
+
 class Registry:
     """Registers memory with LLMDataDist, and counts its users. It is not thread-safe.
 
     `generation` counts the registrations, because a link reaches only memory registered before it.
     """
 
-    def __init__(self, instance: Instance, cluster_id: int, max_regions: int) -> None:
+    def __init__(self, instance: Instance, cluster_id: int, limits: Limits) -> None:
         self._instance = instance
         self._cluster_id = cluster_id
-        self._max_regions = max_regions
+        self._limits = limits
         self._model_ids = itertools.count()
         self._caches: dict[int, _Cache] = {}
         self.generation = 0
+
+    @property
+    def size(self) -> int:
+        return sum(cache.spans[0].size * len(cache.spans) for cache in list(self._caches.values()))
 
     def handle(self, model_id: int) -> object:
         return self._caches[model_id].handle
 
     def add(self, memory: Memory) -> Locations:
-        # Only HCCS needs the alignment, and this variable forces RoCE.
-        alignment = 1 if os.environ.get("HCCL_INTRA_ROCE_ENABLE") == "1" else npu.HCCS_ALIGNMENT
-        regions = [
-            AddressedRegion(region, address, tensor.untyped_storage().data_ptr())
-            for region, address, tensor in zip(memory.layout, memory.addresses, memory.tensors, strict=True)
-        ]
+        storages = [tensor.untyped_storage().data_ptr() for tensor in memory.tensors]
+        regions = list(map(AddressedRegion, memory.layout, memory.addresses, storages, memory.slice_bytes))
         taken = list(self._located())
-        spans = spans_of(regions, alignment, self._max_regions - len(taken))
+        spans = spans_of(regions, self._limits.alignment, self._limits.regions - len(taken))
         refusals: dict[Span, str] = {}
         alike: dict[tuple[int, int], list[Span]] = defaultdict(list)
         for span in dict.fromkeys(spans):
             if span in taken:
                 continue
-            if refusal := self._refusal(span, taken, alignment):
+            if refusal := self._refusal(span, taken):
                 refusals[span] = refusal
             else:
                 taken.append(span)
@@ -109,12 +114,16 @@ class Registry:
         """
         for cache in [cache for cache in self._caches.values() if not cache.users]:
             try:
-                with statuses():
+                with self._instance.calling():
                     self._instance.datadist.cache_manager.unregister_cache(cache.handle.cache_id)
-            except StatusError as error:
-                log.info("a closed Node's memory stays registered for now: %s", error.name)
-            else:
-                del self._caches[cache.model_id]
+                    del self._caches[cache.model_id]
+            except (StatusError, KVError) as error:
+                log.info("a closed Node's memory stays registered for now: %s", error)
+
+    def register_again(self) -> None:
+        """Registers every cache with a library that has just restarted, under the key that peers know."""
+        for cache in self._caches.values():
+            cache.handle = self._handle_for(cache.spans, cache.model_id)
 
     def _located(self) -> dict[Span, tuple[int, int]]:
         return {
@@ -124,24 +133,29 @@ class Registry:
     def _used_by(self, locations: Locations) -> set[_Cache]:
         return {self._caches[location.cache] for location in locations if isinstance(location, Location)}
 
-    def _refusal(self, span: Span, taken: list[Span], alignment: int) -> str | None:
-        if span.address % alignment:
+    def _refusal(self, span: Span, taken: list[Span]) -> str | None:
+        if span.address % self._limits.alignment:
             return "its memory does not start on a 2 MiB boundary, as HCCS needs"
         if any(span.overlaps(other) for other in taken):
             return "it overlaps memory that another Node registered in another shape"
-        if len(taken) >= self._max_regions:
-            return f"LLMDataDist registers at most {self._max_regions} regions a process"
-        if span.size + sum(other.size for other in taken) > _MAX_BYTES:
-            return "LLMDataDist registers at most 50 GB a process"
+        if len(taken) >= self._limits.regions:
+            return f"LLMDataDist registers at most {self._limits.regions} regions a process"
+        if span.size + sum(other.size for other in taken) > self._limits.size:
+            return f"max_registered_bytes is {self._limits.size:.0f}"
         return None
 
     def _register(self, spans: list[Span], memory: Memory) -> None:
-        model_id, (_, size, unit) = next(self._model_ids), spans[0]
-        with statuses():
-            handle = self._instance.datadist.cache_manager.register_blocks_cache(
-                self._instance.bytes_desc(len(spans), size // unit, unit),
-                [span.address for span in spans],
-                self._instance.api.BlocksCacheKey(self._cluster_id, model_id),
+        model_id = next(self._model_ids)
+        with self._instance.calling():
+            self._caches[model_id] = _Cache(
+                model_id, self._handle_for(spans, model_id), spans, memory.tensors
             )
-        self._caches[model_id] = _Cache(model_id, handle, spans, memory.tensors)
         self.generation += 1
+
+    def _handle_for(self, spans: list[Span], model_id: int) -> Any:
+        _, size, unit = spans[0]
+        return self._instance.datadist.cache_manager.register_blocks_cache(
+            self._instance.bytes_desc(len(spans), size // unit, unit),
+            [span.address for span in spans],
+            self._instance.api.BlocksCacheKey(self._cluster_id, model_id),
+        )

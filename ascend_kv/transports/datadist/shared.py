@@ -1,9 +1,13 @@
 """The one LLMDataDist instance that all Nodes of a process share."""
 
+import logging
+import math
+import os
 import random
 import secrets
 import threading
 from contextlib import suppress
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 from ascend_kv.base import net
@@ -12,8 +16,11 @@ from ascend_kv.base.settings import Settings
 from ascend_kv.errors import ConfigError, DeviceError
 from ascend_kv.memory import npu
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.transports.datadist import devices, library, links
-from ascend_kv.transports.datadist.registry import Locations, Registry
+from ascend_kv.transports.datadist import devices, library, links, modes
+from ascend_kv.transports.datadist.peers import Cluster
+from ascend_kv.transports.datadist.registry import Limits, Locations, Registry
+
+log = logging.getLogger(__name__)
 
 _START_ATTEMPTS = 4
 
@@ -49,30 +56,22 @@ class SharedDatadist:
             return shared
 
     def __init__(self, host: str, settings: Settings, device: npu.Device) -> None:
-        api = library.load()
         self.device = device
         self.stores: dict[str, RegisteredStore] = {}
-        properties: dict[str, object] = {
-            "device_id": device.index,
-            "sync_kv_timeout": library.milliseconds(settings.timeout_s),
-            "local_comm_res": "",  # the library finds the device's addresses itself
-        }
-        # LLMConfig silently drops a property that its release lacks. Status codes are ints from CANN 9.1.
-        self.uses_hixl_cs = settings.datadist_mode == "hixl" and issubclass(api.LLMStatusCode, int)
-        if not hasattr(api.LLMConfig, "local_comm_res"):
-            raise ConfigError(
-                "datadist needs CANN 8.5 or later; with an older one, use tcp, or a pipe's pool"
-            )
-        if settings.datadist_mode == "hixl":
-            if not hasattr(api.LLMConfig, "transfer_backend"):
-                raise ConfigError("bad value 'hixl' for datadist_mode: it needs CANN 9.0 or later")
-            properties["transfer_backend"] = "hixl"
-        if self.uses_hixl_cs:
-            properties["local_comm_res"] = '{"version": "1.3"}'
-        self.cluster, self.instance = _start(host, settings, device, properties)
-        self.registry = Registry(self.instance, self.cluster.id, 4096 if self.uses_hixl_cs else 240)
-        limit = None if self.uses_hixl_cs else links.MAX_LINKS
-        self.links = links.Links(self.instance, self.cluster, settings.timeout_s, limit)
+        self.mode = mode = modes.resolve(settings, device.name)
+        if advice := modes.advice(settings, device.name):
+            _advise_once(advice)
+        self.cluster, self.instance = _start(host, settings, device, mode)
+        # Only HCCS needs the alignment. This variable forces RoCE, and Atlas A5 has no such rule.
+        is_free = os.environ.get("HCCL_INTRA_ROCE_ENABLE") == "1" or devices.generation(device.name) == "a5"
+        limits = Limits(
+            4096 if mode.uses_hixl_cs else 240,
+            settings.max_registered_bytes or math.inf,
+            1 if is_free else npu.HCCS_ALIGNMENT,
+        )
+        self.registry = Registry(self.instance, self.cluster.id, limits)
+        limit = None if mode.uses_hixl_cs else links.MAX_LINKS
+        self.links = links.Links(self.instance, self.cluster, self.registry, settings.timeout_s, limit)
 
     def release(self, boot: str) -> None:
         """Unregisters a store, and stops LLMDataDist if it was the last.
@@ -87,10 +86,11 @@ class SharedDatadist:
     def _add_store(
         self, boot: str, settings: Settings, caches: Memory, arena: Memory, device: npu.Device
     ) -> None:
-        if (device.index, settings.datadist_mode) != (self.device.index, self.cluster.mode):
+        mode = modes.resolve(settings, device.name).name if self.stores else self.mode.name
+        if (device.index, mode) != (self.device.index, self.cluster.mode):
             raise ConfigError(
                 f"this process's LLMDataDist runs on device {self.device.index} in {self.cluster.mode} mode, "
-                f"so it cannot also serve device {device.index} in {settings.datadist_mode} mode"
+                f"so it cannot also serve device {device.index} in {mode} mode"
             )
         # Register the arena first: with it, caches that cannot be registered can still take the packed route.
         arena_locations = self.registry.add(arena)
@@ -111,24 +111,38 @@ class SharedDatadist:
             self.instance.finalize()
 
 
+@cache
+def _advise_once(advice: str) -> None:
+    log.warning("%s. Set it to auto on every peer", advice)
+
+
 def _start(
-    host: str, settings: Settings, device: npu.Device, properties: dict[str, object]
-) -> tuple[links.Cluster, library.Instance]:
+    host: str, settings: Settings, device: npu.Device, mode: modes.Mode
+) -> tuple[Cluster, library.Instance]:
     ip = net.resolve(host)
     if ":" in ip:
         raise ConfigError(f"bad value {host!r} for host: LLMDataDist listens on IPv4 only")
     description = devices.describe(device.index, ip)
+    which_npu = f"{devices.machine()}/{devices.physical_id(device.index)}"
 
-    def attempt() -> tuple[links.Cluster, library.Instance]:
+    def attempt() -> tuple[Cluster, library.Instance]:
         # The library does not say which port it bound, so we find a free one for it.
         # vLLM gives every rank's `random` the same seed, so they would all try the same ports.
         ports = random.SystemRandom().sample(settings.free_ports, len(settings.free_ports))
         with net.listen([ip], ports)[0] as probe:
             address = Address(ip, probe.getsockname()[1])
         # The id is random, so that a restarted peer is never mistaken for the old one, whose memory is gone.
-        cluster = links.Cluster(secrets.randbits(62), address, settings.datadist_mode, description)
-        listening = {**properties, "listen_ip_info": str(address)}
-        return cluster, library.Instance("PROMPT", cluster.id, listening, description)
+        cluster = Cluster(
+            secrets.randbits(62),
+            address,
+            mode.name,
+            description,
+            which_npu,
+            mode.uses_hixl_cs,
+            dials_on_request=True,
+        )
+        listening = {**modes.properties(mode, settings), "listen_ip_info": str(address)}
+        return cluster, library.Instance("PROMPT", cluster.id, device.index, listening, description)
 
     for _ in range(_START_ATTEMPTS - 1):
         with suppress(DeviceError):  # another rank may have found the same port

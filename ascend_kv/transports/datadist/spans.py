@@ -17,6 +17,7 @@ class AddressedRegion(NamedTuple):
     region: Region
     address: int
     storage: int  # memory between two regions is known to exist only inside one storage
+    slice_bytes: int = 0  # a part of a block that must be whole units too
 
 
 class Span(NamedTuple):
@@ -53,6 +54,10 @@ def _covering(group: Sequence[AddressedRegion]) -> Span:
     start = group[0].address
     size = max(entry.address + entry.region.extent for entry in group) - start
     unit = math.gcd(
-        *(n for e in group for n in (e.address - start, e.region.form.size, e.region.block_stride))
+        *(
+            n
+            for e in group
+            for n in (e.address - start, e.region.form.size, e.region.block_stride, e.slice_bytes)
+        )
     )
     return Span(start, size, unit)

@@ -1,26 +1,26 @@
 """The `datadist` transport: pulls blocks between the callers' own NPU tensors."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+import torch
 from msgspec import Struct, field
 
 from ascend_kv.base.executor import KeyedExecutor
-from ascend_kv.base.net import Address
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.control.wire import Message
 from ascend_kv.errors import ClosedError, ConfigError, KVError, PeerError, ProtocolError
-from ascend_kv.memory import npu, tensors
+from ascend_kv.memory import device_copy, npu
+from ascend_kv.memory.layout import Natural
 from ascend_kv.memory.plan import Blocks, Plan, chunks
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Link, StoreMetadata
-from ascend_kv.transports.datadist import cost, library, profiles, pulls
+from ascend_kv.transports.datadist import cost, library, peers, profiles, pulls
 from ascend_kv.transports.datadist.library import StatusError
-from ascend_kv.transports.datadist.links import Cluster, Generations
+from ascend_kv.transports.datadist.peers import Announce, Cluster, Generations, Peer, Ping, RequestLink
 from ascend_kv.transports.datadist.registry import Locations
 from ascend_kv.transports.datadist.shared import RegisteredStore, SharedDatadist
 
@@ -36,21 +36,7 @@ class _ConnectionInfo(Struct, frozen=True):
     cluster: Cluster
     generation: int
     locations: Locations = field(name="places")  # the caches', then the arena's
-
-
-class Announce(Message):
-    """Tells a peer that we are about to link to it. The reply is the peer's generation."""
-
-    kind = "Announce"
-    cluster: Cluster
-    generation: int
-    control: Address
-
-
-class Ping(Message):
-    """Checks that an idle link's peer is alive, which LLMDataDist cannot. The reply is its cluster id."""
-
-    kind = "Hail"
+    registered_bytes: Natural = 0
 
 
 class DatadistTransport:
@@ -73,11 +59,16 @@ class DatadistTransport:
         self.interrupted = False
         self._link_executor = KeyedExecutor("ascend_kv-link", width=1)
         info = _ConnectionInfo(
-            self.shared.cluster, store.generation, store.cache_locations + store.arena_locations
+            self.shared.cluster,
+            store.generation,
+            store.cache_locations + store.arena_locations,
+            self.shared.registry.size,
         )
         self.connection_info = {NAME: wire.encode(info)}
+        submit = self._link_executor.submit
+        endpoint.server.handle(Announce, lambda r: submit(r.cluster.id, partial(self._handle_announce, r)))
         endpoint.server.handle(
-            Announce, lambda r: self._link_executor.submit(r.cluster.id, partial(self._handle_announce, r))
+            RequestLink, lambda r: submit(r.peer.cluster.id, partial(self._handle_request, r))
         )
         cluster_id = self.shared.cluster.id
         endpoint.server.handle(Ping, lambda _: cluster_id)
@@ -86,7 +77,11 @@ class DatadistTransport:
             (location for location in store.cache_locations if isinstance(location, str)), None
         ):
             log.warning("some caches can take only the packed route: %s", refusal)
-        log.info("transferring over datadist, from %s", self.shared.cluster.description)
+        log.info(
+            "transferring over datadist in %s mode, from %s",
+            self.shared.mode,
+            self.shared.cluster.description,
+        )
 
     @staticmethod
     def buffer_device(preferred: npu.Device | None) -> npu.Device:
@@ -109,8 +104,7 @@ class DatadistTransport:
         theirs, ours = info.cluster, self.shared.cluster
         if len(info.locations) != len(metadata.layout) + 1:
             raise ProtocolError(f"the peer at {metadata.address} does not say where each of its caches is")
-        if theirs.mode != ours.mode:
-            raise ConfigError(f"datadist_mode is {theirs.mode} on {theirs.description} and {ours.mode} here")
+        peers.require_same_mode(ours, theirs)
         if theirs.id != ours.id:
             return _RemoteLink(self, metadata, info)
         if peer_store := self.shared.stores.get(metadata.boot):
@@ -126,11 +120,10 @@ class DatadistTransport:
         del self.store, self.shared
 
     def _handle_announce(self, request: Announce) -> int:
-        generation = self.shared.registry.generation
-        self.shared.links.handle_announce(
-            request.cluster, request.control, Generations(generation, request.generation)
-        )
-        return generation
+        return self.shared.links.handle_announce(request)
+
+    def _handle_request(self, request: RequestLink) -> peers.Linked:
+        return self.shared.links.handle_request(self.endpoint, request)
 
     def _ping_idle_peers(self) -> None:
         def on_reply(peer_id: int, answer: "Future[int]") -> None:
@@ -156,32 +149,38 @@ class _RemoteLink:
         self._info = info
         self._source = pulls.Side((*metadata.layout, metadata.arena), info.locations)
 
+    def connect(self) -> None:
+        if not self._shared.links.is_full:  # or it would evict a link that is known to be needed
+            self._over_link(lambda: None)
+
     def why_not_direct(self, plan: Plan, into: Memory) -> str | None:
         return pulls.why_not_direct(plan, self._source, self._destination(into))
 
     def prefers_packed(self, plan: Plan, slot_bytes: int) -> bool:
         same_host = self._info.cluster.address.host == self._shared.cluster.address.host
         profile = self._transport.profile or profiles.likely(
-            self._shared.device.name, same_host=same_host, hixl_cs=self._shared.uses_hixl_cs
+            self._shared.device.name, same_host=same_host, hixl_cs=self._shared.mode.uses_hixl_cs
         )
         runs = cost.runs_of(plan, self._metadata.layout, self._transport.store.caches.layout)
-        return cost.estimate(runs, profile, slot_bytes).prefers_packed
+        return cost.estimate(runs, profile, slot_bytes, len(plan)).prefers_packed
 
     def read(self, key: bytes, plan: Plan, into: Memory) -> None:
-        peer = self._info.cluster
         destination = self._destination(into)
         if reason := pulls.why_not_direct(plan, self._source, destination):
             raise ProtocolError(reason)
+        for pull in pulls.pulls(plan, self._source, destination):
+            self._over_link(partial(self._pull, pull))
+
+    def _over_link(self, action: Callable[[], None]) -> None:
+        shared, peer = (
+            self._shared,
+            Peer(self._info.cluster, self._metadata.address, self._info.registered_bytes),
+        )
         needed = Generations(self._transport.store.generation, self._info.generation)
         try:
-            for pull in pulls.pulls(plan, self._source, destination):
-                self._shared.links.transfer(
-                    peer, self._metadata.address, needed, self._announce, partial(self._pull, pull)
-                )
+            shared.links.transfer(self._transport.endpoint, peer, needed, action)
         except StatusError as error:
-            raise error.explained(
-                f"{self._shared.cluster.description} pulled from {peer.description}"
-            ) from error
+            raise peers.explain(error, shared.cluster, peer, shared.registry.size) from error
 
     def _destination(self, into: Memory) -> pulls.Side:
         store = self._transport.store
@@ -190,11 +189,6 @@ class _RemoteLink:
         if into is store.arena:
             return pulls.Side(into.layout, store.arena_locations)
         return pulls.Side(into.layout, ("it is a loose tensor",) * len(into.layout))
-
-    def _announce(self) -> Generations:
-        ours = self._shared.registry.generation
-        request = Announce(self._shared.cluster, ours, self._transport.endpoint.address)
-        return Generations(ours, self._transport.endpoint.call(self._metadata.address, request, int).result())
 
     def _pull(self, pull: pulls.Pull) -> None:
         if self._transport.interrupted:
@@ -223,6 +217,9 @@ class _SameProcessLink:
         self._source = Memory(peer_store.caches.tensors + peer_store.arena.tensors, device)
         self._device = device
 
+    def connect(self) -> None:
+        """Does nothing, because no link is needed."""
+
     def why_not_direct(self, plan: Plan, into: Memory) -> None:
         return None
 
@@ -234,6 +231,9 @@ class _SameProcessLink:
             try:
                 # Copy in chunks, to bound the size of the temporary tensors.
                 for chunk in chunks(plan, _SAME_PROCESS_CHUNK_BYTES):
-                    tensors.copy(chunk, self._source, into, threads=1)
+                    size = sum(copy.size for copy in chunk)
+                    buffer = torch.empty(size, dtype=torch.int8, device=into.tensors[0].device)
+                    device_copy.gather(chunk, self._source, buffer)
+                    device_copy.scatter(chunk, buffer, into)
             finally:
                 self._device.fence()()

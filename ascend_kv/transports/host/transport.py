@@ -44,6 +44,9 @@ class HostLink:
         self.native = native
         self._serves_caches = serves_caches
 
+    def connect(self) -> None:
+        """Does nothing, because a connection takes only a moment."""
+
     def why_not_direct(self, plan: Plan, into: Memory) -> str | None:
         if into.device or not self._serves_caches:
             return f"{self.name} cannot reach NPU memory"

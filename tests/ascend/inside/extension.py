@@ -20,6 +20,10 @@ class Extension:
     def count_pulls(self) -> int:
         return emulator.counters().pulls
 
+    def count_uploads(self) -> int:
+        """The engine makes its own on the default stream with `to`, which is not counted there."""
+        return emulator.counters().uploads
+
     def fail_next_pull(self, rank: int) -> None:
         if rank == self.rank:
             emulator.inject("pull_blocks", "PARAM_INVALID")  # a status that is not retried

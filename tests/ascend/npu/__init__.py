@@ -19,6 +19,7 @@ from . import collectives, device, kernels, libraries
 def install() -> None:
     """Call it before anything imports vLLM."""
     emulator.install()
+    emulator.configure(check_side_streams=False)  # the engine has side streams of its own
     libraries.install()
     device.install()
     collectives.install()

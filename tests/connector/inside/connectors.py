@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -17,6 +18,7 @@ class Emulated(AscendKVConnector):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         emulator.install()
+        torch.npu.set_device(int(self._kv_transfer_config.is_kv_consumer))
         super().register_kv_caches(kv_caches)
 
 

@@ -2,13 +2,20 @@
 
 import os
 import socket
+import sys
 
 import pytest
 
+from ascend_kv.base.net import Address
+from ascend_kv.discovery.heartbeat import Heartbeat
+from ascend_kv.discovery.registration import Beat, ListStores
 from ascend_kv.errors import ConfigError
+from ascend_kv.tools.doctor import scope, software
 from ascend_kv.transports.datadist import devices
 from tests.cli.test_cli import cli
-from tests.support import OWN_NETWORK, TORCHRUN
+from tests.connector.processes import Program
+from tests.rigs import NodeHost, emulated
+from tests.support import OWN_NETWORK, TORCHRUN, eventually
 from tests.tools.deploy.fleets import deployed, edited, free_ports
 
 CONF = "address_0=198.51.100.10\nnetmask_0=255.255.255.0\naddress_1=198.51.100.11\n"
@@ -21,6 +28,11 @@ case $3 in
     [ "$2" = "$EXPIRED" ] && { echo "The Certificate has expired!"; exit 1; }
     [ "$2" = "$NO_TLS" ] && echo "dev_id:$2, tls switch[0](0:disable, 1:enable)" || echo "tls switch[1]";;
 esac
+"""
+
+
+_NPU_SMI = """#!/bin/sh
+[ "$2" = -t ] && printf '\\t NPU0 NPU1 CPU Affinity\\nNPU0 X PHB 0-23\\nNPU1 PHB X 24-47\\n'
 """
 
 
@@ -114,6 +126,62 @@ def test_an_npu_without_a_certificate_is_a_finding(on_two_npus, monkeypatch):
     report = on_two_npus(CONF, status=1)
     assert problems(report)[0].startswith("TLS is")
     assert "NPU 1 has no TLS certificate, so it counts as off" in problems(report, "warning")
+
+
+def test_a_file_that_the_library_cannot_read_a_pair_without_hccs_and_an_unset_mode(on_two_npus, tmp_path):
+    (tmp_path / "npu-smi").write_text(_NPU_SMI)
+    (tmp_path / "npu-smi").chmod(0o755)
+    report = on_two_npus(CONF.replace("11\n", "11\r\n"), status=1)
+    conf, hccs = problems(report)
+    assert "hccn.conf:3 has a carriage return" in conf
+    assert "have no HCCS between them" in hccs
+    assert "datadist_mode is unset" in " ".join(problems(report, "warning"))
+
+
+@pytest.mark.slow
+def test_mixed_modes_are_one_fault(tmp_path):
+    rank = tmp_path / "rank"
+    rank.write_text('#!/bin/sh\nexec "$@" --emulate 9.$RANK')
+    rank.chmod(0o755)
+    launcher = [*OWN_NETWORK, *TORCHRUN, "--nproc-per-node=2", "--no-python", rank, TORCHRUN[0]]
+    report = cli("doctor", "--datadist-mode", "auto", "--json", launcher=launcher, status=1)
+    assert "mode is listen on 127.0.0.1; hixl (resource 1.3) on" in problems(report)[0]
+
+
+@pytest.mark.parametrize(("driver", "cause"), [({}, "unknown"), ({"driver": "25.2.0"}, "too old")])
+def test_a_driver_that_may_lack_the_quickest_mode_is_a_warning(driver, cause):
+    ours = scope.find(scope.Options(transport="datadist"))
+    _, finding = software.check(ours, {"CANN": "9.1.0", **driver})
+    assert (finding.level, cause in finding.message) == ("warning", True)
+    assert len(list(software.check(ours, {"CANN": "9.1.0", "driver": "25.5.0"}))) == 1
+
+
+class _RunningPrefiller(NodeHost):
+    """A worker on NPU 0, registered with the proxy as an engine would be."""
+
+    def join(self, proxy, http_port):
+        endpoint = self.node._agent.endpoint
+        endpoint.server.handle(ListStores, lambda _: [self.node._agent.store.metadata])
+        beat = Beat("P", f"127.0.0.1:{http_port}", str(endpoint.address), has_lease_server=True)
+        self.heartbeat = Heartbeat(Address("127.0.0.1", proxy), [beat], b"")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("running_mode", ["auto", "listen"])
+def test_a_new_instance_is_vetted_beside_a_running_fleet(tmp_path, spawn, closing, running_mode):
+    ports = free_ports()
+    fields = {"hosts": ["127.0.0.1"], "interface": "lo", "secret": False, **ports}
+    folder = deployed(path := edited("qwen-1p1d-a2", tmp_path, **fields))
+    path_variable = f"{os.path.dirname(sys.executable)}:{os.defpath}"  # noqa: PTH120
+    closing.callback(Program([folder / "proxy.sh"], tmp_path / "log", PATH=path_variable).kill)
+    closing.enter_context(socket.create_server(("127.0.0.1", ports["first_port"])))  # the running P's
+    spawn(_RunningPrefiller, emulated(mode=running_mode)).join(ports["proxy"]["register_port"], 1)
+    assert eventually(lambda: "joined" in (tmp_path / "log").read_text())
+    report = doctor(
+        path, "--instance", "decode-0.sh", "--emulate", "--json", status=int(running_mode != "auto")
+    )
+    (finding,) = [each for each in report["findings"] if each["check"] == "fleet"]
+    assert ("1 links" if running_mode == "auto" else "datadist_mode is listen") in finding["message"]
 
 
 @pytest.mark.slow

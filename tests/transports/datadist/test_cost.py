@@ -2,6 +2,8 @@ import pytest
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.transports.datadist import cost, devices, profiles
+from benchmarks import modelled
+from tests.docs.pages import ROOT
 
 KIB, SLOT = 1 << 10, 8 << 20
 A2_ROCE = profiles.load("A2/two-hosts/roce/default")
@@ -12,11 +14,13 @@ def deepseek(run):
 
 
 def test_the_model_follows_the_vendors_table():
-    estimate = cost.estimate(deepseek(run=1), A2_ROCE, SLOT)
+    estimate = cost.estimate(deepseek(run=1), A2_ROCE, SLOT, 122)
     assert (round(estimate.direct_s * 1e3), round(estimate.packed_link_s * 1e3)) == (182, 24)
     assert estimate.prefers_packed
-    assert not cost.estimate(deepseek(run=64), A2_ROCE, SLOT).prefers_packed
-    assert not cost.estimate(deepseek(run=1), profiles.load("a2/two-hosts/roce/hixl_cs"), SLOT).prefers_packed
+    assert not cost.estimate(deepseek(run=64), A2_ROCE, SLOT, 122).prefers_packed
+    assert not cost.estimate(
+        deepseek(run=1), profiles.load("a2/two-hosts/roce/hixl_cs"), SLOT, 122
+    ).prefers_packed
 
 
 def test_a_tiny_run_costs_as_much_as_the_smallest_listed():
@@ -28,7 +32,8 @@ def test_a_tiny_run_costs_as_much_as_the_smallest_listed():
     [
         ("Ascend910B3", False, False, "a2/two-hosts/roce/default"),
         ("Ascend910B3", True, True, "a2/one-host/hccs/hixl_cs"),
-        ("Ascend910_9391", False, True, "a3/two-hosts/hccs/default"),
+        ("Ascend910_9391", False, True, "a3/two-hosts/roce/hixl_cs"),
+        ("Ascend910_9391", False, False, "a3/two-hosts/hccs/default"),
     ],
 )
 def test_the_default_profile_follows_the_hardware(device, same_host, hixl_cs, name):
@@ -80,3 +85,12 @@ def test_device_ips_come_from_hccn_conf(tmp_path):
         b"address_14=198.51.100.14\r\n#address_1=0\r\naddress_1 = 198.51.100.1\r\nIPv6address_2=2001:db8::12"
     )
     assert [devices.device_ip(n, conf) for n in (1, 2, 4)] == ["198.51.100.1", "2001:db8::12", None]
+
+
+def test_the_docs_have_the_models_table():
+    assert modelled.table() in (ROOT / "docs/ascend.md").read_text()
+
+
+def test_more_launches_make_packing_dearer():
+    few, many = (cost.estimate(deepseek(run=1), A2_ROCE, SLOT, copies) for copies in (122, 12_200))
+    assert (few.prefers_packed, many.prefers_packed) == (True, False)

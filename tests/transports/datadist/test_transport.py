@@ -118,7 +118,9 @@ def test_statuses_become_our_errors_and_the_link_is_remade(spawn, cann):
     consumer = spawn(
         NodeHost, emulated(cann, route="direct"), device=1, env={"ASCEND_RT_VISIBLE_DEVICES": "4,6"}
     )
-    ends = "NPU 6 of 127.0.0.1 pulled from NPU 4 of 127.0.0.1"
+    ends = "NPU 6 of 127.0.0.1 (linked to|pulled from) NPU 4 of 127.0.0.1"
+    # Whichever has the lower cluster id dials.
+    producer.emulator("inject", "link_clusters", "LINK_FAILED", 6)
     for call, status, times, error, remedy in [
         ("link_clusters", "LINK_FAILED", 6, PeerError, "hccn_tool"),
         ("pull_blocks", "TIMEOUT", 1, DeadlineError, "timeout_s"),
@@ -128,6 +130,8 @@ def test_statuses_become_our_errors_and_the_link_is_remade(spawn, cann):
         with pytest.raises(error, match=f"{status} while {ends}: .*{remedy}"):
             pulls_exactly(producer, consumer)
         assert consumer.emulator("counters").live_links == (status == "PARAM_INVALID")
+        for host in (producer, consumer):
+            host.emulator("reset")
         assert pulls_exactly(producer, consumer)
     for call, status in [("pull_blocks", "NOT_YET_LINK"), ("link_clusters", "LINK_FAILED")]:
         consumer.emulator("inject", call, status, 2)

@@ -1,4 +1,4 @@
-"""Authorization for the admin routes."""
+"""Authorization for the proxy's admin routes."""
 
 import hmac
 

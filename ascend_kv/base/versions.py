@@ -8,7 +8,13 @@ from importlib import metadata
 from pathlib import Path
 
 _ASCEND = Path("/usr/local/Ascend")
+DRIVER_RECORD = _ASCEND / "driver/version.info"
 _PACKAGES = "ascend-kv", "torch", "torch-npu", "vllm", "vllm-ascend"
+
+
+def series(version: str) -> tuple[int, ...]:
+    """Returns a version's major and minor numbers."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def installed(*more_packages: str) -> dict[str, str]:
@@ -21,7 +27,7 @@ def installed(*more_packages: str) -> dict[str, str]:
     records = [
         ("CANN", toolkit / f"{platform.machine()}-linux/ascend_toolkit_install.info"),
         ("CANN", toolkit / "opp/version.info"),
-        ("driver", _ASCEND / "driver/version.info"),
+        ("driver", DRIVER_RECORD),
     ]
     for part, record in records:
         with suppress(OSError):
