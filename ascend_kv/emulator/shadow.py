@@ -132,11 +132,14 @@ class Device:
         self.index = index
         self._tracker = WriteTracker()
         self._shadows: set[Shadow] = set()
+        # A synchronisation between a shadow's first copy and its listing would pass it by.
+        self._adding = threading.Lock()
         active_device = self
 
     def add(self, address: int, size: int) -> Shadow:
-        shadow = Shadow(address, size, self._tracker)
-        self._shadows.add(shadow)
+        with self._adding:
+            shadow = Shadow(address, size, self._tracker)
+            self._shadows.add(shadow)
         return shadow
 
     def remove(self, shadow: Shadow) -> None:
@@ -144,7 +147,9 @@ class Device:
         shadow.close()
 
     def refresh(self) -> None:
-        for shadow in self._shadows.copy():
+        with self._adding:
+            shadows = self._shadows.copy()
+        for shadow in shadows:
             shadow.refresh()
 
     def remap(self) -> None:

@@ -42,8 +42,9 @@ def keeps_heads_first(vllm_config: Any, layer_name: str) -> bool:
 def gains_from_hnd(vllm_config: Any) -> bool:
     """Whether to ask for HND pages, in which a head is contiguous and so crosses unequal TP unpacked.
 
-    From 0.30 the same kernels take either order, and vllm-ascend's own connector asks for HND. Only
-    `datadist_mode: auto` asks, because a peer of release 0.1.0 cannot read such pages.
+    The same kernels take either order, and vllm-ascend's own connector asks for HND. Those of 0.30 follow
+    only VLLM_KV_CACHE_LAYOUT, and 0.23 has no HND. Only `datadist_mode: auto` asks, because a peer of release
+    0.1.0 cannot read such pages.
     """
     settings, model = connector_config.read_if_ours(vllm_config.kv_transfer_config), vllm_config.model_config
     if settings.datadist_mode != "auto" or settings.transport not in ("auto", "datadist") or not model:
@@ -52,7 +53,7 @@ def gains_from_hnd(vllm_config: Any) -> bool:
     return (
         is_plain
         and importlib.import_module("vllm.platforms").current_platform.device_type == "npu"
-        and not _release().startswith("0.23.")
+        and not _release().startswith(("0.23.", "0.30."))
     )
 
 

@@ -71,7 +71,7 @@ SETUPS = [
     Setup("mla", label="nz", d={"additional_config": {"enable_kv_nz": True}}, prefills_on=()),
     Setup("gqa", ranks=(2, 1), label="hnd", lines=PAGED_LINES, p=HND, d=HND),
     Setup("window", ranks=(1, 2), label="hnd", lines=PAGED_LINES, p=HND, d=HND),
-    Setup("gqa", ranks=(2, 1), label="auto", p=AUTO_P, d=AUTO_D),  # from 0.30, this asks for HND
+    Setup("gqa", ranks=(2, 1), label="auto", p=AUTO_P, d=AUTO_D),  # from 0.35, this asks for HND
     Setup("gdn", ranks=(1, 2), label="auto", lines=PAGED_LINES, p=AUTO_P, d=AUTO_D),
     Setup("gqa", label="nhd-to-hnd", d=HND),  # 0.23 ignores the variable, and so must we
 ]

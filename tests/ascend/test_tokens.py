@@ -94,5 +94,5 @@ def test_only_with_auto_do_head_slices_cross_unpacked(pair, request):
         pytest.skip("it needs two ranks' heads in one")
     (before,) = pair.d.in_workers("count_uploads")
     pair.hand_over(3 * pair.block_size + 44, new_salt())
-    is_direct = pair.setup.label == "auto" and "0.23" not in request.node.name
+    is_direct = pair.setup.label == "auto" and "0.35" in request.node.name
     assert (pair.d.in_workers("count_uploads") == [before]) == is_direct

@@ -21,6 +21,11 @@ _ERRORS: dict[str, tuple[type[KVError], str]] = {
     "WAIT_PROCESS_TIMEOUT": (errors.DeadlineError, f"raise timeout_s, or {_CHECK_THE_LINK}"),
     "LINK_FAILED": (errors.PeerError, _CHECK_THE_LINK),
     "NOT_YET_LINK": (errors.PeerError, _CHECK_THE_LINK),
+    "ALREADY_LINK": (
+        errors.PeerError,
+        "the link stays half made, though the library was restarted; the peer's CANN log says why its list "
+        "of caches does not come (ASCEND_GLOBAL_LOG_LEVEL=1)",
+    ),
     "KV_CACHE_NOT_EXIST": (errors.LeaseError, "the peer no longer has that memory; prefill again"),
     "FEATURE_NOT_ENABLED": (
         ConfigError,

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ascend_kv.base.net import Address
@@ -103,7 +104,11 @@ class Links:
         """Drops our end of the link, because the peer has dropped its own and is about to dial."""
         if request.to not in (None, self._local.id):
             raise PeerError("the peer has restarted")
-        generation = self._registry.generation
+        try:
+            with self._instance.calling():  # which awaits a restart, or repeats one that failed
+                generation = self._registry.generation
+        except StatusError as error:
+            raise error.explained(f"{self._local.description} restarted its library") from error
         if self._local.mode == "listen":  # a hixl listener has no end of its own
             peer = Peer(request.cluster, request.control)
             with self._using(peer) as link, _held(link.lock, 2 * self._timeout_s):
@@ -172,12 +177,17 @@ class Links:
                 with _held(other.lock, 2 * self._timeout_s):
                     self._drop(other)
         ours = self._registry.generation
-        announce = Announce(self._local, ours, endpoint.address, cluster.id)
-        bound = Generations(ours, endpoint.call(link.peer.control, announce, int).result())
+        announcement = Announce(self._local, ours, endpoint.address, cluster.id)
+        announce = partial(endpoint.call, link.peer.control, announcement, int)
+        bound = Generations(ours, announce().result())
         with _held(link.lock, 2 * self._timeout_s):
             is_new = self._instance.link(link.info, self._link_timeout_s(link))
             # In listen mode, a peer of release 0.1.0 has dialled us meanwhile.
             if is_new or self._local.mode == "listen":
+                # A hixl peer that restarted meanwhile may have had only part of its memory registered.
+                if self._local.mode == "hixl" and announce().result() != bound.theirs:
+                    self._drop(link)
+                    raise LinkError("NOT_YET_LINK")
                 link.serial, link.bound = next(self._serials), bound
                 return
         self._restart(cluster)

@@ -91,13 +91,15 @@ def require_same_mode(ours: Cluster, theirs: Cluster) -> None:
     if theirs.mode != ours.mode:
         raise ConfigError(
             f"datadist_mode is {theirs.mode} on {theirs.description} and {ours.mode} here. Set it alike on "
-            "both: to auto if both have CANN 9.1 and driver 25.5, and otherwise to listen"
+            "both: to auto if both have CANN 9.1 and driver 25.5, and otherwise to listen. With auto, "
+            "local_comm_res must be alike too"
         )
     if theirs.uses_hixl_cs not in (None, ours.uses_hixl_cs):
         newer, older = (ours, theirs) if ours.uses_hixl_cs else (theirs, ours)
         raise ConfigError(
             f"hixl mode uses the 1.3 resource on {newer.description}, but not on {older.description}, and "
-            "the two cannot link. Give both CANN 9.1 and driver 25.5, or set datadist_mode to listen"
+            "the two cannot link. Give both CANN 9.1, driver 25.5 and like local_comm_res. Or, except on "
+            "Atlas A5, set datadist_mode to listen"
         )
 
 

@@ -124,6 +124,7 @@ class Registry:
         """Registers every cache with a library that has just restarted, under the key that peers know."""
         for cache in self._caches.values():
             cache.handle = self._handle_for(cache.spans, cache.model_id)
+        self.generation += 1
 
     def _located(self) -> dict[Span, tuple[int, int]]:
         return {

@@ -89,6 +89,35 @@ def test_a_restart_of_the_library_that_fails_is_tried_again(spawn):
     assert pulls_exactly(owner, reader)
 
 
+def test_a_process_whose_restart_failed_serves_its_next_reader(spawn):
+    owner, reader, other = start(spawn, emulated(mode="auto"), 3)
+    assert pulls_exactly(reader, other)
+    owner.emulator("inject", "send_cache_table", "FAILED")
+    reader.emulator("inject", "init", "FAILED")
+    with pytest.raises(KVError, match="while starting"):
+        pulls_exactly(owner, reader)
+    assert pulls_exactly(reader, other)
+
+
+@pytest.mark.parametrize("dials", ["in the restart", "just before it"])
+def test_a_link_that_meets_its_peers_restart_reaches_all_memory(spawn, dials):
+    owner, restarting, other = start(spawn, emulated(mode="auto", route="direct"), 3)
+    before, ticket = other.snapshot(), restarting.offer([7, 2])
+    owner.emulator("inject", "send_cache_table", "FAILED")
+    restarting.emulator("delay", "register_blocks_cache", 1, 2)
+    if dials == "just before it":
+        other.emulator("delay", "link_clusters", 0.8)
+        other.begin("pull", ticket, [0, 5])
+        time.sleep(0.2)
+    restarting.begin("pull", owner.offer([1]), [1])
+    if dials == "in the restart":
+        time.sleep(0.6)
+        other.begin("pull", ticket, [0, 5])
+    for host in (other, restarting):
+        host.finish()
+    assert other.snapshot() == before.after_pulling(restarting.snapshot(), [7, 2], [0, 5])
+
+
 def _pull_and_reuse(host, ticket):
     """Returns a failed pull's error, and whether its block then kept what we wrote there."""
     error = host.node.pull(ticket, [0]).exception()
