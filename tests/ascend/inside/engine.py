@@ -22,7 +22,7 @@ _DEFAULTS = {
 class Engine(engine.Engine):
     def __init__(self, model: str, env: dict[str, str] | None = None, **options: Any) -> None:
         os.environ.update(env or {})
-        if options.get("transfer", {}).get("kv_role") == "kv_consumer":
+        if options.get("transfer", {}).get("kv_role") in ("kv_consumer", "kv_both"):
             os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "4,5,6,7"
         extra = {"enable_cpu_binding": False} | options.pop("additional_config", {})
         super().__init__(model, **_DEFAULTS | options, additional_config=extra)
