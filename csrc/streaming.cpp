@@ -26,10 +26,12 @@ __attribute__((target("avx512f"))) void copy_avx512(std::byte* to, const std::by
 
 __attribute__((target("avx2"))) void copy_avx2(std::byte* to, const std::byte* from, size_t size,
                                                const std::byte* ahead) {
-  for (size_t at = 0; at < size; at += 32) {
+  for (size_t at = 0; at < size; at += kLine) {
     __builtin_prefetch(ahead + at);
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
-                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+    const auto* source = reinterpret_cast<const __m256i*>(from + at);
+    const __m256i low = _mm256_loadu_si256(source), high = _mm256_loadu_si256(source + 1);
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), low);
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at) + 1, high);
   }
 }
 
