@@ -23,7 +23,7 @@ from ascend_kv.tools.child import Child
 from benchmarks import goals
 
 _BLOCKS = 160_000
-_BLOCKS_IN_A_LEASE = 80  # too large to travel with a control message, so each is claimed, read and released
+_BLOCKS_IN_A_LEASE = 80
 _Ticket = dict[str, Any]
 
 
@@ -101,7 +101,7 @@ def _growth(rounds: int) -> Iterator[goals.Figure]:
                 producer, consumer = (stack.enter_context(Child(_Nodes, n)) for n in (shape(count)[2], 1))
                 trials[count] = partial(_cycle_ms, producer, consumer, *shape(count))
             small, large = (median(times[1:]) for times in goals.interleaved(trials, 1 + rounds).values())
-        yield goals.ratio(f"{10 * few:,} over {few:,} {name}", large, small, "ms", at_most=12)
+        yield goals.ratio(f"{10 * few:,} over {few:,} {name}", large, small, "ms", at_most=11)
 
 
 def main() -> None:

@@ -21,9 +21,17 @@ void AccessGrant::check(const Selection& selection, const std::vector<uint64_t>&
   }
 }
 
-void AccessTable::grant_access(const Key& key, std::map<uint64_t, BlockList> blocks_by_group) {
-  for (auto& [group, blocks] : blocks_by_group) std::sort(blocks.begin(), blocks.end());
+void AccessTable::grant_access(const Key& key, std::map<uint64_t, BlockList> blocks_by_group,
+                               std::optional<Key> receipt, std::shared_ptr<LeaseTable> leases,
+                               LeaseTable::Id lease_id) {
   auto grant = std::make_shared<AccessGrant>();
+  grant->receipt = receipt;
+  if (leases && blocks_by_group.size() == 1) {
+    grant->leases = std::move(leases);
+    grant->lease_id = std::move(lease_id);
+    grant->blocks_in_order = blocks_by_group.begin()->second;
+  }
+  for (auto& [group, blocks] : blocks_by_group) std::sort(blocks.begin(), blocks.end());
   grant->sorted_blocks_by_group = std::move(blocks_by_group);
   const std::lock_guard lock(mutex_);
   by_key_.emplace(key, std::move(grant));

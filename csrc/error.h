@@ -10,7 +10,7 @@ namespace ascend_kv {
 
 // The kind of an Error. Each becomes one class of ascend_kv.errors. The numbers are sent in replies, so they
 // must not change.
-enum class Fault : uint32_t { Block = 1, Lease, Protocol, Peer, Deadline, Closed, Capacity };
+enum class Fault : uint32_t { Block = 1, Lease, Protocol, Peer, Deadline, Closed, Capacity, Layout };
 
 // The exception that the native code throws. The binding translates it for Python.
 struct Error : std::runtime_error {

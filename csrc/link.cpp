@@ -9,6 +9,9 @@ namespace {
 // Up to this size, one trip through the socket is faster than waking both ends of a ring.
 constexpr uint64_t kRingFrom = 32 << 10;
 
+// Up to this size, a read over TCP gains nothing from a second stream.
+constexpr uint64_t kSplitFrom = 2 << 20;
+
 // A stream that runs on a core for less than this share of its time is short of CPU.
 constexpr double kShortOfCpuBelow = 0.65;
 
@@ -45,16 +48,15 @@ Link::Link(std::string host, uint16_t port, Regions remote, unsigned threads, do
       stall_s_(stall_s),
       on_this_host_(on_this_host || is_local()) {}
 
-// A connection that failed is in an unknown state, so only success returns it to the pool.
+// Returns a connection on which `first_use` has succeeded. It must be safe to repeat.
 template <class Use>
-void Link::with_connection(const Use& use) {
+Link::Connection Link::take_connection(const Use& first_use) {
   const auto attempt = [&](std::optional<Connection> connection, double stall_s) {
     StallGuard guard(stall_s, closed_, Fault::Closed);
     guard.throw_if_stopped();
     if (!connection) connection = Connection{Socket::connect(host_, port_, guard), nullptr};
-    use(*connection, guard);
-    const std::lock_guard lock(mutex_);
-    if (!closed_) idle_.push_back(std::move(*connection));
+    first_use(*connection, guard);
+    return std::move(*connection);
   };
   double stall_s = stall_s_;
   if (std::optional<Connection> pooled = take_idle()) {
@@ -63,20 +65,87 @@ void Link::with_connection(const Use& use) {
       return attempt(std::move(pooled), pooled_s);
     } catch (const Error& error) {
       // The server may have closed it, or a firewall may be dropping its packets, and those of the other
-      // pooled connections. A read is safe to repeat on a new one.
+      // pooled connections.
       if (error.fault != Fault::Peer && error.fault != Fault::Deadline) throw;
       if (error.fault == Fault::Deadline) stall_s -= pooled_s;
       drop_idle();
     }
   }
-  attempt(std::nullopt, stall_s);
+  return attempt(std::nullopt, stall_s);
+}
+
+// Uses the given connection, or else borrows one.
+template <class Use>
+void Link::with_connection(Connection* given, const Use& use) {
+  if (!given) return put_back(take_connection(use));
+  StallGuard guard(stall_s_, closed_, Fault::Closed);
+  use(*given, guard);
+}
+
+// A connection that failed is in an unknown state, so only success returns it to the pool.
+void Link::put_back(Connection connection) {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) idle_.push_back(std::move(connection));
 }
 
 void Link::read(const Key& key, const Plan& plan, const Regions& into) {
   const ScopedCount in_use(reads_);
+  read(key, plan, into, nullptr);
+}
+
+void Link::pull(Transfer& transfer, const Regions& into) {
+  const ScopedCount in_use(reads_);
+  std::optional<Connection> claiming;
+  if (transfer.claimant) claiming = claim(transfer, into);
+  Connection* const given = claiming ? &*claiming : nullptr;
+  if (transfer.is_packed) {
+    for (const Plan& chunk : transfer.parts) measure(chunk, remote_, into);
+    with_connection(given, [&](Connection& connection, StallGuard& guard) {
+      order(connection, transfer.key, transfer.parts, guard);
+      for (const Plan& chunk : transfer.parts) {
+        receive_chunk(connection, chunk.destination, into, &chunk == &transfer.parts.back(), guard);
+      }
+    });
+  } else if (!transfer.has_read) {
+    read(transfer.key, transfer.parts.at(0), into, given);
+  }
+  transfer.has_read = true;
+  with_connection(given, [&](Connection& connection, StallGuard& guard) {
+    const RequestKind kind = given ? RequestKind::Release : RequestKind::Confirm;
+    send_request(connection.socket, kind, transfer.key, {0, 0}, {}, guard);
+    Key receipt;
+    connection.socket.receive(receipt.data(), receipt.size(), guard);
+    if (receipt != transfer.receipt) throw Error(Fault::Protocol, "the peer is not the lease's owner");
+  });
+  if (claiming) put_back(std::move(*claiming));
+}
+
+// Claims the lease. A small read's bytes come in the reply. Otherwise its block ids do, and go into the
+// plans.
+Link::Connection Link::claim(Transfer& transfer, const Regions& into) {
+  const Plan& plan = transfer.parts.at(0);
+  const uint64_t size = measure(plan, remote_, into);
+  const bool is_small = size && !transfer.is_packed && size <= (is_local() ? kRingFrom : kSplitFrom);
+  return take_connection([&](Connection& connection, StallGuard& guard) {
+    Socket& socket = connection.socket;
+    if (is_small) {
+      send_claim(socket, transfer.key, *transfer.claimant, size, plan.source, guard);
+      Cursor cursor(plan.destination, into, {0, size});
+      socket.receive(cursor, guard);
+      transfer.has_read = true;
+      return;
+    }
+    send_claim(socket, transfer.key, *transfer.claimant, 0, {}, guard);
+    BlockList blocks(transfer.claimant->blocks);
+    socket.receive(blocks.data(), blocks.size() * sizeof(uint64_t), guard);
+    for (Plan& part : transfer.parts) resolve(part.source, blocks);
+  });
+}
+
+void Link::read(const Key& key, const Plan& plan, const Regions& into, Connection* given) {
   const uint64_t size = measure(plan, remote_, into);
   if (is_local()) {
-    const auto shared = view(key);
+    const auto shared = view(key, given);
     if (shared->covers(plan.source)) return copy(plan, shared->regions, into, threads_, closed_);
   }
   // On one host each stream keeps a core busy at both ends, and stalls whenever either end is descheduled.
@@ -87,8 +156,9 @@ void Link::read(const Key& key, const Plan& plan, const Regions& into) {
   const auto began = Clock::now();
   std::atomic<int64_t> busy_ns{0};
   in_parallel(streams, [&](unsigned index) {
+    const Range range{index * share, index + 1 == streams ? size : (index + 1) * share};
     busy_ns -= thread_cpu_ns();
-    stream(key, plan, into, {index * share, index + 1 == streams ? size : (index + 1) * share});
+    stream(key, plan, into, range, index ? nullptr : given);
     busy_ns += thread_cpu_ns();
   });
   if (threads_for(size, threads_) > usual) {
@@ -124,10 +194,10 @@ std::optional<Link::Connection> Link::take_idle() {
   return std::nullopt;
 }
 
-std::shared_ptr<const Link::MappedRegions> Link::view(const Key& key) {
+std::shared_ptr<const Link::MappedRegions> Link::view(const Key& key, Connection* given) {
   if (const std::lock_guard lock(mutex_); view_) return view_;
   std::shared_ptr<const MappedRegions> fresh;
-  with_connection([&](Connection& connection, StallGuard& guard) {
+  with_connection(given, [&](Connection& connection, StallGuard& guard) {
     send_request(connection.socket, RequestKind::Map, key, {0, 0}, {}, guard);
     fresh = receive_view(connection.socket, guard);
   });
@@ -160,8 +230,8 @@ std::shared_ptr<const Link::MappedRegions> Link::receive_view(Socket& socket, St
   return view;
 }
 
-void Link::stream(const Key& key, const Plan& plan, const Regions& into, Range range) {
-  with_connection([&](Connection& connection, StallGuard& guard) {
+void Link::stream(const Key& key, const Plan& plan, const Regions& into, Range range, Connection* given) {
+  with_connection(given, [&](Connection& connection, StallGuard& guard) {
     Socket& socket = connection.socket;
     const RequestKind kind =
         is_local() && range.size() > kRingFrom ? RequestKind::ReadByRing : RequestKind::ReadBySocket;
@@ -171,6 +241,46 @@ void Link::stream(const Key& key, const Plan& plan, const Regions& into, Range r
     if (!connection.ring) connection.ring = std::make_unique<Ring>(socket.receive_file(guard));
     connection.ring->receive(cursor, socket, guard);
   });
+}
+
+void Link::order(Connection& connection, const Key& key, const std::vector<Plan>& chunks, StallGuard& guard) {
+  Socket& socket = connection.socket;
+  if (chunks.empty()) throw Error(Fault::Block, "a packed read has no chunk");
+  send_order(socket, key, chunks, guard);
+  if (is_local() && !connection.ring) connection.ring = std::make_unique<Ring>(socket.receive_file(guard));
+}
+
+void Link::receive_chunk(Connection& connection, const Selection& destination, const Regions& into,
+                         bool is_last, StallGuard& guard) {
+  Socket& socket = connection.socket;
+  Cursor cursor(destination, into, {0, measure(destination, into)});
+  receive_reply(socket, guard);
+  if (is_local()) {
+    connection.ring->receive(cursor, socket, guard);
+  } else {
+    socket.receive(cursor, guard);
+  }
+  socket.send(Batch("", 1), guard);
+  if (is_last) receive_reply(socket, guard);
+}
+
+Link::PackedRead::PackedRead(Link& link, const Key& key, const std::vector<Plan>& chunks) : link_(link) {
+  const ScopedCount in_use(link.reads_);
+  for (const Plan& chunk : chunks) sizes_.push_back(measure(chunk.source, link.remote_));
+  connection_ = link.take_connection(
+      [&](Connection& connection, StallGuard& guard) { link.order(connection, key, chunks, guard); });
+  ++link.reads_;
+}
+
+void Link::PackedRead::receive(const Selection& destination, const Regions& into) {
+  std::optional<Connection> connection = std::exchange(connection_, std::nullopt);
+  if (!connection) throw Error(Fault::Closed, "the packed read has ended");
+  if (measure(destination, into) != sizes_.front()) throw Error(Fault::Block, "the chunk has another size");
+  sizes_.pop_front();
+  StallGuard guard(link_.stall_s_, link_.closed_, Fault::Closed);
+  link_.receive_chunk(*connection, destination, into, sizes_.empty(), guard);
+  if (sizes_.empty()) return link_.put_back(std::move(*connection));
+  connection_ = std::move(connection);
 }
 
 }  // namespace ascend_kv

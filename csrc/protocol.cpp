@@ -17,8 +17,20 @@ struct ReplyHeader {
   uint32_t fault, text_bytes;
 };
 
-std::vector<uint64_t> encode(const Selection& selection) {
-  std::vector<uint64_t> words{selection.lists.size()};
+using Words = std::vector<uint64_t>;
+
+// Takes words from the front of a request's body.
+struct WordReader {
+  const uint64_t* take(uint64_t count) {
+    if (count > static_cast<uint64_t>(end - next)) throw Error(Fault::Protocol, "the request is cut short");
+    return std::exchange(next, next + count);
+  }
+
+  const uint64_t *next, *end;
+};
+
+Words encode(const Selection& selection) {
+  Words words{selection.lists.size()};
   for (const BlockList& list : selection.lists) {
     words.push_back(list.size());
     words.insert(words.end(), list.begin(), list.end());
@@ -29,20 +41,18 @@ std::vector<uint64_t> encode(const Selection& selection) {
   return words;
 }
 
-Selection decode(const std::vector<uint64_t>& words) {
-  const uint64_t *next = words.data(), *end = next + words.size();
-  const auto take = [&](uint64_t count) {
-    if (count > static_cast<uint64_t>(end - next)) throw Error(Fault::Protocol, "the request is cut short");
-    return std::exchange(next, next + count);
-  };
+Selection decode(WordReader words) {
   Selection selection;
-  for (uint64_t lists = *take(1); lists; --lists) {
-    const uint64_t count = *take(1);
-    const uint64_t* ids = take(count);
+  for (uint64_t lists = *words.take(1); lists; --lists) {
+    const uint64_t count = *words.take(1);
+    const uint64_t* ids = words.take(count);
     selection.lists.emplace_back(ids, ids + count);
   }
-  while (next != end) {
-    const uint64_t* s = take(kSliceWords);
+  while (words.next != words.end) {
+    const uint64_t* s = words.take(kSliceWords);
+    if (s[1] >= selection.lists.size()) {
+      throw Error(Fault::Block, "the plan names a cache or a block list that does not exist");
+    }
     selection.slices.push_back({s[0], s[1], s[2], s[3], s[4], s[5]});
   }
   return selection;
@@ -63,27 +73,13 @@ void check_version(const std::array<char, 4>& magic) {
                                    ", the other " + kMagic.back());
 }
 
-void receive_reply(Socket& socket, StallGuard& guard) {
-  ReplyHeader header;
-  socket.receive(&header, sizeof header, guard);
-  if (header.fault == 0) return;
-  if (header.fault > static_cast<uint32_t>(Fault::Capacity) || header.text_bytes > kMaxErrorBytes) {
-    throw Error(Fault::Protocol, "the peer's reply is not in the data protocol");
-  }
-  std::string text(header.text_bytes, ' ');
-  socket.receive(text.data(), text.size(), guard);
-  std::replace_if(text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
-  throw Error(static_cast<Fault>(header.fault), text);
-}
-
-}  // namespace
-
-void send_request(Socket& socket, RequestKind kind, const Key& key, Range range, const Selection& selection,
-                  StallGuard& guard) {
-  const std::vector<uint64_t> words = encode(selection);
+// Sends a request, with the claimant if there is one, and waits for the reply's header.
+void ask(Socket& socket, RequestKind kind, const Key& key, Range range, const Claimant* claimant,
+         const Words& words, StallGuard& guard) {
   check_size(words.size());
   const Request request{kMagic, kind, key, range, words.size()};
   Batch batch(&request, sizeof request);
+  if (claimant) batch.add(claimant, sizeof *claimant);
   batch.add(words.data(), words.size() * sizeof(uint64_t));
   try {
     socket.send(std::move(batch), guard);
@@ -95,6 +91,51 @@ void send_request(Socket& socket, RequestKind kind, const Key& key, Range range,
   receive_reply(socket, guard);
 }
 
+Words receive_words(Socket& socket, const Request& request, StallGuard& guard) {
+  // The buffer grows as words arrive, so that a header alone cannot make us allocate much memory.
+  Words words;
+  while (words.size() < request.words) {
+    const uint64_t had = words.size(), more = std::min(request.words - had, kWordsAtOnce);
+    words.resize(had + more);
+    socket.receive(&words[had], more * sizeof(uint64_t), guard);
+  }
+  return words;
+}
+
+}  // namespace
+
+void send_request(Socket& socket, RequestKind kind, const Key& key, Range range, const Selection& selection,
+                  StallGuard& guard) {
+  ask(socket, kind, key, range, nullptr, encode(selection), guard);
+}
+
+void send_claim(Socket& socket, const Key& key, const Claimant& claimant, uint64_t size,
+                const Selection& selection, StallGuard& guard) {
+  ask(socket, RequestKind::Claim, key, {0, size}, &claimant, encode(selection), guard);
+}
+
+void send_order(Socket& socket, const Key& key, const std::vector<Plan>& chunks, StallGuard& guard) {
+  Words words;
+  for (const Plan& chunk : chunks) {
+    const Words one = encode(chunk.source);
+    words.push_back(one.size());
+    words.insert(words.end(), one.begin(), one.end());
+  }
+  ask(socket, RequestKind::Pack, key, {0, 0}, nullptr, words, guard);
+}
+
+void receive_reply(Socket& socket, StallGuard& guard) {
+  ReplyHeader header;
+  socket.receive(&header, sizeof header, guard);
+  if (header.fault == 0) return;
+  if (header.fault > static_cast<uint32_t>(Fault::Layout) || header.text_bytes > kMaxErrorBytes) {
+    throw Error(Fault::Protocol, "the peer's reply is not in the data protocol");
+  }
+  std::string text(header.text_bytes, ' ');
+  socket.receive(text.data(), text.size(), guard);
+  throw Error(static_cast<Fault>(header.fault), text_of(text.data(), text.size()));
+}
+
 Request receive_request(Socket& socket, StallGuard& guard) {
   Request request;
   socket.receive(&request, sizeof request, guard);
@@ -104,14 +145,31 @@ Request receive_request(Socket& socket, StallGuard& guard) {
 }
 
 Selection receive_selection(Socket& socket, const Request& request, StallGuard& guard) {
-  // The buffer grows as words arrive, so that a header alone cannot make us allocate much memory.
-  std::vector<uint64_t> words;
-  while (words.size() < request.words) {
-    const uint64_t had = words.size(), more = std::min(request.words - had, kWordsAtOnce);
-    words.resize(had + more);
-    socket.receive(&words[had], more * sizeof(uint64_t), guard);
+  const Words words = receive_words(socket, request, guard);
+  return decode({words.data(), words.data() + words.size()});
+}
+
+Claimant receive_claimant(Socket& socket, StallGuard& guard) {
+  Claimant claimant;
+  socket.receive(&claimant, sizeof claimant, guard);
+  return claimant;
+}
+
+std::vector<Selection> receive_chunks(Socket& socket, const Request& request, StallGuard& guard) {
+  const Words words = receive_words(socket, request, guard);
+  std::vector<Selection> chunks;
+  for (WordReader rest{words.data(), words.data() + words.size()}; rest.next != rest.end;) {
+    const uint64_t count = *rest.take(1);
+    const uint64_t* first = rest.take(count);
+    chunks.push_back(decode({first, first + count}));
   }
-  return decode(words);
+  return chunks;
+}
+
+std::string text_of(const char* data, size_t size) {
+  std::string text(data, strnlen(data, size));
+  std::replace_if(text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  return text;
 }
 
 Batch ok_reply() {

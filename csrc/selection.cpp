@@ -54,6 +54,15 @@ uint64_t measure(const Selection& selection, const Regions& regions) {
   return total;
 }
 
+void resolve(Selection& selection, const BlockList& blocks) {
+  for (BlockList& list : selection.lists) {
+    for (uint64_t& block : list) {
+      if (block >= blocks.size()) throw Error(Fault::Block, "the plan has more blocks than the lease");
+      block = blocks[block];
+    }
+  }
+}
+
 Cursor::Cursor(const Selection& selection, const Regions& regions, Range range)
     : selection_(selection), regions_(regions), remaining_(range.size()), slice_(selection.slices.data()) {
   if (remaining_ == 0) return;

@@ -39,6 +39,9 @@ struct Plan {
 // Returns the size of a selection in bytes. Throws unless all of them lie inside the regions' blocks.
 uint64_t measure(const Selection& selection, const Regions& regions);
 
+// Replaces each block id of the selection, which is a position in `blocks`, with the id at that position.
+void resolve(Selection& selection, const BlockList& blocks);
+
 // A half-open range of byte positions within a selection.
 struct Range {
   uint64_t begin, end;

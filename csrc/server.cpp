@@ -26,25 +26,11 @@ void block_signals() {
 
 Server::Server(Regions regions, std::vector<uint64_t> group_of_region, std::vector<Fd> listeners,
                double stall_s, size_t max_connections)
-    : regions_(std::move(regions)),
-      group_of_region_(std::move(group_of_region)),
-      stall_s_(stall_s),
-      max_connections_(max_connections),
+    : max_connections_(max_connections),
       listeners_(std::move(listeners)),
+      responder_(std::move(regions), std::move(group_of_region), stall_s, closed_),
       wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!wakeup_) throw_errno(Fault::Capacity, "cannot create an eventfd");
-  if (group_of_region_.size() != regions_.size()) throw Error(Fault::Block, "each region needs one group");
-  for (const Region& region : regions_) {
-    const auto memory = SharedMemory::containing(region.base, region.extent());
-    if (!memory) {
-      placements_.push_back({Placement::kPrivate, 0});
-      continue;
-    }
-    const auto file =
-        static_cast<uint64_t>(std::find(shared_.begin(), shared_.end(), memory) - shared_.begin());
-    if (file == shared_.size()) shared_.push_back(memory);
-    placements_.push_back({file, static_cast<uint64_t>(region.base - memory->data())});
-  }
   acceptor_ = std::thread([this] { accept_until_closed(); });
 }
 
@@ -55,7 +41,7 @@ void Server::close() {
   // Closing is not enough, because a forked child may hold the listeners open.
   for (const Fd& listener : listeners_) shutdown(listener.get(), SHUT_RDWR);
   listeners_.clear();
-  shared_.clear();
+  responder_.close();
   wakeup_ = Fd();
 }
 
@@ -167,9 +153,12 @@ void Server::serve(Connection& connection) {
   try {
     // The first request has a deadline, so only an authenticated connection can stay idle.
     do {
-      answer(connection);
+      responder_.answer(connection, [&] {
+        connection.idle_since = kNotIdle;
+        connection.is_unauthenticated = false;
+      });
       connection.idle_since = Clock::now();
-      while (!connection.socket.readable(-1)) continue;
+      connection.socket.await_readable(/*spins=*/connection.claimed != nullptr);
     } while (!closed_);
   } catch (const std::exception&) {
     // The reader sees the connection close, and asks the lease server for the cause.
@@ -177,64 +166,6 @@ void Server::serve(Connection& connection) {
   connection.socket.shut_down();
   connection.finished = true;
   wake();
-}
-
-void Server::answer(Connection& connection) {
-  Socket& socket = connection.socket;
-  StallGuard request_guard(stall_s_, closed_, Fault::Closed);
-  Request request;
-  Selection selection;
-  std::shared_ptr<const AccessGrant> grant;
-  std::shared_ptr<SharedMemory> new_ring;
-  try {
-    request = receive_request(socket, request_guard);
-    grant = access_table_.find(request.key);
-    connection.idle_since = kNotIdle;
-    connection.is_unauthenticated = false;
-    selection = receive_selection(socket, request, request_guard);
-    check(request, selection, socket);
-    grant->check(selection, group_of_region_);
-    // Before the reply, which can then say that descriptors or memory ran out.
-    if (request.kind == RequestKind::ReadByRing && !connection.ring) {
-      new_ring = SharedMemory::create(Ring::kBytes, Access::ReadWrite);
-      connection.ring.emplace(new_ring->file());
-    }
-  } catch (const Error& error) {
-    send_error_reply(socket, error, request_guard);
-    throw;
-  }
-  StallGuard guard(stall_s_, grant->ended, Fault::Lease);
-  Cursor cursor(selection, regions_, request.range);
-  switch (request.kind) {
-    case RequestKind::ReadBySocket:
-      return socket.send(ok_reply(), cursor, guard);
-    case RequestKind::ReadByRing:
-      socket.send(ok_reply(), guard);
-      if (new_ring) socket.send_file(std::exchange(new_ring, nullptr)->file(), guard);
-      return connection.ring->send(cursor, socket, guard);
-    case RequestKind::Map:
-      return send_shared_memory(socket, guard);
-  }
-}
-
-void Server::check(const Request& request, const Selection& selection, const Socket& socket) const {
-  const bool needs_local = request.kind == RequestKind::ReadByRing || request.kind == RequestKind::Map;
-  if (request.kind != RequestKind::ReadBySocket && !(needs_local && socket.is_local())) {
-    throw Error(Fault::Protocol, "this connection does not take that request");
-  }
-  const uint64_t size = measure(selection, regions_);
-  if (request.range.begin > request.range.end || request.range.end > size) {
-    throw Error(Fault::Protocol, "the requested range lies outside the plan");
-  }
-}
-
-void Server::send_shared_memory(Socket& socket, StallGuard& guard) {
-  const uint64_t files = shared_.size();
-  Batch reply = ok_reply();
-  reply.add(&files, sizeof files);
-  reply.add(placements_.data(), placements_.size() * sizeof(Placement));
-  socket.send(std::move(reply), guard);
-  for (const auto& memory : shared_) socket.send_file(memory->file(), guard);
 }
 
 }  // namespace ascend_kv

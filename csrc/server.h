@@ -2,15 +2,13 @@
 #pragma once
 
 #include <list>
-#include <optional>
 #include <thread>
 
-#include "access_table.h"
-#include "ring.h"
+#include "responder.h"
 
 namespace ascend_kv {
 
-// Serves one store's leased blocks, with a thread for each connection. It never takes the GIL.
+// Accepts a store's data connections, and runs its Responder on a thread for each. It never takes the GIL.
 class Server {
  public:
   static constexpr size_t kMaxConnections = 16384;
@@ -23,7 +21,8 @@ class Server {
          size_t max_connections = kMaxConnections);
   ~Server() { close(); }
 
-  AccessTable& access_table() { return access_table_; }
+  Responder& responder() { return responder_; }
+  AccessTable& access_table() { return responder_.access_table(); }
   // Soon closes the connections that await another request. Their readers make new ones.
   void drop_idle();
   // Stops serving, and returns once no thread touches the regions.
@@ -33,11 +32,9 @@ class Server {
 
  private:
   // An accepted connection and the thread that serves it.
-  struct Connection {
-    explicit Connection(Fd fd) : socket(std::move(fd)) {}
+  struct Connection : Session {
+    using Session::Session;
 
-    Socket socket;
-    std::optional<Ring> ring;
     std::thread thread;
     std::atomic<bool> finished{false}, is_unauthenticated{true};
     std::atomic<Clock::time_point> idle_since{Clock::now()};  // kNotIdle while it is being served
@@ -49,21 +46,13 @@ class Server {
   bool evict_longest_idle();
   void refuse(Socket socket, const std::string& text) const;
   void serve(Connection& connection);
-  void answer(Connection& connection);
-  void check(const Request& request, const Selection& selection, const Socket& socket) const;
-  void send_shared_memory(Socket& socket, StallGuard& guard);
   void wake();
 
-  const Regions regions_;
-  const std::vector<uint64_t> group_of_region_;
-  const double stall_s_;
   const size_t max_connections_;
   const pid_t owner_ = getpid();
   std::vector<Fd> listeners_;
-  std::vector<std::shared_ptr<SharedMemory>> shared_;
-  std::vector<Placement> placements_;
-  AccessTable access_table_;
   std::atomic<bool> closed_{false}, must_drop_idle_{false};
+  Responder responder_;
   Fd wakeup_;
   std::list<Connection> connections_;  // only the acceptor thread uses it
   std::thread acceptor_;

@@ -172,6 +172,11 @@ Socket Socket::connect(const std::string& host, uint16_t port, StallGuard& guard
 
 bool Socket::readable(int within_ms) const { return is_ready(fd(), POLLIN, within_ms); }
 
+void Socket::await_readable(bool spins) const {
+  const auto spin_until = Clock::now() + spins * kSpin;
+  while (!readable(Clock::now() < spin_until ? 0 : -1)) continue;
+}
+
 void Socket::shut_down() const { shutdown(fd(), SHUT_RDWR); }
 
 void Socket::send(Batch batch, StallGuard& guard) { send_all(batch, guard); }

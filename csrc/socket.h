@@ -44,6 +44,8 @@ class Socket {
   bool is_local() const { return local_; }
   // Returns whether data or the end of the stream can be read within that time.
   bool readable(int within_ms) const;
+  // Waits for that without a deadline. If it `spins`, it polls for a moment before it sleeps.
+  void await_readable(bool spins) const;
   void shut_down() const;
 
   void send(Batch batch, StallGuard& guard);

@@ -9,6 +9,9 @@ namespace ascend_kv {
 
 using Clock = std::chrono::steady_clock;
 
+// The time as Python's time.monotonic() gives it.
+inline double monotonic_s() { return std::chrono::duration<double>(Clock::now().time_since_epoch()).count(); }
+
 // The longest that a transfer sleeps between two checks of its StallGuard.
 inline constexpr int kPollIntervalMs = 50;
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import psutil
 
-from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.pull import Pull
 from ascend_kv.errors import DeadlineError
 from ascend_kv.transports.datadist.library import StatusError
 from ascend_kv.transports.datadist.pool import Pool
@@ -32,7 +32,7 @@ def _freeze_before_the_next_check(_):
     def freeze():
         signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
 
-    _intercept_once(TransferAgent, "_check_lease", lambda call: (freeze(), call())[1])
+    _intercept_the_next_check(lambda call: (freeze(), call())[1])
     _intercept_once(Pool, "pull", lambda call: (call(), freeze())[0], row="data")
 
 
@@ -43,8 +43,13 @@ def lose_an_answer(_, row="seal"):
         call()
         raise error
 
-    _intercept_once(TransferAgent, "_check_lease", partial(lose, DeadlineError("the answer was lost")))
+    _intercept_the_next_check(partial(lose, DeadlineError("the answer was lost")))
     _intercept_once(Pool, "pull", partial(lose, StatusError("WAIT_PROCESS_TIMEOUT")), row)
+
+
+def _intercept_the_next_check(around):
+    _intercept_once(Pull, "prepare", lambda _: [])  # a prepared pull has no Python at that point
+    _intercept_once(Pull, "_check_lease", around)
 
 
 def _intercept_once(owner, method, around, row=None):

@@ -176,7 +176,7 @@ class Consumer:
         failed = []
         for request_id in finished:
             if loading := self._loading.pop(request_id, None):
-                self._lease_client.release(loading.held)
+                self._lease_client.release(*loading.held.hold)
                 if not self._record_load(loading.reports) and not loading.request.is_finished():
                     failed.append(loading.request)
         return failed
@@ -187,7 +187,7 @@ class Consumer:
         self._release_unloaded(request_id)
         self._given_up.discard(request_id)
         if loading := self._loading.get(request_id):
-            self._lease_client.release(loading.held)
+            self._lease_client.release(*loading.held.hold)
             # vLLM ends a request whose load failed before we hear why. An abort is no failure.
             if request.status.name != "FINISHED_ERROR":
                 del self._loading[request_id]
@@ -214,7 +214,7 @@ class Consumer:
             if request.mm_features and not self._has_same_media(claimed, request.mm_features):
                 raise TicketError("the ticket is for other images or media")
         except Exception:
-            self._lease_client.abandon(held)
+            self._lease_client.abandon(*held.hold)
             raise
         return claimed
 
@@ -267,7 +267,7 @@ class Consumer:
         """Releases a claim under which nothing will be loaded."""
         if waiting := self._waiting.pop(request_id, None):
             waiting.claim.add_done_callback(
-                lambda c: c.exception() or self._lease_client.release(c.result().held)
+                lambda c: c.exception() or self._lease_client.release(*c.result().held.hold)
             )
 
     def _miss(self, request_id: str, error: BaseException) -> None:

@@ -12,7 +12,8 @@ from ascend_kv.base.settings import Settings
 from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask, cause_of
 from ascend_kv.connector.prelink import LinkTo
 from ascend_kv.control import wire
-from ascend_kv.core.agent import Read, TransferAgent
+from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.pull import Read
 from ascend_kv.core.store import ReadStats, RemoteStore
 from ascend_kv.errors import KVError, TicketError
 from ascend_kv.leases.client import LeasedBlocks

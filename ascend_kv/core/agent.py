@@ -4,57 +4,40 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
 from weakref import WeakValueDictionary
+
+import numpy as np
 
 from ascend_kv.base.closing import Closer
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.resources import capacity_errors
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.core.store import ReadStats, RemoteStore, Store
+from ascend_kv.control.loop import TICK_S
+from ascend_kv.core.pull import Backlog, Planner, Pull, PullFuture, Reader
+from ascend_kv.core.store import ReadStats, Store
 from ascend_kv.errors import DeadlineError, KVError, LeaseError
-from ascend_kv.leases.client import ActiveClaim, LeaseClient, LeasedBlocks
+from ascend_kv.leases.client import LeaseClient, LeasedBlocks
 from ascend_kv.leases.server import Lease, LeaseServer
 from ascend_kv.leases.table import Ending
 from ascend_kv.leases.ticket import Ticket
-from ascend_kv.memory import npu
-from ascend_kv.memory.plan import Groups, Plan
+from ascend_kv.memory import _native
+from ascend_kv.memory.plan import Groups
 from ascend_kv.memory.tensors import Memory
+from ascend_kv.transports.base import StoreMetadata, Transfer
 
 log = logging.getLogger(__name__)
 
 _PULLS_PER_PEER = 4
+_PEERS_KEPT = 1024
 
-
-class Read(NamedTuple):
-    """The part of a pull that comes from one store."""
-
-    source: RemoteStore
-    plan: Plan
-    into: Memory | None = None  # by default, the agent's caches
-
-
-Planner = Callable[[LeasedBlocks], Sequence[Read]]
-"""Says what to read from a lease. It runs on the pull's thread."""
 
 OnSuccess = Callable[[list[ReadStats]], object]
 """Runs once a pull's lease is confirmed, before its future settles."""
 
 
-class _Backlog:
-    """Shared by the pulls that are queued for one peer, so that they share one timeout if it freezes."""
-
-    has_timed_out = False
-
-
-class _Pull(NamedTuple):
-    """A queued pull."""
-
-    planner: Planner
-    on_success: OnSuccess | None
-    fence: npu.Fence | None
-    backlog: _Backlog
+BlockCount = Callable[[StoreMetadata], int]
+"""Says how many blocks a lease of that store should have."""
 
 
 class TransferAgent:
@@ -77,10 +60,16 @@ class TransferAgent:
             raise
         self.lease_server = LeaseServer(self.endpoint, require_intact=self._require_in_place)
         self._lease_client = LeaseClient(self.endpoint)
-        self._backlogs: WeakValueDictionary[str, _Backlog] = WeakValueDictionary()  # by boot id
-        self._pulls = KeyedExecutor("ascend_kv-pull", _PULLS_PER_PEER)
+        self._backlogs: WeakValueDictionary[str, Backlog] = WeakValueDictionary()  # by boot id
+        self._pulls = KeyedExecutor("ascend_kv-pull", _PULLS_PER_PEER, _native.TaskQueue, PullFuture)
         self._reads = KeyedExecutor("ascend_kv-read", _PULLS_PER_PEER)
+        self._reader = Reader(self._store, self._lease_client, self._reads)
+        # The lease servers whose stores confirm reads, each with those stores' metadata, raw and decoded.
+        self._peers: dict[tuple[str, int, str], tuple[list[bytes], StoreMetadata]] = {}
+        self._unrenewed: dict[Pull, bool] = {}  # each with whether it has seen a tick
         self.close = Closer(self._close)
+        self._store.listen(self.lease_server.announce_endings)
+        self.endpoint.loop.every(TICK_S, self._renew_slow_pulls)
 
     @property
     def store(self) -> Store:
@@ -119,11 +108,16 @@ class TransferAgent:
             on_end=ended,
         )
         transfer_id = lease.ticket["id"]
-        self._store.grant_access(transfer_id, groups, report_ready)
+        if on_end:
+            self.lease_server.watch(transfer_id)
+        self._store.grant_access(transfer_id, groups, report_ready, self.lease_server.table)
         return lease
 
     def serve(self, ticket: Ticket, rank: int, groups: Groups, on_end: Callable[[], object]) -> None:
-        """Serves blocks as store `rank` of another process's lease. `on_end` runs on the control thread."""
+        """Serves blocks as store `rank` of another process's lease.
+
+        They must stay untouched until `on_end`, which runs on the control thread.
+        """
 
         def ended() -> None:
             self._store.revoke_access(ticket.id)
@@ -135,34 +129,36 @@ class TransferAgent:
         self._store.grant_access(ticket.id, groups, report_ready)
         self._lease_client.await_end(ticket, ended)
 
-    def pull(self, ticket: Ticket, planner: Planner, on_success: OnSuccess | None = None) -> "Future[None]":
+    def pull(self, ticket: Ticket, planner: Planner, block_count: BlockCount | None = None) -> "Future[None]":
         """Claims a lease, reads from it and releases it. A pull that fails leaves the ticket good.
 
-        The claim is made at once, so that the lease is renewed while the read waits its turn.
+        The lease is renewed while the read waits its turn. With `block_count`, the lease has one group, and
+        the planner may be given positions in place of its block ids, so as to plan before the claim.
         """
-        pull = self._prepare(ticket, planner, on_success)
-        claim = self._lease_client.claim(ticket)
-
-        def abandon(done: "Future[ActiveClaim]") -> None:
-            if not done.exception():
-                self._lease_client.abandon(done.result())
-
+        pull, transfers = self._new_pull(ticket, planner, None), []
+        if block_count and (peer := self._peers.get(_peer_of(ticket))):
+            stores, metadata = peer
+            transfers = pull.prepare(LeasedBlocks(ticket, [np.arange(block_count(metadata))], stores))
+        if transfers:
+            self._unrenewed[pull] = False
+        else:
+            pull.claim()
         try:
-            future = self._pulls.submit(
-                ticket.boot, lambda: self._run(pull, claim.result().leased, claim.result())
-            )
+            future = self._submit(pull, None, transfers)
         except KVError:
-            claim.add_done_callback(abandon)
+            pull.give_up()
             raise
-        future.add_done_callback(lambda done: claim.add_done_callback(abandon) if done.cancelled() else None)
+        if not future.running():
+            future.add_done_callback(lambda done: pull.give_up() if done.cancelled() else None)
         return future
 
     def load(
         self, leased: LeasedBlocks, planner: Planner, on_success: OnSuccess | None = None
     ) -> "Future[None]":
         """Reads from a lease that another process has claimed, and will release."""
-        pull = self._prepare(leased.ticket, planner, on_success)
-        return self._pulls.submit(leased.ticket.boot, partial(self._run, pull, leased, None))
+        pull = self._new_pull(leased.ticket, planner, leased)
+        is_known = _peer_of(leased.ticket) in self._peers
+        return self._submit(pull, on_success, pull.prepare(leased) if is_known else [])
 
     def link_ahead(self, stores: Callable[[], Sequence[bytes]]) -> "Future[None]":
         """Links to the stores with this metadata, in the background. A failure is only logged."""
@@ -180,55 +176,41 @@ class TransferAgent:
     def _require_in_place(self) -> None:
         self._store.caches.require_in_place()
 
-    def _prepare(self, ticket: Ticket, planner: Planner, on_success: OnSuccess | None) -> _Pull:
-        """Runs on the caller's thread, whose queued device work may still touch the destination."""
-        backlog = self._backlogs.setdefault(ticket.boot, _Backlog())
-        return _Pull(planner, on_success, self.store.caches.fence(), backlog)
+    def _new_pull(self, ticket: Ticket, planner: Planner, leased: LeasedBlocks | None) -> Pull:
+        self.close.require_open()
+        return Pull(self._reader, ticket, planner, self._backlogs.setdefault(ticket.boot, Backlog()), leased)
 
-    def _run(self, pull: _Pull, leased: LeasedBlocks, claim: ActiveClaim | None) -> None:
-        """Carries out a pull. `claim` is None if another process holds it."""
+    def _submit(self, pull: Pull, on_success: OnSuccess | None, transfers: list[Transfer]) -> "Future[None]":
+        future = self._pulls.submit(pull.ticket.boot, partial(self._run, pull, on_success), transfers)
+        if transfers and isinstance(future, PullFuture) and future.running():
+            future.settled = transfers[0].settled
+        return future
+
+    def _run(self, pull: Pull, on_success: OnSuccess | None) -> None:
         try:
-            stats = self._read(pull, leased, claim)
-            self._check_lease(leased.ticket, claim)
+            stats = pull.run()
         except DeadlineError:
             if not pull.backlog.has_timed_out:
                 pull.backlog.has_timed_out = True
-                self._backlogs.pop(leased.ticket.boot, None)  # later pulls try afresh
+                self._backlogs.pop(pull.ticket.boot, None)  # later pulls try afresh
             raise
-        if pull.on_success:
-            pull.on_success(stats)
-
-    def _read(self, pull: _Pull, leased: LeasedBlocks, claim: ActiveClaim | None) -> list[ReadStats]:
-        try:
-            if pull.backlog.has_timed_out:
-                raise DeadlineError(
-                    f"timed out: the peer at {leased.ticket.address} froze while this was queued"
-                )
-            reads = pull.planner(leased)
-            if pull.fence:
-                pull.fence()
-            return self._read_all(reads)
-        except Exception as error:
-            # A store just stops serving when the lease ends. Only the lease server knows why.
-            answer = self._lease_client.abandon(claim) if claim else self._lease_client.confirm(leased.ticket)
-            if not isinstance(error, DeadlineError) and isinstance(cause := answer.exception(), LeaseError):
-                raise cause from error
-            raise
-
-    def _read_all(self, reads: Sequence[Read]) -> list[ReadStats]:
-        """Reads from all stores at once. It returns or raises only when no more bytes can land."""
-        others = []
-        try:
-            for read in reads[1:]:
-                others.append(self._reads.submit(read.source.metadata.boot, partial(self._store.read, *read)))
-            return [self._store.read(*read) for read in reads[:1]] + [other.result() for other in others]
         finally:
-            for other in others:
-                other.exception()
+            self._unrenewed.pop(pull, None)
+        if pull.leased and stats and all(self._store.is_confirmed_by(read.source) for read in stats):
+            if len(self._peers) >= _PEERS_KEPT:
+                self._peers.clear()
+            self._peers[_peer_of(pull.ticket)] = pull.leased.stores, stats[0].source
+        if on_success:
+            on_success(stats)
 
-    def _check_lease(self, ticket: Ticket, claim: ActiveClaim | None) -> None:
-        """The check after the read: raises unless the lease is still live, and so was live throughout."""
-        (self._lease_client.release(claim) if claim else self._lease_client.confirm(ticket)).result()
+    def _renew_slow_pulls(self) -> None:
+        """Renews the leases of prepared pulls that have lasted a tick. Quicker ones cost no message."""
+        for pull, is_slow in self._unrenewed.copy().items():
+            if is_slow:
+                self._unrenewed.pop(pull, None)
+                pull.keep_renewed()
+            else:
+                self._unrenewed[pull] = True
 
     def _close(self) -> None:
         """Ends our leases, claims and reads. The memory goes last, once no thread can touch it."""
@@ -237,3 +219,8 @@ class TransferAgent:
         self._store.interrupt()
         for part in (self.endpoint, self._pulls, self._reads, self._store):
             part.close()
+        self._unrenewed.clear()
+
+
+def _peer_of(ticket: Ticket) -> tuple[str, int, str]:
+    return ticket.host, ticket.port, ticket.boot

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from ascend_kv.base.settings import Settings
-from ascend_kv.core.agent import Read
+from ascend_kv.core.pull import Read
 from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, ProtocolError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.memory import _native, npu, tensors
 from ascend_kv.memory.plan import Blocks, Copy
 from ascend_kv.memory.tensors import Memory
+from ascend_kv.transports.base import StoreMetadata
 
 _MAX_PAGES = 1 << 16
 _MIN_PAGE_BYTES = 256
@@ -56,7 +57,7 @@ class Arena:
             raise CapacityError(
                 f"a tensor of {size} bytes cannot fit the buffer of {self._size}; raise {self._size_setting}"
             )
-        count, timeout_s = max(-(-size // self._page_bytes), 1), self._settings.timeout_s
+        count, timeout_s = _pages_for(size, self._page_bytes), self._settings.timeout_s
         with self._changed:
             if not self._changed.wait_for(lambda: self._closed or self._free_pages >= count, timeout_s):
                 raise DeadlineError(
@@ -140,6 +141,11 @@ def pages_of(runs: Runs) -> Blocks:
     return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
+def page_count(size: int, store: StoreMetadata) -> int:
+    """How many pages of that store an entry of `size` bytes takes."""
+    return _pages_for(size, store.layout[0].form.size)
+
+
 def plan_read(into: torch.Tensor, leased: LeasedBlocks) -> list[Read]:
     """Plans the read of an entry into `into`, viewed as a region of whole pages and one of the rest."""
     source = RemoteStore.of(leased)
@@ -157,6 +163,10 @@ def plan_read(into: torch.Tensor, leased: LeasedBlocks) -> list[Read]:
         regions.append(into.as_strided((1, rest), (rest, 1), into.storage_offset() + size - rest))
     device = npu.Device(into.device.index) if npu.is_npu_tensor(into) else None
     return [Read(source, plan, Memory(regions, device))]
+
+
+def _pages_for(size: int, page_bytes: int) -> int:
+    return max(-(-size // page_bytes), 1)
 
 
 def _as_one_block_each(tensors: Sequence[torch.Tensor]) -> _native.Regions:

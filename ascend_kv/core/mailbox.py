@@ -21,7 +21,7 @@ from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.server import NotYet
 from ascend_kv.control.wire import Message
 from ascend_kv.core.agent import TransferAgent
-from ascend_kv.core.arena import Arena, Part, pages_of, plan_read
+from ascend_kv.core.arena import Arena, Part, page_count, pages_of, plan_read
 from ascend_kv.core.buffers import Buffers
 from ascend_kv.core.gaps import Gap, GapDetector
 from ascend_kv.errors import DeadlineError, DuplicateError, GapError, LeaseError, PeerError
@@ -181,7 +181,8 @@ class Mailbox:
 
     def fetch(self, ticket: dict[str, Any], into: torch.Tensor) -> "futures.Future[None]":
         """Takes an entry. Call it on the thread that allocated `into`, whose queued work the pull awaits."""
-        return self._agent.pull(Ticket.parse(ticket, self._settings.secret_bytes), partial(plan_read, into))
+        parsed = Ticket.parse(ticket, self._settings.secret_bytes)
+        return self._agent.pull(parsed, partial(plan_read, into), partial(page_count, into.numel()))
 
     def read(self, ticket: dict[str, Any], location: EntryLocation, into: torch.Tensor) -> None:
         """Copies an entry without claiming it. The caller must then check that it is still live."""

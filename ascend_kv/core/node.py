@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from ascend_kv.base import config
 from ascend_kv.base.closing import Closer
 from ascend_kv.base.settings import Settings
-from ascend_kv.core.agent import Read, TransferAgent
-from ascend_kv.core.inline import InlinePull
-from ascend_kv.core.store import ReadStats, RemoteStore
+from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.inline import InlineServer
+from ascend_kv.core.pull import Read
+from ascend_kv.core.store import RemoteStore
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.server import Lease
 from ascend_kv.leases.ticket import Ticket
@@ -69,10 +70,10 @@ class Node:
         self._agent = agent = TransferAgent(
             self._settings, memory, adapter_info=_TAKES_INLINE if is_inline else b""
         )
-        self._inline = InlinePull(agent.endpoint, agent.lease_server, memory) if is_inline else None
-        self._close = Closer(partial(_close_parts, agent, self._inline))
+        inline = InlineServer(agent.endpoint, agent.lease_server, memory) if is_inline else None
+        self._close = Closer(partial(_close_parts, agent, inline))
         agent.endpoint.loop.every(
-            _COLLECT_S, partial(_close_if_dropped, weakref.ref(self), agent, self._inline, self._close)
+            _COLLECT_S, partial(_close_if_dropped, weakref.ref(self), agent, self._close)
         )
 
     def offer(self, blocks: BlockIds) -> Lease:
@@ -89,14 +90,12 @@ class Node:
         ours = [_as_blocks(blocks)]
         self._agent.store.require_own(ours)
         require_distinct(ours[0])
-        if self._inline and self._inline.can_pull(parsed, ours[0]):
-            return self._inline.pull(parsed, ours[0])
 
         def planner(leased: LeasedBlocks) -> list[Read]:
             source = RemoteStore.of(leased)
             return [Read(source, whole_blocks(source.metadata.layout, self._layout, leased.groups, ours))]
 
-        return self._agent.pull(parsed, planner, self._allow_inline)
+        return self._agent.pull(parsed, planner, lambda _: len(ours[0]))
 
     def close(self) -> None:
         """Revokes our leases and fails our pulls. Afterwards nothing touches the caches."""
@@ -108,23 +107,16 @@ class Node:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _allow_inline(self, reads: list[ReadStats]) -> None:
-        (read,) = reads
-        if self._inline and read.size and read.source.adapter_info == _TAKES_INLINE:
-            self._inline.trust(read.source.boot)
 
-
-def _close_parts(agent: TransferAgent, inline: InlinePull | None) -> None:
+def _close_parts(agent: TransferAgent, inline: InlineServer | None) -> None:
     agent.close()
     if inline:
         inline.close()
 
 
-def _close_if_dropped(
-    node: "weakref.ref[Node]", agent: TransferAgent, inline: InlinePull | None, close: Closer
-) -> None:
-    # An ordinary pull refers to its node until it has ended.
-    is_in_use = node() or len(agent.lease_server) or (inline and inline.is_pulling)
+def _close_if_dropped(node: "weakref.ref[Node]", agent: TransferAgent, close: Closer) -> None:
+    # A pull refers to its node until it has ended.
+    is_in_use = node() or len(agent.lease_server)
     if not is_in_use and threading.main_thread().is_alive():  # else `close` is about to run at exit
         # Closing waits for this thread, and the interpreter's exit must wait for closing.
         threading.Thread(target=close, name="ascend_kv-close", daemon=False).start()

@@ -1,6 +1,7 @@
 """The packed route: the owner gathers into a slot, the reader pulls the slot whole and scatters it.
 
-Chunks overlap: while one travels, the owner gathers the next and the reader scatters the last.
+Chunks overlap: while one travels, the owner gathers the next and the reader scatters the last. Here a reader
+asks for each chunk, as a one-sided transport and release 0.1.0 need. orders.py has the way to ask only once.
 """
 
 import secrets
@@ -18,6 +19,7 @@ import torch
 from msgspec import Struct, field
 
 from ascend_kv.base.executor import KeyedExecutor
+from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.wire import Message
@@ -28,7 +30,7 @@ from ascend_kv.leases.table import Ending, LeaseTable
 from ascend_kv.leases.ticket import Id, read_key
 from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import Natural
-from ascend_kv.memory.plan import Copy, Groups, Plan, chunks, require_leased
+from ascend_kv.memory.plan import Copy, Groups, Plan, require_leased
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.transports.base import Link, StoreMetadata, Transport
 
@@ -98,7 +100,7 @@ class Packer:
         caches: Memory,
         staging: Staging,
         transport: Transport,
-        leased: Callable[[str], Groups | None],
+        leased: Callable[[bytes], Groups | None],
     ) -> None:
         self._settings = settings = endpoint.settings
         self._caches = caches
@@ -115,6 +117,26 @@ class Packer:
         endpoint.server.handle(FreeSlot, self._free)
         endpoint.loop.every(TICK_S, self._expire)
 
+    def fill(self, slot: Slot, gathers: list[Gather], key: bytes) -> int:
+        """Gathers a chunk of the blocks that `key` opens, waits until it has landed, and returns its size."""
+        gather = [_gathering(index, each) for index, each in enumerate(gathers)]
+        size = sum(copy.size for copy in gather)
+        if not (gather and all(copy.size for copy in gather) and size <= self._staging.slot_bytes):
+            raise BlockError(f"a chunk must have no empty part, and at most {self._staging.slot_bytes} bytes")
+        _native.measure(gather, self._caches.regions, slot.regions_for(gather))
+        require_leased(gather, self._caches.layout, self._blocks_of(key))
+        self._caches.require_in_place()
+        device = self._caches.device
+        with device.side_stream() if device else nullcontext(), torch.inference_mode():
+            self._staging.gather(gather, self._caches, slot, self._settings.threads)
+            # The last page travels whole, and must not show what an earlier lease left there.
+            if size % PAGE_BYTES:
+                slot.buffer[size : size + -size % PAGE_BYTES].zero_()
+            gathered = self._caches.fence()
+        if gathered:
+            gathered()
+        return size
+
     def revoke_access(self, transfer_id: str) -> None:
         """Frees a lease's staging slots. Call it after the lease has ended."""
         with self._lock:
@@ -128,11 +150,14 @@ class Packer:
         del self._caches
 
     def _on_pack(self, request: Pack) -> "Future[Packed]":
-        self._blocks_of(request.id)  # so that a stranger costs no thread
+        self._blocks_of(self._key(request.id))  # so that a stranger costs no thread
         return self._executor.submit(request.reader, partial(self._pack, request))
 
-    def _blocks_of(self, transfer_id: str) -> Groups:
-        if (leased := self._leased(transfer_id)) is None:
+    def _key(self, lease_id: str) -> bytes:
+        return read_key(lease_id, self._settings.secret_bytes)
+
+    def _blocks_of(self, key: bytes) -> Groups:
+        if (leased := self._leased(key)) is None:
             raise LeaseError("the store holds no such lease; it has ended")
         return leased
 
@@ -144,43 +169,23 @@ class Packer:
             # A reader never asks for more slots than it may hold, so it has given the oldest up.
             if len(held) == SLOTS_PER_PEER:
                 self._slots.revoke(held[0].answer.slot)
-        gather = [_gathering(index, each) for index, each in enumerate(request.gathers)]
-        size = sum(copy.size for copy in gather)
-        if not (gather and all(copy.size for copy in gather) and size <= self._staging.slot_bytes):
-            raise BlockError(f"a chunk must have no empty part, and at most {self._staging.slot_bytes} bytes")
         slot = self._staging.outbound.take(self._settings.timeout_s)
         try:
-            self._fill(slot, gather, size, request.id)
-            return self._lease(slot, size, request)
+            return self._lease(slot, self.fill(slot, request.gathers, self._key(request.id)), request)
         except Exception:
             self._staging.outbound.give_back(slot)
             raise
 
     def _lease(self, slot: Slot, size: int, request: Pack) -> Packed:
         answer = Packed(secrets.token_hex(16), slot.first_page)
-        key = read_key(answer.slot, self._settings.secret_bytes)
         with self._lock:
-            self._blocks_of(request.id)  # or the lease ended while we gathered
-            self._transport.grant_access(key, {self._staging.group: slot.pages(size)})
+            self._blocks_of(self._key(request.id))  # or the lease ended while we gathered
+            self._transport.grant_access(self._key(answer.slot), {self._staging.group: slot.pages(size)})
             self._filled[answer.slot] = _Filled(request, answer, slot)
             self._slots.open(answer.slot, answer.slot, self._term_s)
             self._slots.claim(answer.slot, request.reader)
             self._staging.outbound.allow_preemption(slot, request.hold_s, partial(self._revoke, answer.slot))
         return answer
-
-    def _fill(self, slot: Slot, gather: Plan, size: int, transfer_id: str) -> None:
-        _native.measure(gather, self._caches.regions, slot.regions_for(gather))
-        require_leased(gather, self._caches.layout, self._blocks_of(transfer_id))
-        self._caches.require_in_place()
-        device = self._caches.device
-        with device.side_stream() if device else nullcontext(), torch.inference_mode():
-            self._staging.gather(gather, self._caches, slot, self._settings.threads)
-            # The last page travels whole, and must not show what an earlier lease left there.
-            if size % PAGE_BYTES:
-                slot.buffer[size : size + -size % PAGE_BYTES].zero_()
-            gathered = self._caches.fence()
-        if gathered:
-            gathered()
 
     def _free(self, request: FreeSlot) -> None:
         with self._lock:
@@ -195,8 +200,33 @@ class Packer:
             self._slots.expire()
 
     def _reclaim(self, slot_id: str, _: Ending) -> None:
-        self._transport.revoke_access(read_key(slot_id, self._settings.secret_bytes))
+        self._transport.revoke_access(self._key(slot_id))
         self._staging.outbound.give_back(self._filled.pop(slot_id).slot)
+
+
+class Scatterer:
+    """Empties one read's slots into its destination."""
+
+    def __init__(self, staging: Staging, into: Memory, settings: Settings) -> None:
+        self._staging = staging
+        self._into = into
+        self._threads = settings.threads
+        self._device = into.device or staging.memory.device
+        self._scattered: npu.Fence | None = None
+
+    def scatter(self, slot: Slot, chunk: Plan) -> None:
+        self._into.require_in_place()
+        scatter = [_scattering(index, copy) for index, copy in enumerate(chunk)]
+        with self._device.side_stream() if self._device else nullcontext():
+            try:
+                self._staging.scatter(scatter, slot, self._into, self._threads)
+            finally:
+                self._scattered = slot.scattered = self._device.fence() if self._device else None
+
+    def close(self) -> None:
+        """Waits until the last scatter has landed."""
+        if self._scattered:
+            self._scattered()
 
 
 class Unpacker:
@@ -217,21 +247,18 @@ class Unpacker:
         self._link = link
         self._metadata = metadata
         self._transfer_id = transfer_id
-        self._into = into
-        self._device = into.device or staging.memory.device
-        self._scattered: npu.Fence | None = None
+        self._scatterer = Scatterer(staging, into, self._settings)
 
-    def read(self, plan: Plan) -> None:
-        """Carries out the plan. It returns or raises only once the last scatter has landed."""
-        unconfirmed = deque(chunks(plan, min(self._staging.slot_bytes, self._metadata.slot_bytes)))
+    def read(self, chunks: list[Plan]) -> None:
+        """Carries out the chunks. It returns or raises only once the last scatter has landed."""
+        unconfirmed = deque(chunks)
         try:
             for hold_s in _HOLDS_S:
                 with suppress(LeaseError):  # we were slow, and a slot went to another reader
                     return self._read_chunks(unconfirmed, hold_s)
             self._read_chunks(unconfirmed, None)
         finally:
-            if self._scattered:
-                self._scattered()
+            self._scatterer.close()
 
     def _read_chunks(self, unconfirmed: deque[Plan], hold_s: float | None) -> None:
         """Reads the chunks in order, and removes each once its slot has been confirmed."""
@@ -275,16 +302,7 @@ class Unpacker:
                 if isinstance(cause := self._free(packed).exception(), LeaseError):
                     raise cause from None
                 raise
-            self._scatter(slot, chunk)
-
-    def _scatter(self, slot: Slot, chunk: Plan) -> None:
-        self._into.require_in_place()
-        scatter = [_scattering(index, copy) for index, copy in enumerate(chunk)]
-        with self._device.side_stream() if self._device else nullcontext():
-            try:
-                self._staging.scatter(scatter, slot, self._into, self._settings.threads)
-            finally:
-                self._scattered = slot.scattered = self._device.fence() if self._device else None
+            self._scatterer.scatter(slot, chunk)
 
 
 def _gathering(index: int, gather: Gather) -> Copy:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -22,6 +22,7 @@ PAGE_BYTES = 64 << 10
 """The arena's block size. Some transports need it equal on both sides, so it is part of the protocol."""
 
 _SLOTS = 16
+_SLOT_WAIT_S = 0.25
 
 
 @dataclass(slots=True)
@@ -35,6 +36,16 @@ class Slot:
 
     def pages(self, size: int) -> Blocks:
         return pages_from(self.first_page, size)
+
+    @staticmethod
+    def filling(chunk: Plan) -> Plan:
+        """The copies from the sources of `chunk` into `regions_for(chunk)`."""
+        return [
+            c._replace(
+                dst_region=at, dst_blocks=np.arange(len(c.src_blocks)), dst_offset=0, dst_stride=c.length
+            )
+            for at, c in enumerate(chunk)
+        ]
 
     def regions_for(self, chunk: Plan) -> _native.Regions:
         """Divides the slot into a region for each copy of `chunk`, with that copy's bytes and no gaps."""
@@ -142,12 +153,7 @@ class Staging:
         except DeadlineError:
             if self._device:
                 raise
-            spare = (
-                npu.pinned(self.slot_bytes)
-                if self._is_pinned
-                else torch.empty(self.slot_bytes, dtype=torch.int8, device="cpu")
-            )
-            yield from slots_of(Memory([spare.view(-1, PAGE_BYTES)], None), 1)
+            yield self._spare()
             return
         try:
             if slot.scattered:
@@ -156,12 +162,24 @@ class Staging:
         finally:
             self.inbound.give_back(slot)
 
+    @contextmanager
+    def sending(self, most: int) -> Iterator[list[Slot]]:
+        """Lends at least one host slot to gather into. If stalled readers hold all, it is a temporary one."""
+        with ExitStack() as borrowed:
+            slots: list[Slot] = []
+            with suppress(DeadlineError):
+                while len(slots) < most:
+                    slots.append(self.outbound.take(0 if slots else _SLOT_WAIT_S))
+                    borrowed.callback(self.outbound.give_back, slots[-1])
+            yield slots or [self._spare()]
+
     def gather(self, chunk: Plan, caches: Memory, slot: Slot, threads: int) -> None:
         """Fills a slot. On a device, the work is only queued on the current stream."""
-        part = slot.buffer[: sum(copy.size for copy in chunk)]
         if not caches.device:
             _native.copy(chunk, caches.regions, slot.regions_for(chunk), threads)
-        elif self._device:
+            return
+        part = slot.buffer[: sum(copy.size for copy in chunk)]
+        if self._device:
             device_copy.gather(chunk, caches, part)
         else:
             on_device = torch.empty_like(part, device=caches.tensors[0].device)
@@ -187,6 +205,11 @@ class Staging:
 
     def close(self) -> None:
         del self.memory
+
+    def _spare(self) -> Slot:
+        size = self.slot_bytes
+        spare = npu.pinned(size) if self._is_pinned else torch.empty(size, dtype=torch.int8, device="cpu")
+        return slots_of(Memory([spare.view(-1, PAGE_BYTES)], None), 1)[0]
 
     def _allocate(self, size: int) -> torch.Tensor:
         if self._device:

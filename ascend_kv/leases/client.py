@@ -1,5 +1,6 @@
 """The client of lease servers: claims a lease, keeps it renewed, confirms it and lets it go."""
 
+import itertools
 import os
 import secrets
 import socket
@@ -26,6 +27,7 @@ from ascend_kv.memory.plan import Groups
 _RENEWALS_PER_TERM = 4
 _RETRY_S = 0.25
 _UNANSWERED_KEPT = 4096
+_SERVERS_KEPT = 1024
 
 
 class LeasedBlocks(NamedTuple):
@@ -43,6 +45,11 @@ class ActiveClaim(NamedTuple):
     holder: str
     provenance: bytes
 
+    @property
+    def hold(self) -> tuple[Ticket, str]:
+        """What `release` and `abandon` take."""
+        return self.leased.ticket, self.holder
+
 
 @dataclass(slots=True)
 class _Renewal:
@@ -51,6 +58,15 @@ class _Renewal:
     period_s: float
     due_at: float
     lease_ids: dict[str, str] = field(default_factory=dict)  # by holder
+    unclaimed: set[str] = field(default_factory=set)  # the holders that the server may not know yet
+
+
+class _Server(NamedTuple):
+    """What a lease server said in its last answer to a claim."""
+
+    term_s: float
+    stores_label: str = ""
+    stores: list[bytes] = []  # noqa: RUF012
 
 
 def reader_name() -> str:
@@ -62,43 +78,75 @@ class LeaseClient:
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._name = reader_name()
+        self.name = reader_name()
+        # Asking the kernel for each holder's name would give up the GIL.
+        self._holder_prefix, self._holders = secrets.token_hex(8), itertools.count()
         self._lock = threading.Lock()
         self._renewals: dict[tuple[Address, str], _Renewal] = {}  # by the server's address and boot id
         self._unanswered: dict[str, str] = {}  # by transfer id: the holder of a claim that got no answer
+        self._servers: dict[tuple[Address, str], _Server] = {}
         caller.loop.every(TICK_S, self._renew)
 
-    def claim(self, ticket: Ticket, digest: bytes = b"") -> "Future[ActiveClaim]":
+    def new_holder(self, ticket: Ticket) -> str:
+        return self._unanswered.pop(ticket.id, None) or f"{self._holder_prefix}{next(self._holders):016x}"
+
+    def reuse_holder(self, ticket: Ticket, holder: str) -> None:
+        """Has the next claim repeat one that got no answer. Under a new name we might be a second holder.
+
+        The holder must never have asked to release, because a repeated release gets the old answer.
+        """
+        if len(self._unanswered) >= _UNANSWERED_KEPT:
+            self._unanswered.clear()
+        self._unanswered[ticket.id] = holder
+
+    def claim(self, ticket: Ticket, digest: bytes = b"", holder: str | None = None) -> "Future[ActiveClaim]":
         """Becomes a holder of the lease, if it was offered with this `digest`."""
-        # An unanswered claim may have reached the server. Under a new name we would be a second holder.
-        holder = self._unanswered.pop(ticket.id, None) or secrets.token_hex(16)
+        name = holder or self.new_holder(ticket)
         claim: Future[ActiveClaim] = Future()
         claim.set_running_or_notify_cancel()
-        request = messages.Claim(ticket.boot, ticket.id, holder, digest, self._name, checks_provenance=True)
+        _, label, stores = self._known(ticket)
+        request = messages.Claim(
+            ticket.boot, ticket.id, name, digest, self.name, checks_provenance=True, has_stores=label
+        )
         timeout_s = self._caller.settings.timeout_s
         pending_s = max(timeout_s - 1, timeout_s / 2)
 
         def answered(answer: "Future[messages.Granted]") -> None:
-            if isinstance(answer.exception(), PeerError | DeadlineError):
-                if len(self._unanswered) >= _UNANSWERED_KEPT:
-                    self._unanswered.clear()
-                self._unanswered[ticket.id] = holder
-            settle(claim, lambda: self._keep_renewed(ticket, holder, answer.result()))
+            if not holder and isinstance(answer.exception(), PeerError | DeadlineError):
+                self.reuse_holder(ticket, name)
+            settle(claim, lambda: self._keep_renewed(ticket, name, answer.result(), stores))
 
         self._caller.call(ticket.address, request, messages.Granted, pending_s).add_done_callback(answered)
         return claim
+
+    def hold(self, ticket: Ticket, holder: str) -> None:
+        """Keeps a lease alive for a holder that claims at the store. The next renewal claims for it."""
+        with self._lock:
+            renewal = self._renewal_for(ticket, holder, self._known(ticket).term_s)
+            renewal.unclaimed.add(holder)
+            is_newly_due, renewal.due_at = renewal.due_at > 0, 0
+        if is_newly_due:
+            self._caller.loop.post(self._renew)
 
     def confirm(self, ticket: Ticket) -> "Future[None]":
         """Asks whether the lease is still live. If so, bytes that were read before the call are good."""
         return self._caller.call(ticket.address, messages.Confirm(ticket.boot, ticket.id))
 
-    def release(self, claim: ActiveClaim) -> "Future[None]":
+    def release(self, ticket: Ticket, holder: str) -> "Future[None]":
         """Confirms the lease, and ends the claim. The ticket is then spent."""
-        return self._let_go(claim, messages.Release)
+        self.stop_renewing(ticket, holder)
+        return self._caller.call(ticket.address, messages.Release(ticket.boot, ticket.id, holder))
 
-    def abandon(self, claim: ActiveClaim) -> "Future[None]":
+    def abandon(self, ticket: Ticket, holder: str) -> "Future[None]":
         """Confirms the lease, and ends the claim, but leaves the ticket good for another try."""
-        return self._let_go(claim, messages.Abandon)
+        self.stop_renewing(ticket, holder)
+        return self._caller.call(ticket.address, messages.Abandon(ticket.boot, ticket.id, holder))
+
+    def stop_renewing(self, ticket: Ticket, holder: str) -> None:
+        with self._lock:
+            if renewal := self._renewals.get((ticket.address, ticket.boot)):
+                renewal.lease_ids.pop(holder, None)
+                renewal.unclaimed.discard(holder)
 
     def abandon_all(self) -> None:
         """Abandons every claim, so that no lease waits for it to lapse."""
@@ -140,37 +188,50 @@ class LeaseClient:
             request, wait_s = messages.AwaitEnd(ticket.boot, ticket.id), self._caller.settings.timeout_s
             self._caller.call(ticket.address, request, bool, wait_s).add_done_callback(answered)
 
-    def _keep_renewed(self, ticket: Ticket, holder: str, granted: messages.Granted) -> ActiveClaim:
+    def _keep_renewed(
+        self, ticket: Ticket, holder: str, granted: messages.Granted, had: list[bytes]
+    ) -> ActiveClaim:
         groups = [messages.blocks_from(group) for group in granted.groups]
-        period_s = granted.term_s / _RENEWALS_PER_TERM
+        stores = granted.stores or had
         with self._lock:
-            first = _Renewal(period_s, time.monotonic() + period_s)
-            self._renewals.setdefault((ticket.address, ticket.boot), first).lease_ids[holder] = ticket.id
-        return ActiveClaim(LeasedBlocks(ticket, groups, granted.stores), holder, granted.provenance)
+            self._renewal_for(ticket, holder, granted.term_s)
+            self._servers[ticket.address, ticket.boot] = _Server(granted.term_s, granted.stores_label, stores)
+            if len(self._servers) > _SERVERS_KEPT:
+                del self._servers[next(iter(self._servers))]
+        return ActiveClaim(LeasedBlocks(ticket, groups, stores), holder, granted.provenance)
 
-    def _let_go(
-        self, claim: ActiveClaim, message: type[messages.Release | messages.Abandon]
-    ) -> "Future[None]":
-        ticket = claim.leased.ticket
-        with self._lock:
-            if renewal := self._renewals.get((ticket.address, ticket.boot)):
-                renewal.lease_ids.pop(claim.holder, None)
-        return self._caller.call(ticket.address, message(ticket.boot, ticket.id, claim.holder))
+    def _known(self, ticket: Ticket) -> _Server:
+        return self._servers.get((ticket.address, ticket.boot)) or _Server(self._caller.settings.lease_s)
+
+    def _renewal_for(self, ticket: Ticket, holder: str, term_s: float) -> _Renewal:
+        period_s = term_s / _RENEWALS_PER_TERM
+        first = _Renewal(period_s, time.monotonic() + period_s)
+        renewal = self._renewals.setdefault((ticket.address, ticket.boot), first)
+        renewal.lease_ids[holder] = ticket.id
+        return renewal
 
     def _renew(self) -> None:
-        now = time.monotonic()
+        now, due = time.monotonic(), []
         with self._lock:
             self._renewals = {server: each for server, each in self._renewals.items() if each.lease_ids}
-            due = [(server, r, r.lease_ids.copy()) for server, r in self._renewals.items() if r.due_at <= now]
-        for (address, boot), renewal, lease_ids in due:
-            renewal.due_at = now + renewal.period_s
-            request = messages.Renew(boot, [(lease_id, holder) for holder, lease_id in lease_ids.items()])
-            self._caller.call(address, request, set[str]).add_done_callback(partial(self._renewed, renewal))
+            for (address, boot), renewal in self._renewals.items():
+                if renewal.due_at <= now:
+                    renewal.due_at = now + renewal.period_s
+                    request = messages.Renew(boot, [], [], self.name)
+                    for holder, lease_id in renewal.lease_ids.items():
+                        (request.claims if holder in renewal.unclaimed else request.holds).append(
+                            (lease_id, holder)
+                        )
+                    # Under the lock, so that no claim follows the message that abandons it.
+                    due.append((self._caller.call(address, request, set[str]), renewal, request))
+        for answer, renewal, request in due:
+            answer.add_done_callback(partial(self._renewed, renewal, request))
 
-    def _renewed(self, renewal: _Renewal, ended: "Future[set[str]]") -> None:
+    def _renewed(self, renewal: _Renewal, request: messages.Renew, ended: "Future[set[str]]") -> None:
         if ended.exception():
             return  # the next round tries again
         with self._lock:
+            renewal.unclaimed -= {holder for _, holder in request.claims}
             for holder in ended.result():
                 renewal.lease_ids.pop(holder, None)
 

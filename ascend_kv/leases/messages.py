@@ -12,6 +12,9 @@ from ascend_kv.memory.plan import Blocks
 
 MAX_LISTED = 4096
 
+ReaderName = Annotated[str, Meta(max_length=300)]
+"""What operators know a claimant by."""
+
 
 class LeaseMessage(Message):
     """The base of requests about one lease."""
@@ -26,8 +29,9 @@ class Claim(LeaseMessage):
     kind = "Claim"
     holder: Id
     digest: bytes = field(default=b"", name="binding")
-    reader: Annotated[str, Meta(max_length=300)] = ""  # what operators know the claimant by
+    reader: ReaderName = ""
     checks_provenance: bool = False
+    has_stores: str = ""  # the label of the stores' metadata that the sender has from an earlier claim
 
 
 class Take(Claim):
@@ -42,8 +46,9 @@ class Granted(Struct):
 
     term_s: Annotated[float, Meta(gt=0, le=1e6)]
     groups: list[bytes]
-    stores: list[bytes] = field(name="cards")  # by store rank
+    stores: list[bytes] = field(name="cards")  # by store rank; empty if the sender has them
     provenance: bytes = b""  # what the owner says of how the blocks were computed
+    stores_label: Annotated[str, Meta(max_length=32)] = ""
 
 
 class Renew(Message):
@@ -52,6 +57,9 @@ class Renew(Message):
     kind = "Renew"
     boot: Id
     holds: list[tuple[Id, Id]]  # transfer id and holder
+    # Likewise, but these become holders if they are not. It takes no lease that has a digest.
+    claims: list[tuple[Id, Id]] = field(default_factory=list)
+    reader: ReaderName = ""
 
 
 class Confirm(LeaseMessage):

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -13,9 +14,9 @@ from typing import Any, TypeVar
 from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.control.loop import TICK_S
 from ascend_kv.control.server import NotYet
-from ascend_kv.errors import ClosedError, DeadlineError, LeaseError, ProtocolError, TicketError
+from ascend_kv.errors import CapacityError, ClosedError, DeadlineError, LeaseError, ProtocolError, TicketError
 from ascend_kv.leases import messages
-from ascend_kv.leases.table import MAX_HOLDERS, Ending, LeaseTable
+from ascend_kv.leases.table import Ending, LeaseTable
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
 
@@ -23,20 +24,20 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_READERS_KEPT = 4096
-
 
 class Lease:
     """Blocks on offer. They must stay untouched until `wait` returns True."""
 
-    def __init__(self, ticket: Ticket, revoke: Callable[[], None], ended: threading.Event) -> None:
+    def __init__(
+        self, ticket: Ticket, revoke: Callable[[], None], wait: Callable[[float | None], bool]
+    ) -> None:
         self.ticket: dict[str, Any] = ticket.as_dict()
         self._revoke = revoke
-        self._ended = ended
+        self._wait = wait
 
     def wait(self, timeout: float | None = None) -> bool:
         """True once the blocks may be reused: the lease was released, revoked or has expired."""
-        return self._ended.wait(timeout)
+        return self._wait(timeout)
 
     def revoke(self) -> None:
         """Takes the blocks back. Pulls that have not finished fail."""
@@ -51,19 +52,17 @@ class _Offer:
     groups: list[bytes]
     digest: bytes
     provenance: bytes
-    exclusive: bool
     on_end: Callable[[str, Ending], None] | None
     stores: dict[int, bytes] = field(default_factory=dict)  # of the stores that are ready
     watched: bool = False
     opened_at: float = field(default_factory=time.monotonic)
-    claimants: dict[str, tuple[str, float]] = field(default_factory=dict)  # by holder: its name, since when
     ended: threading.Event = field(default_factory=threading.Event)
 
 
 class LeaseServer:
     """Opens leases on the blocks of one or more stores, and answers readers' claims.
 
-    Only it ends a lease, so its word that one is still live is what makes a read valid.
+    Only its table ends a lease, and the blocks are reused only after it has announced that.
     """
 
     def __init__(
@@ -76,11 +75,13 @@ class LeaseServer:
         self._stores = stores
         self._lock = threading.Lock()
         self._just_ended: list[tuple[_Offer, Ending]] = []
-        self._readers: dict[str, tuple[int, float]] = {}  # by name: its claims, and the time of the last
+        self._last_stores: list[bytes] = []
+        self._stores_label = ""
         self._closed = self._has_warned = False
         self._leases: LeaseTable[_Offer] = LeaseTable(
             settings.lease_s, settings.max_lease_s, lambda *ended: self._just_ended.append(ended)
         )
+        self.table = self._leases.native
         handlers: dict[type[Any], Callable[[Any], object]] = {
             messages.Claim: self._claim,
             messages.Renew: self._renew,
@@ -95,7 +96,7 @@ class LeaseServer:
         }
         for kind, handler in handlers.items():
             endpoint.server.handle(kind, partial(self._locked, handler))
-        endpoint.loop.every(TICK_S, partial(self._locked, self._leases.expire))
+        endpoint.loop.every(TICK_S, self.announce_endings)
 
     def __len__(self) -> int:
         return len(self._leases)
@@ -117,15 +118,24 @@ class LeaseServer:
         `provenance`. `on_end` gets the transfer id once, on any thread, and must not block.
         """
         tables = [blocks.tobytes() for blocks in groups]
-        offer = _Offer(secrets.token_hex(16), tables, digest, provenance, exclusive, on_end)
+        offer = _Offer(secrets.token_hex(16), tables, digest, provenance, on_end)
         with self._lock:
             if self._closed:
                 raise ClosedError("this side has been closed")
-            self._leases.open(offer.id, offer, first_term_s or self._settings.lease_s, outlives_claims)
+            first_term_s = first_term_s or self._settings.lease_s
+            self._leases.open(offer.id, offer, first_term_s, outlives_claims, exclusive)
         ticket = Ticket.issue(
             self._endpoint.address, self._endpoint.boot, offer.id, self._settings.secret_bytes
         )
-        return Lease(ticket, partial(self._revoke, offer), offer.ended)
+        return Lease(ticket, partial(self._revoke, offer), partial(self._wait, offer))
+
+    def watch(self, transfer_id: str) -> None:
+        """Has a release at the store announced at once, and not at the next tick."""
+        self._locked(self._leases.watch, transfer_id)
+
+    def announce_endings(self) -> None:
+        """Tells the owners of the leases that have expired, or were released in `table`."""
+        self._locked(self._leases.expire)
 
     def ready(self, transfer_id: str, rank: int, metadata: bytes) -> None:
         """Notes that a store in this process is ready. Raises LeaseError if the lease has ended."""
@@ -134,15 +144,14 @@ class LeaseServer:
     def read_and_release(self, request: messages.Claim, read: Callable[[list[bytes]], T]) -> T:
         """Claims a lease, calls `read` on its blocks and releases it, all under the lock.
 
-        The lease cannot end meanwhile. Use it only if this server's leases are never pending or exclusive,
-        and have no digest.
+        Its blocks cannot be reused meanwhile. Use it only if this server's leases are never pending, and have
+        no digest.
         """
 
         def step() -> T:
             offer = self._leases.confirm(self._id_in(request))
             result = read(offer.groups)
-            self._leases.claim(offer.id, request.holder)
-            self._note_claim(offer, request.holder, request.reader)
+            self._leases.claim(offer.id, request.holder, request.reader)
             self._leases.release(offer.id, request.holder)
             return result
 
@@ -186,6 +195,12 @@ class LeaseServer:
         self._locked(self._leases.revoke, offer.id)
         offer.ended.wait()  # another thread may have just ended it, and be announcing that
 
+    def _wait(self, offer: _Offer, timeout: float | None) -> bool:
+        # A reader hears of its release before we do, and may have told our caller.
+        is_live = self._leases.is_live if timeout == 0 else self._leases.watch
+        has_ended = offer.ended.is_set() or not self._locked(is_live, offer.id)
+        return offer.ended.wait(None if has_ended else timeout)
+
     def _id_in(self, request: messages.LeaseMessage) -> str:
         if request.boot != self._endpoint.boot:
             raise LeaseError("unknown boot id: the ticket's owner has restarted, or the ticket is forged")
@@ -200,18 +215,25 @@ class LeaseServer:
             return NotYet(
                 offer.id, DeadlineError(f"timed out: the lease is still pending on stores {missing}")
             )
-        if offer.exclusive and self._leases.holders(offer.id) - {request.holder}:
-            raise LeaseError("another reader holds the lease")
-        self._leases.claim(offer.id, request.holder)
-        self._note_claim(offer, request.holder, request.reader)
+        self._leases.claim(offer.id, request.holder, request.reader)
         if offer.provenance and not request.checks_provenance and not self._has_warned:
             self._has_warned = True
             log.warning("the reader %r has no fingerprint, so it may use KV of other weights", request.reader)
         stores = [offer.stores[rank] for rank in range(self._stores)]
-        return messages.Granted(self._settings.lease_s, offer.groups, stores, offer.provenance)
+        if stores != self._last_stores:
+            self._last_stores, self._stores_label = stores, secrets.token_hex(16)
+        sent = [] if request.has_stores == self._stores_label else stores
+        return messages.Granted(
+            self._settings.lease_s, offer.groups, sent, offer.provenance, self._stores_label
+        )
 
     def _renew(self, request: messages.Renew) -> list[str]:
-        return [holder for lease_id, holder in request.holds if not self._leases.renew(lease_id, holder)]
+        for lease_id, holder in request.claims:
+            with suppress(LeaseError, CapacityError):
+                if not self._leases.confirm(lease_id).digest:
+                    self._leases.claim(lease_id, holder, request.reader)
+        holds = request.holds + request.claims
+        return [holder for lease_id, holder in holds if not self._leases.renew(lease_id, holder)]
 
     def _confirm(self, request: messages.Confirm) -> None:
         self._leases.confirm(self._id_in(request))
@@ -230,40 +252,31 @@ class LeaseServer:
 
     def _await_end(self, request: messages.AwaitEnd) -> bool | NotYet:
         try:
-            offer = self._leases.confirm(self._id_in(request))
+            self._leases.watch(self._id_in(request))
+            offer = self._leases.confirm(request.id)
         except LeaseError:
             return True
         offer.watched = True
         return NotYet(offer.id, False)
 
-    def _note_claim(self, offer: _Offer, holder: str, name: str) -> None:
-        now = time.monotonic()
-        offer.claimants.setdefault(holder, (name, now))
-        if len(offer.claimants) > MAX_HOLDERS:  # claims can be abandoned without end
-            offer.claimants = {held: offer.claimants[held] for held in self._leases.holders(offer.id)}
-        claims, _ = self._readers.pop(name, (0, now))
-        self._readers[name] = claims + 1, now
-        if len(self._readers) > _READERS_KEPT:
-            del self._readers[next(iter(self._readers))]
-
     def _list_leases(self, _: messages.ListLeases) -> list[messages.LeaseState]:
-        now = time.monotonic()
-        return [
-            messages.LeaseState(
-                hashlib.sha256(offer.id.encode()).hexdigest()[:8],
-                "claimed" if holders else "unclaimed" if len(offer.stores) == self._stores else "pending",
-                now - offer.opened_at,
-                left_s,
-                sum(len(messages.blocks_from(group)) for group in offer.groups),
-                [
-                    messages.HolderState(name, now - since)
-                    for holder, (name, since) in offer.claimants.items()
-                    if holder in holders
-                ],
-            )
-            for offer, left_s, holders in self._leases.oldest(messages.MAX_LISTED)
-        ]
+        states = []
+        for offer in self._leases.oldest(messages.MAX_LISTED):
+            with suppress(LeaseError):
+                states.append(self._state_of(offer))
+        return states
+
+    def _state_of(self, offer: _Offer) -> messages.LeaseState:
+        now, holders = time.monotonic(), self._leases.holders(offer.id).values()
+        return messages.LeaseState(
+            hashlib.sha256(offer.id.encode()).hexdigest()[:8],
+            "claimed" if holders else "unclaimed" if len(offer.stores) == self._stores else "pending",
+            now - offer.opened_at,
+            self._leases.seconds_left(offer.id),
+            sum(len(messages.blocks_from(group)) for group in offer.groups),
+            [messages.HolderState(h.name, now - h.since) for h in sorted(holders, key=lambda h: h.since)],
+        )
 
     def _list_readers(self, _: messages.ListReaders) -> list[messages.Reader]:
-        now = time.monotonic()
-        return [messages.Reader(name, claims, now - last) for name, (claims, last) in self._readers.items()]
+        now, readers = time.monotonic(), sorted(self.table.readers().items(), key=lambda item: item[1].last)
+        return [messages.Reader(name, reader.claims, now - reader.last) for name, reader in readers]

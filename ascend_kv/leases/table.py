@@ -1,51 +1,25 @@
-"""The rules by which a lease ends: a state machine with no thread, lock or socket, on a given clock."""
+"""The live leases, with their owner's values and clock. csrc/lease_table.h has the rules that end them."""
 
-import heapq
 import time
-from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar, cast
 
-from ascend_kv.errors import CapacityError, LeaseError
+from ascend_kv.errors import CapacityError
+from ascend_kv.memory import _native
 
 T = TypeVar("T")
+R = TypeVar("R")
 Ending = Literal["released", "expired", "revoked"]
 
 MAX_LEASES = 1 << 18
-MAX_HOLDERS = 1024
-_ENDINGS_KEPT = 1 << 13
-_CAUSES: dict[Ending, str] = {
-    "released": "the ticket is spent: its lease was already released",
-    "expired": "the lease expired",
-    "revoked": "the lease was revoked by its owner",
-}
-
-
-@dataclass(slots=True)
-class _Lease(Generic[T]):
-    """One live lease: its holders, and its deadlines."""
-
-    value: T
-    unclaimed_until: float
-    at_the_latest: float
-    outlives_claims: bool
-    holders: dict[str, float] = field(default_factory=dict)  # each with the time at which it lapses
-    releasers: tuple[str, ...] = ()
-
-    @property
-    def deadline(self) -> float:
-        if not self.holders:
-            return self.unclaimed_until
-        held_until = min(max(self.holders.values()), self.at_the_latest)
-        return max(held_until, self.unclaimed_until) if self.outlives_claims else held_until
 
 
 class LeaseTable(Generic[T]):
-    """The live leases, each with a value of the caller's.
+    """The live leases, each with a value of the caller's. It is not thread-safe.
 
-    A lease ends exactly once and never comes back, so one that is live now has been live all along.
+    A store's native threads claim and release in `native` too. `on_end` hears of those endings in the next
+    call here.
     """
 
     def __init__(
@@ -55,139 +29,77 @@ class LeaseTable(Generic[T]):
         on_end: Callable[[T, Ending], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._term_s = term_s
-        self._cap_s = cap_s
+        self.native = _native.LeaseTable(term_s, cap_s)
         self._on_end = on_end
         self._clock = clock
-        self._live: dict[str, _Lease[T]] = {}
-        self._due: list[tuple[float, str]] = []  # a heap; no lease's deadline is before all of its entries
-        self._ended: OrderedDict[str, tuple[Ending, tuple[str, ...]]] = OrderedDict()
+        self._values: dict[str, T] = {}
 
     def __len__(self) -> int:
-        return len(self._live)
+        return len(self._values)
 
-    def open(self, lease_id: str, value: T, first_term_s: float, outlives_claims: bool = False) -> None:
-        """Opens a lease. If it `outlives_claims`, it lasts its first term even if a claim lapses."""
-        if len(self._live) >= MAX_LEASES:
+    def open(
+        self,
+        lease_id: str,
+        value: T,
+        first_term_s: float,
+        outlives_claims: bool = False,
+        exclusive: bool = False,
+    ) -> None:
+        if len(self._values) >= MAX_LEASES:
             raise CapacityError(f"{MAX_LEASES} leases are live, which is the limit")
-        now = self._clock()
-        at_the_latest = now + max(self._cap_s, first_term_s)
-        lease = self._live[lease_id] = _Lease(value, now + first_term_s, at_the_latest, outlives_claims)
-        self._schedule(lease_id, lease)
+        self._values[lease_id] = value
+        self.native.open(lease_id, first_term_s, outlives_claims, exclusive, self._clock())
+
+    def is_live(self, lease_id: str) -> bool:
+        return self._call(self.native.is_live, lease_id)
+
+    def watch(self, lease_id: str) -> bool:
+        """Has a store report the lease's release at once. Returns whether it is live."""
+        return self._call(self.native.watch, lease_id)
 
     def confirm(self, lease_id: str) -> T:
         """Returns a live lease's value. Raises LeaseError, with the cause, if it has ended."""
-        return self._require(lease_id).value
+        value = self._values.get(lease_id)  # first, because a store may release it at any moment
+        self._call(self.native.confirm, lease_id)
+        return cast("T", value)
 
-    def holders(self, lease_id: str) -> set[str]:
-        return set(self._require(lease_id).holders)
+    def holders(self, lease_id: str) -> "dict[str, _native.Holder]":
+        return self._call(self.native.holders, lease_id)
 
-    def oldest(self, count: int) -> list[tuple[T, float, set[str]]]:
-        """The oldest live leases' values, each with the seconds that it has left and its holders."""
-        now = self._clock()
-        found = filter(None, map(self._find, list(islice(self._live, count))))
-        return [(lease.value, lease.deadline - now, set(lease.holders)) for lease in found]
+    def seconds_left(self, lease_id: str) -> float:
+        return self._call(self.native.deadline, lease_id) - self._clock()
 
-    def claim(self, lease_id: str, holder: str) -> None:
-        lease = self._require(lease_id)
-        if holder not in lease.holders and len(lease.holders) + len(lease.releasers) >= MAX_HOLDERS:
-            raise CapacityError(f"the lease has had {MAX_HOLDERS} holders, which is the limit")
-        if holder not in lease.releasers:  # else a late copy of an old claim
-            lease.holders[holder] = self._clock() + self._term_s
-            self._schedule(lease_id, lease)
+    def oldest(self, count: int) -> list[T]:
+        return list(islice(self._values.values(), count))
+
+    def claim(self, lease_id: str, holder: str, name: str = "") -> None:
+        self._call(self.native.claim, lease_id, holder, name)
 
     def renew(self, lease_id: str, holder: str) -> bool:
-        """Gives `holder` another term. Returns whether it still held the lease."""
-        lease = self._find(lease_id)
-        if lease is None or holder not in lease.holders:
-            return False
-        lease.holders[holder] = self._clock() + self._term_s
-        return True
+        return self._call(self.native.renew, lease_id, holder)
 
     def release(self, lease_id: str, holder: str) -> None:
-        """Lets go for good; the lease ends with its last holder.
-
-        It raises unless the lease was live when `holder` first asked, so a repeated request gets the same
-        answer.
-        """
-        if lease_id in self._ended and holder in self._ended[lease_id][1]:
-            return
-        lease = self._require(lease_id)
-        if holder in lease.holders:
-            lease.releasers += (holder,)
-            self._let_go(lease_id, lease, holder)
-        elif lease.outlives_claims and holder not in lease.releasers:
-            raise LeaseError("the claim has lapsed, so the lease may go to another reader")
+        self._call(self.native.release, lease_id, holder)
 
     def abandon(self, lease_id: str, holder: str) -> None:
-        """Lets go as if `holder` had never claimed, but leaves at least a term to try the ticket again.
-
-        A lease that outlives claims keeps the end of its first term instead.
-        """
-        lease = self._require(lease_id)
-        # Tensors sent in order must expire in order, or their gap would be reported in the wrong place.
-        if holder in lease.holders and not lease.outlives_claims:
-            another_term = min(self._clock() + self._term_s, lease.at_the_latest)
-            lease.unclaimed_until = max(lease.unclaimed_until, another_term)
-        self._let_go(lease_id, lease, holder)
+        self._call(self.native.abandon, lease_id, holder)
 
     def discard(self, lease_id: str) -> None:
-        """Ends a lease that nobody holds."""
-        lease = self._find(lease_id)
-        if lease and not lease.holders:
-            self._end(lease_id, "released")
+        self._call(self.native.discard, lease_id)
 
     def revoke(self, lease_id: str) -> None:
-        if self._find(lease_id):
-            self._end(lease_id, "revoked")
+        self._call(self.native.revoke, lease_id)
 
     def revoke_all(self) -> None:
-        for lease_id in list(self._live):
+        for lease_id in list(self._values):
             self.revoke(lease_id)
 
     def expire(self) -> None:
-        now = self._clock()
-        while self._due and self._due[0][0] <= now:
-            _, lease_id = heapq.heappop(self._due)
-            if lease := self._find(lease_id):
-                heapq.heappush(self._due, (lease.deadline, lease_id))
+        self._call(self.native.expire)
 
-    def _let_go(self, lease_id: str, lease: _Lease[T], holder: str) -> None:
-        lease.holders.pop(holder, None)
-        if lease.releasers and not lease.holders:
-            self._end(lease_id, "released")
-        else:
-            self._schedule(lease_id, lease)
-
-    def _schedule(self, lease_id: str, lease: _Lease[T]) -> None:
-        heapq.heappush(self._due, (lease.deadline, lease_id))
-        # Entries of ended leases would otherwise stay for a whole term.
-        if len(self._due) > 4 * len(self._live) + 1024:
-            self._due = sorted((live.deadline, live_id) for live_id, live in self._live.items())
-
-    def _find(self, lease_id: str) -> _Lease[T] | None:
-        """Returns the lease if it is live. It reads the clock, so that no answer waits for `expire`."""
-        lease = self._live.get(lease_id)
-        if lease is None:
-            return None
-        now = self._clock()
-        if lease.deadline <= now:
-            self._end(lease_id, "expired")
-            return None
-        if lease.outlives_claims or len(lease.holders) > 1:  # else the holder lapses with its lease
-            lease.holders = {holder: until for holder, until in lease.holders.items() if until > now}
-        return lease
-
-    def _require(self, lease_id: str) -> _Lease[T]:
-        if lease := self._find(lease_id):
-            return lease
-        if lease_id in self._ended:
-            raise LeaseError(_CAUSES[self._ended[lease_id][0]])
-        raise LeaseError("unknown lease: the ticket is forged, or its lease ended long ago")
-
-    def _end(self, lease_id: str, ending: Ending) -> None:
-        lease = self._live.pop(lease_id)
-        self._ended[lease_id] = ending, lease.releasers
-        if len(self._ended) > _ENDINGS_KEPT:
-            self._ended.popitem(last=False)
-        self._on_end(lease.value, ending)
+    def _call(self, method: Callable[..., R], *args: str) -> R:
+        try:
+            return method(*args, self._clock())
+        finally:
+            for lease_id, ending in self.native.take_endings():
+                self._on_end(self._values.pop(lease_id), ending)

@@ -61,5 +61,10 @@ def read_key(transfer_id: str, secret: bytes) -> bytes:
     return _mac(secret, f"read {transfer_id}") if secret else bytes.fromhex(transfer_id)
 
 
+def receipt(transfer_id: str, secret: bytes) -> bytes:
+    """What a store shows to confirm a read. Without the secret, a stranger at its port cannot."""
+    return _mac(secret, f"receipt {transfer_id}") if secret else bytes(16)
+
+
 def _mac(secret: bytes, text: str) -> bytes:
     return hmac.digest(secret, text.encode(), "sha256")[:16]

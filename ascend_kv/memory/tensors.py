@@ -93,6 +93,11 @@ class Memory:
             raise LayoutError(f"cache {index} has moved or was freed since it was registered")
 
     @cached_property
+    def stays_allocated(self) -> bool:
+        """Whether it is host memory that keeps its bytes even if the caller's tensors move."""
+        return not (self.device or any(tensor.untyped_storage().resizable() for tensor in self.tensors))
+
+    @cached_property
     def block_counts(self) -> list[int]:
         """How many blocks each group can address."""
         groups = range(max((region.group for region in self.layout), default=0) + 1)

@@ -1,13 +1,13 @@
 """The interface between a store and a transport, and the metadata that a store gives its readers."""
 
-from collections.abc import Mapping
-from typing import Annotated, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import Meta, Struct, field
 
 from ascend_kv.base.net import Address
 from ascend_kv.control.endpoint import Endpoint
-from ascend_kv.memory import npu
+from ascend_kv.memory import _native, npu
 from ascend_kv.memory.layout import Layout, Region
 from ascend_kv.memory.plan import Blocks, Plan
 from ascend_kv.memory.tensors import Memory
@@ -80,3 +80,68 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """Lets go of all memory. Call it once our reads have ended."""
+
+
+class Claimant(NamedTuple):
+    """Who claims a lease at its store, and how many blocks they expect it to have."""
+
+    holder: str
+    name: str
+    blocks: int
+
+
+class Transfer(Protocol):
+    """A read together with its check, and perhaps its claim."""
+
+    size: int
+    began_at: float
+    has_read: bool  # all bytes have landed, whatever the check then said
+    settled: _native.Semaphore  # posted when the task that it gave a head start has left the GIL
+
+    def finish(self) -> None:
+        """Runs it, unless the pulls' executor has. Raises unless the store has confirmed the lease."""
+
+
+class TwoSidedLink(Link, Protocol):
+    """A link to a store that takes part in each read. Stores of release 0.1.0 do neither of these things."""
+
+    confirms: bool
+    takes_orders: bool
+
+    def prepare(
+        self,
+        key: bytes,
+        receipt: bytes,
+        parts: Sequence[Plan],
+        is_packed: bool,
+        into: _native.Regions,
+        claimant: Claimant | None,
+        /,
+    ) -> Transfer:
+        """`parts` are chunks to order, or else one plan. With a claimant, its block ids are positions."""
+
+    def order(self, key: bytes, chunks: Sequence[Plan], /) -> _native.PackedRead:
+        """Asks the store to gather these chunks and send them."""
+
+
+@runtime_checkable
+class TwoSidedTransport(Transport, Protocol):
+    """A transport whose server takes part in each read, and so can check leases and send packed chunks."""
+
+    def listen(self, on_release: Callable[[], object], on_order: Callable[[_native.Order], object]) -> None:
+        """Has the control thread call these, when a claim has been released and when an order has come."""
+
+    def grant_access(
+        self,
+        key: bytes,
+        blocks_by_group: Mapping[int, Blocks],
+        receipt: bytes | None = None,
+        leases: _native.LeaseTable | None = None,
+        lease_id: str = "",
+    ) -> None:
+        """With a receipt, it confirms reads until access is revoked. With a table, it takes one claim."""
+
+    def link(self, metadata: StoreMetadata) -> TwoSidedLink: ...
+
+    def find_link(self, boot: str) -> TwoSidedLink | None:
+        """Returns the link to that store if there is one. It never blocks."""

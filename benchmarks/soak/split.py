@@ -15,7 +15,8 @@ from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.control.endpoint import Caller, Endpoint
 from ascend_kv.control.wire import Message
-from ascend_kv.core.agent import Read, TransferAgent
+from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.pull import Read
 from ascend_kv.core.store import RemoteStore
 from ascend_kv.leases.client import ActiveClaim, LeaseClient, LeasedBlocks
 from ascend_kv.leases.server import Lease, LeaseServer
@@ -101,7 +102,7 @@ class SplitOwner(Workers):
                 ended.set()
 
         self.serve(ticket.as_dict(), blocks, store_ended)
-        return Lease(ticket, revoke, ended)
+        return Lease(ticket, revoke, ended.wait)
 
 
 class SplitReader:
@@ -118,7 +119,7 @@ class SplitReader:
         pull.set_running_or_notify_cancel()
 
         def finish(claim: ActiveClaim, load: "Future[None]") -> None:
-            self.lease_client.release(claim)  # as in vLLM, nobody waits for its answer
+            self.lease_client.release(*claim.hold)  # as in vLLM, nobody waits for its answer
             settle(pull, load.result)
 
         def load(claim: "Future[ActiveClaim]") -> None:

@@ -71,6 +71,7 @@ def _run(*arguments, **files):
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.slow
 def test_a_closed_pipe_ends_it_quietly(tmp_path, flags):
     reading, writing = os.pipe()
     os.close(reading)

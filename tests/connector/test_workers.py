@@ -52,11 +52,11 @@ class Instance:
 
     def claim(self, ticket: Ticket) -> None:
         self._claims = LeaseClient(self._endpoint)
-        self._hold = self._claims.claim(ticket).result()
+        self._claim = self._claims.claim(ticket).result()
 
     def load(self) -> list[str | None]:
         for worker in self._workers:
-            worker.load(LoadTask("request", self._hold.leased, self._tables))
+            worker.load(LoadTask("request", self._claim.leased, self._tables))
         return [report.failure for progress in self._progress() for _, report in progress.loads]
 
     def start_load_and_pause(self) -> None:
@@ -74,7 +74,7 @@ class Instance:
             return stats
 
         store.read = pausing
-        worker.load(LoadTask("request", self._hold.leased, self._tables))
+        worker.load(LoadTask("request", self._claim.leased, self._tables))
         assert has_read.wait(30)
 
     def resume_load(self) -> list[str | None]:
@@ -84,7 +84,7 @@ class Instance:
     def load_many(self, count: int) -> list[str | None]:
         (worker,) = self._workers
         for _ in range(count):
-            worker.load(LoadTask("request", self._hold.leased, self._tables))
+            worker.load(LoadTask("request", self._claim.leased, self._tables))
         loads = []
         assert eventually(lambda: loads.extend(worker.progress().loads) or len(loads) == count, timeout_s=60)
         return [report.failure for _, report in loads]
@@ -92,7 +92,7 @@ class Instance:
     def check(self) -> None:
         for rank in self._ranks:
             rank.check()
-        self._claims.release(self._hold).result()
+        self._claims.release(*self._claim.hold).result()
 
     def take_counters(self) -> emulator.Counters:
         counters = emulator.counters()

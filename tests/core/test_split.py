@@ -1,14 +1,17 @@
 """A lease server and its stores in separate processes, as in vLLM."""
 
 import json
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
 from ascend_kv import Node, empty
 from ascend_kv.base.settings import Settings
+from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Caller, Endpoint
-from ascend_kv.core.agent import Read, TransferAgent
+from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.pull import Read
 from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import BlockError, DeadlineError, LeaseError, TicketError
 from ascend_kv.leases.client import LeaseClient
@@ -16,7 +19,7 @@ from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Copy, as_blocks
 from ascend_kv.memory.tensors import Memory
-from tests.support import eventually
+from tests.support import eventually, frozen
 
 GROUPS = [0, 0, 1]
 LEASED = [[7, 2, 9, 4], [11]]
@@ -76,7 +79,7 @@ class Reader:
         return self.caches.numpy()
 
     def release(self):
-        self.client.release(self.held).result()
+        self.client.release(*self.held.hold).result()
 
 
 @pytest.fixture(
@@ -123,6 +126,34 @@ def test_two_stores_serve_parts_of_one_lease_to_two_readers(fleet):
     sliced.release()
     assert scheduler.wait(5)
     assert eventually(lambda: [worker.ended() for worker in workers] == [[ticket]] * 2)
+
+
+def test_a_known_store_confirms_for_a_frozen_lease_server(fleet):
+    scheduler, workers, start_reader = fleet
+    reader = start_reader(4)
+    reader.claim(offer_on_all(scheduler, workers))
+    reader.read(0, LEASED, [range(4), [5]])
+    with frozen(scheduler):
+        assert (reader.read(0, [[9], [11]], [[0], [0]])[0, 0] == stamped(0)[0, 9].numpy()).all()
+    reader.release()
+    assert eventually(lambda: workers[0].ended())
+    with pytest.raises(LeaseError, match="spent"):
+        reader.read(0, LEASED, [range(4), [5]])
+
+
+def test_the_stores_metadata_travels_once_and_again_when_it_changes():
+    sizes, reply_to = [], wire.reply_to
+    with ExitStack() as stack:
+        endpoint, caller = (stack.enter_context(closing(kind(Settings()))) for kind in (Endpoint, Caller))
+        server, client = LeaseServer(endpoint), LeaseClient(caller)
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr(
+            wire, "reply_to", lambda *args: (reply := reply_to(*args), sizes.append(len(reply)))[0]
+        )
+        for metadata in [b"a" * 150_000] * 3 + [b"b" * 150_000] * 2:
+            ticket = Ticket.parse(server.offer(as_groups([[1]])).ticket, b"")
+            server.ready(ticket.id, 0, metadata)
+            assert client.claim(ticket).result().leased.stores == [metadata]
+    assert [size > 1000 for size in sizes] == [True, False, False, True, False]
 
 
 def test_a_claim_waits_until_every_store_is_ready(fleet):

@@ -72,8 +72,28 @@ def data_request(key, block, size, magic=b"AKV1", verb=1):
     return struct.pack(f"<4sI16s3Q{len(words)}Q", magic, verb, key, 0, size, len(words), *words)
 
 
+def claim_request(key, holder, blocks=1):
+    return struct.pack("<4sI16s3Q32s96s2Q", b"AKV1", 4, key, 0, 0, 1, holder, b"raw", blocks, 0)
+
+
+def release_request(key):
+    return struct.pack("<4sI16s4Q", b"AKV1", 6, key, 0, 0, 1, 0)
+
+
+def order_request(key, block, size):
+    """For one chunk, of the start of one block of cache 0."""
+    words = [9, 1, 1, block, 0, 0, 0, size, 1, 0]
+    return struct.pack(f"<4sI16s3Q{len(words)}Q", b"AKV1", 7, key, 0, 0, len(words), *words)
+
+
 def data_reply(connection, size=0):
     """The bytes, or the text of the refusal."""
-    with connection.makefile("rb") as stream:
-        fault, text_bytes = struct.unpack("<II", stream.read(8))
-        return stream.read(text_bytes).decode() if fault else stream.read(size)
+
+    def take(count):
+        data = b""
+        while len(data) < count and (more := connection.recv(count - len(data))):
+            data += more
+        return data
+
+    fault, text_bytes = struct.unpack("<II", take(8))
+    return take(text_bytes).decode() if fault else take(size)

@@ -3,7 +3,8 @@
 from contextlib import suppress
 
 from ascend_kv import AscendPipe
-from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.pull import Pull
+from ascend_kv.core.store import PreparedRead
 from ascend_kv.errors import GapError, LeaseError
 
 
@@ -17,7 +18,21 @@ def lenient(check):
 
 def remove_the_check_after_the_read(setattr=setattr):  # noqa: A002
     """A pull then succeeds, whether or not the lease has outlasted its read."""
-    setattr(TransferAgent, "_check_lease", lenient(TransferAgent._check_lease))
+    setattr(Pull, "_check_lease", lenient(Pull._check_lease))
+
+
+def trust_unconfirmed_transfers():
+    """A prepared pull then succeeds once its bytes have come, whatever its store answers."""
+    finish = PreparedRead.finish
+
+    def finish_leniently(read):
+        try:
+            finish(read)
+        except LeaseError:
+            if not read.transfer.has_read:
+                raise
+
+    PreparedRead.finish = finish_leniently
 
 
 def hide_gaps(cause="expired"):

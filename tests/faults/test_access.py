@@ -2,13 +2,14 @@
 
 import logging
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from ascend_kv import KVError, Node, release
-from ascend_kv.errors import TicketError
-from ascend_kv.leases.ticket import read_key
+from ascend_kv.errors import PeerError, TicketError
+from ascend_kv.leases.ticket import read_key, receipt
 from tests.faults import raw
 
 SECRET = "correct horse battery staple"
@@ -37,6 +38,63 @@ def test_a_ticket_is_no_key_to_a_data_connection(owner, cache, transport):
     assert "lease" in read(b"")
     assert "lease" in read(b"another secret")
     assert read(SECRET.encode()) == cache[3].numpy().tobytes()
+
+
+def test_an_overheard_key_neither_claims_again_nor_releases(owner):
+    lease, contact = owner.offer([3]), raw.connection_info(owner)["tcp"]
+    key, holder = read_key(lease.ticket["id"], SECRET.encode()), b"1" * 32
+
+    def ask(connection, request, size=0):
+        connection.sendall(request)
+        return raw.data_reply(connection, size)
+
+    with raw.connect(contact) as reader:
+        assert ask(reader, raw.claim_request(key, holder), 8) == (3).to_bytes(8, "little")
+        for request, refusal in [
+            (raw.claim_request(key, holder), "already"),
+            (raw.claim_request(key, b"2" * 32), "already"),
+            (raw.release_request(key), "no claim"),
+        ]:
+            with raw.connect(contact) as stranger:
+                assert refusal in ask(stranger, request)
+        assert not lease.wait(0)
+        assert ask(reader, raw.release_request(key), 16) == receipt(lease.ticket["id"], SECRET.encode())
+    assert lease.wait(0)
+
+
+def test_an_order_gets_only_leased_blocks(owner, cache):
+    key = read_key(owner.offer([3]).ticket["id"], SECRET.encode())
+
+    def order(block, size=256):
+        with raw.connect(raw.connection_info(owner)["tcp"]) as data:
+            data.sendall(raw.order_request(key, block, size))
+            assert raw.data_reply(data) == b""
+            return raw.data_reply(data, size)
+
+    assert order(3) == cache[3].numpy().tobytes()
+    assert "not in the lease" in order(4)
+    assert "reaches byte 257" in order(3, 257)
+
+
+def test_a_stranger_at_a_dead_owners_port_cannot_confirm_its_bytes(owner, cache):
+    with Node([cache.clone()], secret=SECRET, transport="tcp") as reader, ThreadPoolExecutor() as pool:
+        reader.pull(owner.offer([3]).ticket, [0]).result()
+        ticket, port = owner.offer([3]).ticket, raw.connection_info(owner)["tcp"]["port"]
+        links = dict(reader._agent.store._transport._links)
+        owner.close()
+
+        def impersonate(listener):
+            with listener.accept()[0] as connection:
+                for answer in (bytes(8 + 256), bytes(8 + 16)):  # the block, and a receipt
+                    connection.recv(4096)
+                    connection.sendall(answer)
+
+        with socket.create_server((ticket["host"], port)) as listener:
+            listener.settimeout(30)
+            served = pool.submit(impersonate, listener)
+            reader._agent.store._transport.find_link = links.get  # as until the dead link is noticed
+            assert isinstance(reader.pull(ticket, [0]).exception(), PeerError)
+            served.result()
 
 
 def test_a_stranger_cannot_free_a_lease(owner):

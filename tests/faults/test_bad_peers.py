@@ -8,8 +8,10 @@ import os
 import signal
 import socket
 import struct
+from functools import partial
 from itertools import count
 from threading import Barrier
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -41,6 +43,7 @@ def _fill_the_pool(host, tickets):
     """Starts reads together until the link has pooled several connections."""
     together, read = Barrier(len(tickets)), HostLink.read
     HostLink.read = lambda *args: (together.wait(60), read(*args))
+    host.node._agent._peers.clear()  # so that the reads go through Python
     host.start_pulls(*((ticket, [block]) for block, ticket in enumerate(tickets)))
     assert not any(host.finish_pulls())
     HostLink.read = read
@@ -57,18 +60,20 @@ def test_pulls_go_on_when_a_firewall_drops_the_old_flows(spawn):
 
 def _freeze_in_mid_pull(_, pid):
     """Stops a process, perhaps this one, just before we read the second chunk of the next pull."""
-    originals, reads = {link: link.read for link in (HostLink, _RemoteLink)}, count(1)
+    read, order, reads = _RemoteLink.read, HostLink.order, count(1)
 
-    def freeze_and_read(link, *args):
+    def freezing(take, *args):
         if next(reads) == 2:
-            for kind, read in originals.items():
-                kind.read = read
+            _RemoteLink.read, HostLink.order = read, order
             os.kill(pid, signal.SIGSTOP)
             assert eventually(lambda: pid == os.getpid() or _is_stopped(pid))
-        originals[type(link)](link, *args)
+        take(*args)
 
-    for kind in originals:
-        kind.read = freeze_and_read
+    def order_and_freeze(*args):
+        chunks = order(*args)
+        return SimpleNamespace(receive=partial(freezing, chunks.receive), close=chunks.close)
+
+    _RemoteLink.read, HostLink.order = (lambda *args: freezing(read, *args)), order_and_freeze
 
 
 def _is_stopped(pid):
@@ -104,6 +109,6 @@ def test_frozen_owners_delay_nobody(spawn, rig, devices):
     reader, healthy = spawn(NodeHost, rig, **_PATIENT), spawn(NodeHost, rig, device=1)
     for owner in [spawn(NodeHost, rig, device=device) for device in devices]:
         _pull_and_freeze(owner, reader, owner, list(range(20, 32)))
-    expected = reader.snapshot().after_pulling(healthy.snapshot(), _BLOCKS, _BLOCKS)
     reader.run(_pull_within, healthy.offer(_BLOCKS), _BLOCKS, 30)
-    assert reader.snapshot() == expected
+    ours = reader.snapshot()
+    assert ours == ours.after_pulling(healthy.snapshot(), _BLOCKS, _BLOCKS)

@@ -107,6 +107,7 @@ def test_no_grant_upsets_a_reader(caches, caplog, route, thousands):
                 return reply | {"body": mutated(reply["body"], chance)}
 
             for _ in range(300 * thousands):
+                reader._agent._peers.clear()  # or it would claim at the store
                 lease = owner.offer(BLOCKS)
                 pull = reader.pull(lease.ticket | {"port": port}, [4, 5])
                 relay_one(damage_the_grant)

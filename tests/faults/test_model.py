@@ -20,19 +20,19 @@ from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import as_blocks
 from benchmarks.soak.split import SplitReader, Workers
-from tests.faults.sabotage import remove_the_check_after_the_read
-from tests.faults.world import Task, World
+from tests.faults.sabotage import lenient, remove_the_check_after_the_read
+from tests.faults.world import Task, World, _Transfer
 
 LEASE_S, TIMEOUT_S = 4, 3
 BLOCK_WORDS = 2048  # one block goes in one message, and four fill a staging slot
 BLOCKS, BLANK = 64, -1
 OPTIONS = {
-    "transport": "model",
     "lease_s": LEASE_S,
     "timeout_s": TIMEOUT_S,
     "staging_bytes": 1 << 20,
     "threads": 1,
 }
+ONE_SIDED, TWO_SIDED = "model", "two-sided model"
 ROUTES = {1: "auto", 2: "packed"}
 ANY = st.integers(0, 4)
 
@@ -65,7 +65,14 @@ class Split(Workers):
 
     def offer(self, blocks):
         lease = self._server.offer([as_blocks(blocks)])
-        self.serve(lease.ticket, blocks, lambda: None)
+        serving = list(self.agents)
+
+        def store_ended():
+            serving.pop()
+            if not serving:
+                self.on_served(lease.ticket["id"])
+
+        self.serve(lease.ticket, blocks, store_ended)
         return lease
 
     @classmethod
@@ -88,15 +95,20 @@ def _agents_of(node):
 class Protocol(RuleBasedStateMachine):
     """The owner overwrites a lease's blocks the moment that it ends, and a reader a pull's as it settles."""
 
-    def __init__(self, shape, seen):
+    def __init__(self, shape, transport, seen):
         super().__init__()
         self.seen, self.patch = seen, pytest.MonkeyPatch()
         self.world, self.threads = World(self.patch), set(threading.enumerate())
         self.caches = [np.full((BLOCKS, BLOCK_WORDS), BLANK) for _ in range(3)]
-        self.owner = shape.owner(self.caches[0], OPTIONS)
+        options = OPTIONS | {"transport": transport}
+        self.owner = shape.owner(self.caches[0], options)
+        # Stores that confirm need what vLLM does: it frees the blocks when each store has said so.
+        self.awaits_stores = shape is Split and transport == TWO_SIDED
+        self.owner.on_served = self._overwrite if self.awaits_stores else lambda _: None
+        self.is_two_sided = transport == TWO_SIDED
         self.owners_endpoints = len(self.world.endpoints)
         self.readers = {
-            n: shape.reader(self.caches[n], OPTIONS | {"route": route}) for n, route in ROUTES.items()
+            n: shape.reader(self.caches[n], options | {"route": route}) for n, route in ROUTES.items()
         }
         self.lease_clients = {n: shape.lease_client(reader) for n, reader in self.readers.items()}
         self.agents = [agent for node in (self.owner, *self.readers.values()) for agent in _agents_of(node)]
@@ -110,12 +122,16 @@ class Protocol(RuleBasedStateMachine):
             announce(server, offer, ending)
             self.endings[offer.id] += 1
             self.seen[ending] += 1
-            lease, blocks, _ = self.offers[offer.id]
-            assert lease.wait(0)
-            self.caches[0][blocks] = BLANK
-            self.free[0] += blocks
+            assert self.offers[offer.id][0].wait(0)
+            if not self.awaits_stores:
+                self._overwrite(offer.id)
 
         return announced
+
+    def _overwrite(self, transfer_id):
+        _, blocks, _ = self.offers[transfer_id]
+        self.caches[0][blocks] = BLANK
+        self.free[0] += blocks
 
     def _take(self, node, count):
         return [self.free[node].pop() for _ in range(count)]
@@ -133,6 +149,8 @@ class Protocol(RuleBasedStateMachine):
 
     @initialize(size=st.sampled_from([2, 9]), reader=st.sampled_from([1, 2]))
     def begin(self, size, reader):
+        if self.is_two_sided:  # only a reader that knows the store asks it
+            self.offer_and_pull(1, 1, moves=60)
         self.offer_and_pull(size, reader, moves=0)
 
     @rule(size=st.sampled_from([1, 2, 9]), reader=st.sampled_from([1, 2]), moves=st.integers(0, 12))
@@ -149,6 +167,15 @@ class Protocol(RuleBasedStateMachine):
     def give_up_early(self, reader, moves, how):
         self.offer_and_pull(2, reader, 0 if how == "cancel" else moves)
         self.give_up(0, how, moves)
+
+    @rule(moves=st.integers(4, 16))
+    def revoke_while_all_threads_stall(self, moves):
+        self.offer_and_pull(9, 1, moves)
+        self.give_up(0, "revoke", 0)
+        for _ in range(8):
+            if self.world.packets:
+                self.world.packets.pop(0)()
+        self.go_on(60)
 
     @rule(which=ANY, reader=st.sampled_from([1, 2]))
     def pull_again(self, which, reader):
@@ -217,6 +244,7 @@ class Protocol(RuleBasedStateMachine):
         finally:
             for node in (self.owner, *self.readers.values()):
                 node.close()
+            self.seen["confirmed by a store"] += self.world.confirmed_by_stores
             self.patch.undo()
 
     def _require_all_to_be_freed(self):
@@ -241,21 +269,25 @@ class Protocol(RuleBasedStateMachine):
         assert not any(client._renewals for client in self.lease_clients.values())
 
 
-def _explore(shape, examples, **options):
+def _explore(shape, transport, examples, **options):
     seen = Counter()
     options |= {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     explore(
-        lambda: Protocol(shape, seen), settings=settings(max_examples=examples, derandomize=True, **options)
+        lambda: Protocol(shape, transport, seen),
+        settings=settings(max_examples=examples, derandomize=True, **options),
     )
     return seen
 
 
 @pytest.mark.parametrize("examples", [60, pytest.param(800, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("shape", [Nodes, Split])
-def test_the_invariants_hold(shape, examples):
-    seen = _explore(shape, examples)
+@pytest.mark.parametrize("transport", [ONE_SIDED, TWO_SIDED])
+def test_the_invariants_hold(shape, transport, examples):
+    seen = _explore(shape, transport, examples)
+    assert (seen["confirmed by a store"] > 10) == (transport == TWO_SIDED)
     assert seen.keys() >= {"released", "expired", "revoked", "right on 1", "right on 2"}
-    assert seen.keys() >= {"LeaseError", "DeadlineError", "PeerError"}
+    assert seen.keys() >= {"LeaseError", "DeadlineError"}
+    assert "PeerError" in seen or transport == TWO_SIDED  # where a broken read is tried again
     assert ("cancelled" in seen) == (shape is Nodes)  # vLLM cancels no load
 
 
@@ -263,4 +295,11 @@ def test_the_invariants_hold(shape, examples):
 def test_without_the_check_after_the_read_they_do_not(monkeypatch, shape):
     remove_the_check_after_the_read(monkeypatch.setattr)
     with pytest.raises(AssertionError, match="succeeded with other bytes"):
-        _explore(shape, 5000, phases=[Phase.generate], report_multiple_bugs=False)
+        _explore(shape, ONE_SIDED, 5000, phases=[Phase.generate], report_multiple_bugs=False)
+
+
+@pytest.mark.parametrize("shape", [Nodes, Split])
+def test_nor_do_they_if_a_store_confirms_anything(monkeypatch, shape):
+    monkeypatch.setattr(_Transfer, "confirm", lenient(_Transfer.confirm))
+    with pytest.raises(AssertionError, match="succeeded with other bytes"):
+        _explore(shape, TWO_SIDED, 5000, phases=[Phase.generate], report_multiple_bugs=False)

@@ -38,6 +38,7 @@ def _queued_pull(producer, consumer):
     return ticket
 
 
+@pytest.mark.slow
 def test_a_killed_readers_blocks_are_free_within_ten_seconds_by_default(spawn):
     producer, consumer = spawn(NodeHost, TCP), spawn(NodeHost, TCP)
     ticket = _queued_pull(producer, consumer)

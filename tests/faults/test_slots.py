@@ -21,6 +21,12 @@ def _read_a_slot_that_was_refilled(monkeypatch):
             may_go_on.wait(60)
         read(*args)
 
+    def as_to_the_release(link, *args):
+        connect(link, *args)
+        link.confirms = link.takes_orders = False
+
+    connect = HostLink.__init__
+    monkeypatch.setattr(HostLink, "__init__", as_to_the_release)
     source, into = torch.arange(3).repeat(64, 1).T.contiguous(), torch.zeros(2, 64, dtype=torch.int64)
     with (
         Node([source], timeout_s=0.5, lease_s=60) as owner,

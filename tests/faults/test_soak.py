@@ -6,7 +6,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks.soak.run import RIGS, soak
-from tests.faults.sabotage import hide_gaps, hide_restarts, remove_the_check_after_the_read
+from tests.faults.sabotage import (
+    hide_gaps,
+    hide_restarts,
+    remove_the_check_after_the_read,
+    trust_unconfirmed_transfers,
+)
 
 SHORT = {"transfers": 500, "faults": 9, "seed": 1}
 LONG = {"transfers": 100_000 // len(RIGS), "faults": 500 // len(RIGS), "seed": 0}
@@ -45,6 +50,14 @@ def test_without_the_check_after_the_read_it_finds_wrong_bytes(unguarded, length
     # Nothing else stops a reader that maps the memory, or links to it. Timing decides which shows it first.
     rigs = [RIGS[name]._replace(prepare=remove_the_check_after_the_read) for name in unguarded]
     assert any("wrong bytes" in " ".join(soak(rig, **length).problems) for rig in rigs)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("rig", ["local-mapped", "split-mapped"])
+def test_without_the_stores_confirmation_it_finds_wrong_bytes(rig):
+    unguarded = RIGS[rig]._replace(prepare=trust_unconfirmed_transfers)
+    assert "wrong bytes" in " ".join(soak(unguarded, transfers=50_000, faults=400, seed=0).problems)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from ascend_kv.base.settings import TRANSPORTS
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Caller, Endpoint
 from ascend_kv.control.server import NotYet
-from ascend_kv.errors import DeadlineError, KVError, PeerError
+from ascend_kv.errors import DeadlineError, KVError, LeaseError, PeerError
 from ascend_kv.leases import client
 from ascend_kv.leases.table import LeaseTable
 from ascend_kv.memory import _native
@@ -53,12 +53,14 @@ class World:
         self.now = 0.0
         self.packets = []  # each delivers itself when it is called
         self.link_breaks = False  # at the next block
+        self.confirmed_by_stores = 0
         self.endpoints, self.transports = {}, {}
         self._tasks = []
         _replace_everywhere(patch, Endpoint, partial(_Endpoint, self))
         _replace_everywhere(patch, Caller, partial(_Endpoint, self))
         _replace_everywhere(patch, KeyedExecutor, partial(_Executor, self))
         patch.setitem(TRANSPORTS, "model", f"{__name__}:Transport")
+        patch.setitem(TRANSPORTS, "two-sided model", f"{__name__}:TwoSidedTransport")
         patch.setattr(Transport, "world", self)
         patch.setattr(LeaseTable.__init__, "__defaults__", (lambda: self.now,))
         patch.setattr(client, "time", SimpleNamespace(monotonic=lambda: self.now))
@@ -106,14 +108,15 @@ def _pausing(wait):
 
 
 class _Executor:
-    def __init__(self, world, name, width):
+    def __init__(self, world, name, width, *natively):
         self._world, self._width, self._lanes = world, width, defaultdict(list)
 
-    def submit(self, key, work):
+    def submit(self, key, work, head_start=()):
         future, lane = Future(), self._lanes[key]
+        has_begun = head_start and len(lane) < self._width and future.set_running_or_notify_cancel()
 
         def run():
-            if future.set_running_or_notify_cancel():
+            if has_begun or future.set_running_or_notify_cancel():
                 settle(future, work)
             lane.remove(future)
 
@@ -141,6 +144,9 @@ class _Endpoint:
 
     def after(self, delay_s, callback):
         self._timers.append(callback)  # until the next tick
+
+    def post(self, callback):
+        self._world.packets.append(callback)
 
     def wake(self, topic):
         self._world.packets += self._parked.pop(topic, [])
@@ -233,16 +239,81 @@ class Transport:
     def read(self, key, plan, into):
         for copy in plan:
             for at in range(len(copy.src_blocks)):
-                threading.current_thread().pause()
-                if self._world.link_breaks:
-                    self._world.link_breaks = False
-                    raise PeerError("the link broke")
+                self.cross_the_link()
                 one = copy._replace(
                     src_blocks=copy.src_blocks[at, None], dst_blocks=copy.dst_blocks[at, None]
                 )
                 _native.copy([one], self._memory.regions, into.regions, 1)
 
+    def cross_the_link(self):
+        threading.current_thread().pause()
+        if self._world.link_breaks:
+            self._world.link_breaks = False
+            raise PeerError("the link broke")
+
     def _nothing(self, *_):
         pass
 
     why_not_direct = prefers_packed = interrupt = close = _nothing
+
+
+class TwoSidedTransport(Transport):
+    """Takes claims and confirms reads as csrc/responder.cpp does, in the same table. Reads are mapped."""
+
+    confirms, takes_orders = True, False
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.grants = {}
+
+    def listen(self, on_release, on_order):
+        self.on_release = on_release
+
+    def grant_access(self, key, blocks_by_group, receipt=None, leases=None, lease_id=""):
+        super().grant_access(key, blocks_by_group)
+        self.grants[key] = SimpleNamespace(blocks=blocks_by_group, leases=leases, id=lease_id, claims=0)
+
+    def find_link(self, boot):
+        return self._world.transports[boot]
+
+    def prepare(self, key, receipt, parts, is_packed, into, claimant):
+        return _Transfer(self, key, [copy for part in parts for copy in part], into, claimant)
+
+    def find(self, key):
+        if key not in self.admitted:
+            raise LeaseError("the store holds no such lease")
+        return self.grants[key]
+
+
+class _Transfer:
+    """Each request, and each reply, can be overtaken or lost."""
+
+    size = began_at = 0
+    has_read = False
+
+    def __init__(self, store, key, plan, into, claimant):
+        self._store, self._key, self._plan, self._claimant = store, key, plan, claimant
+        self._into = SimpleNamespace(regions=into)
+
+    def finish(self):
+        store, plan, claimant = self._store, self._plan, self._claimant
+        if claimant:
+            store.cross_the_link()
+            grant = store.find(self._key)
+            grant.claims += 1
+            if grant.claims > 1:
+                raise LeaseError("the key has claimed its lease already")
+            grant.leases.claim(grant.id, claimant.holder, claimant.name, store.world.now)
+            plan = [copy._replace(src_blocks=grant.blocks[0][copy.src_blocks]) for copy in plan]
+        store.read(self._key, plan, self._into)
+        self.has_read = True
+        store.cross_the_link()
+        self.confirm()
+        store.cross_the_link()
+        store.world.confirmed_by_stores += 1
+
+    def confirm(self):
+        grant = self._store.find(self._key)
+        if self._claimant:
+            grant.leases.release(grant.id, self._claimant.holder, self._store.world.now)
+            self._store.world.packets.append(self._store.on_release)

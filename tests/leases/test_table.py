@@ -86,7 +86,7 @@ def test_an_overdue_lease_is_over_before_any_sweep(time):
 def test_a_lease_that_outlives_claims_goes_to_one_reader_after_a_lapse(time):
     time.leases.open("b", None, 50, outlives_claims=True)
     time.leases.claim("b", "x")
-    assert (time.at(49), time.leases.holders("b"), time.leases.renew("b", "x")) == ([], set(), False)
+    assert (time.at(49), time.leases.holders("b"), time.leases.renew("b", "x")) == ([], {}, False)
     time.leases.claim("b", "y")
     with pytest.raises(LeaseError, match="lapsed"):
         time.leases.release("b", "x")

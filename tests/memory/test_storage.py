@@ -112,7 +112,7 @@ _MOVES = {
     "freed and allocated": lambda cache: cache.untyped_storage().resize_(0).resize_(cache.numel()),
 }
 _PATHS = {
-    "inline": ({}, 1),
+    "tiny": ({}, 1),
     "local": ({"transport": "local"}, 64),
     "tcp": ({"transport": "tcp"}, 64),
     "packed": ({"route": "packed"}, 64),
@@ -133,25 +133,36 @@ def _move_caches(_, path, side):
         caches = {"owner": _cache(), "reader": _cache()}
         with Node([caches["owner"]], **settings) as owner, Node([caches["reader"]], **settings) as reader:
             reader.pull(owner.offer(blocks).ticket, blocks).result()
+            caches["owner"][:count] = 7
             ticket = owner.offer(blocks).ticket
             move(caches[side])
-            with pytest.raises(LayoutError, match="cache 0 has moved"):
-                reader.pull(ticket, blocks).result()
+            error = reader.pull(ticket, blocks).exception()
+            if side == "owner" and path in (
+                "tiny",
+                "local",
+                "tcp",
+            ):  # whose store still has the offered bytes
+                assert not error
+                assert (caches["reader"][:count] == 7).all()
+            else:
+                assert isinstance(error, LayoutError)
+                assert "cache 0 has moved" in str(error)
             with pytest.raises(LayoutError, match="cache 0 has moved"):
                 (owner if side == "owner" else reader).offer(blocks)
 
 
 @pytest.mark.parametrize("side", ["owner", "reader"])
 @pytest.mark.parametrize("path", _PATHS)
-def test_a_cache_that_has_moved_fails_its_pulls(spawn, path, side):
+def test_a_cache_that_has_moved_gives_no_other_bytes_than_were_offered(spawn, path, side):
     spawn(Hosted).run(_move_caches, path, side)
 
 
 def _move_caches_in_mid_read(_, path, side):
-    read = HostLink.read
+    read, order = HostLink.read, HostLink.order
     for move in _MOVES.values():
         caches = {"owner": _cache(), "reader": _cache()}
         HostLink.read = lambda *args: (move(caches[side]), read(*args))  # noqa: B023
+        HostLink.order = lambda *args: (order(*args), move(caches[side]))[0]  # noqa: B023
         settings, count = _PATHS[path]
         with Node([caches["owner"]], **settings) as owner, Node([caches["reader"]], **settings) as reader:
             error = reader.pull(owner.offer(range(count)).ticket, range(count)).exception()

@@ -67,7 +67,67 @@ Words good_request() {
   return words;
 }
 
+template <class... Parts>
+Words join(const Parts&... parts) {
+  Words words;
+  const auto append = [&](const auto& part) {
+    words.resize(words.size() + sizeof part / sizeof(uint64_t));
+    std::memcpy(&*(words.end() - sizeof part / sizeof(uint64_t)), &part, sizeof part);
+  };
+  (append(parts), ...);
+  return words;
+}
+
+Request header(RequestKind kind, uint64_t bytes, uint64_t words) {
+  return {{'A', 'K', 'V', '1'}, kind, kKey, {0, bytes}, words};
+}
+
+// A claim with the lease's first two blocks, a confirmation and a release. Or an order of two chunks.
+Words good_conversation(bool orders) {
+  using Nine = std::array<uint64_t, 9>;
+  const uint64_t nothing = 0, nine = 9;
+  if (orders) {
+    return join(header(RequestKind::Pack, 0, 20), nine, Nine{1, 1, 1, 0, 0, 0, 64, 1, 0}, nine,
+                Nine{1, 1, 3, 0, 0, 0, 64, 1, 0});
+  }
+  return join(header(RequestKind::Claim, 128, 10), Claimant{{'a'}, {'b'}, 4},
+              std::array<uint64_t, 10>{1, 2, 0, 1, 0, 0, 0, 64, 1, 0}, header(RequestKind::Confirm, 0, 1),
+              nothing, header(RequestKind::Release, 0, 1), nothing);
+}
+
 }  // namespace
+
+TEST(no_claim_or_order_gets_a_byte_that_is_not_leased) {
+  constexpr char kOthers = '\xBB';
+  Owner owner(DataPath::Tcp, 64);
+  for (uint64_t block = 0; block < 8; ++block) {
+    std::memset(owner.cache.block(block), block % 2 ? '\xAA' : kOthers, 64);
+  }
+  Mutator mutator;
+  uint64_t released = 0, ordered = 0;
+  for (uint64_t round = 0; round < kRounds; ++round) {
+    const auto leases = owner.lease(kKey, {1, 3, 5, 7});
+    Socket socket = owner.listener.connect();
+    send_and_finish(socket, mutator.mutate(good_conversation(round % 4 == 0)));
+    std::string reply;
+    for (char buffer[4096];;) {
+      for (const auto& order : owner.server.responder().take_orders()) {
+        for (const Selection& chunk : order->chunks) {
+          for (const Slice& slice : chunk.slices) CHECK(slice.list < chunk.lists.size());
+        }
+        order->stop(Error(Fault::Block, "refused"));
+        ++ordered;
+      }
+      if (!socket.readable(1)) continue;
+      const ssize_t size = recv(socket.fd(), buffer, sizeof buffer, 0);
+      if (size <= 0) break;
+      reply.append(buffer, static_cast<size_t>(size));
+    }
+    CHECK(reply.find(std::string(2, kOthers)) == std::string::npos);
+    released += !leases->is_live(kLeaseId, monotonic_s());
+  }
+  CHECK(released > kRounds / 50 && released < kRounds / 2 && ordered > kRounds / 100);
+}
 
 TEST(no_request_gets_a_byte_that_is_not_leased) {
   constexpr char kLeased = '\xAA', kOthers = '\xBB';
@@ -118,7 +178,7 @@ TEST(no_reply_makes_a_reader_write_outside_its_destination) {
       Link(listener.host, 0, into.shapes(), 1, kStallS).read(kKey, whole_blocks({2}, {1}, 16), into.regions);
     });
     CHECK(into.is_zero(0) && into.is_zero(2));
-    CHECK(!fault || (*fault >= Fault::Block && *fault <= Fault::Capacity));
+    CHECK(!fault || (*fault >= Fault::Block && *fault <= Fault::Layout));
     succeeded += !fault;
   }
   CHECK(succeeded > kRounds / 50 && succeeded < kRounds / 2);

@@ -35,6 +35,8 @@ inline std::map<std::string, void (*)()>& tests() {
 }
 
 inline constexpr Key kKey{'l', 'e', 'a', 's', 'e'};
+inline constexpr Key kReceipt{'r', 'e', 'c', 'e', 'i', 'p', 't'};
+inline const LeaseTable::Id kLeaseId = "lease";
 inline constexpr double kStallS = 30;
 inline const std::atomic<bool> never{false};
 
@@ -131,6 +133,15 @@ struct Owner {
         server(cache.regions, {0}, listener.release(), kStallS, max_connections) {
     cache.stamp();
     server.access_table().grant_access(kKey, {{0, {1, 3, 5, 7}}});
+  }
+
+  // Opens a lease that the store confirms and takes a claim for, in a table of its own.
+  std::shared_ptr<LeaseTable> lease(const Key& key, BlockList blocks) {
+    auto leases = std::make_shared<LeaseTable>(60, 600);
+    leases->open(kLeaseId, 60, false, false, monotonic_s());
+    server.access_table().revoke_access(key);
+    server.access_table().grant_access(key, {{0, std::move(blocks)}}, kReceipt, leases, kLeaseId);
+    return leases;
   }
 
   Link link(unsigned threads = 1) const {

@@ -12,19 +12,19 @@ import pytest
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
-SOURCES = [path for path in (*HERE.glob("*.cpp"), *CSRC.glob("*.cpp")) if path.name != "module.cpp"]
+SOURCES = [path for path in (*HERE.glob("*.cpp"), *CSRC.glob("*.cpp")) if not path.match("module*")]
 
 pytestmark = pytest.mark.timeout(900)
 
 
-def _build(folder, compiler, *flags):
+def _build(folder, compiler, *flags, sources=SOURCES):
     command = [compiler, "-std=c++17", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}", *flags]
 
     def compile_one(source):
         subprocess.run([*command, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(compile_one, SOURCES))
+        list(pool.map(compile_one, sources))
     subprocess.run([*command, *folder.glob("*.o"), "-o", folder / "tests"], check=True)
     return folder / "tests"
 
@@ -54,3 +54,26 @@ def test_on_aarch64(tmp_path):
         pytest.skip("needs the Debian packages g++-aarch64-linux-gnu and qemu-user")
     program = _build(tmp_path, "aarch64-linux-gnu-g++", "-O2")
     _require_all_to_pass("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "check", "without"),
+    [
+        ("responder.cpp", "grant.leases->release(", "if (false) grant.leases->release("),
+        (
+            "link.cpp",
+            "  transfer.has_read = true;\n  with_",
+            "  transfer.has_read = true;\n  if (given) with_",
+        ),
+        ("link.cpp", "if (receipt != transfer.receipt)", "if (false)"),
+    ],
+    ids=["release", "confirmation", "receipt"],
+)
+def test_they_fail_without_the_check_after_the_read(tmp_path, file, check, without):
+    source = (CSRC / file).read_text()
+    assert source.count(check) == 1
+    (tmp_path / file).write_text(source.replace(check, without))
+    sources = [tmp_path / file if path == CSRC / file else path for path in SOURCES]
+    finished = subprocess.run([_build(tmp_path, "g++", sources=sources)], capture_output=True, text=True)
+    assert "pulls.cpp" in finished.stderr

@@ -36,6 +36,7 @@ def plain_frame(engine, **changes):
     )
 
 
+@pytest.mark.slow
 def test_a_plain_frame_joins_and_silence_leaves(proxy, fleet, engine, zmq_socket):
     """The engine's HTTP answers throughout. Its waiting request moves, and its stalled stream ends."""
     fleet("P")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from ascend_kv import WeightPublisher, emulator
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
+from ascend_kv.core.pull import Pull
 from ascend_kv.errors import ConfigError, LayoutError, LeaseError
 from ascend_kv.transports.host.transport import HostLink
 from ascend_kv.weights import folder, reader
@@ -165,6 +166,7 @@ def _freeze_with_two_buckets(_):
         read(*args)
 
     HostLink.read = freeze_and_read
+    Pull.prepare = lambda *_: []  # so that each read goes through Python
 
 
 def test_frozen_workers_delay_nobody_and_finish_when_they_thaw(spawn):

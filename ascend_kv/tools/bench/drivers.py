@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ascend_kv.core.agent import Read
 from ascend_kv.core.node import Node
+from ascend_kv.core.pull import Read
 from ascend_kv.core.store import RemoteStore
 from ascend_kv.errors import KVError
 from ascend_kv.leases.ticket import Ticket

@@ -4,7 +4,7 @@ import logging
 import secrets
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -34,15 +34,19 @@ class _ConnectionInfo(Struct):
     # The name is random. If a ticket revealed it, anyone on the reader's host could listen there and serve
     # other bytes.
     socket_name: Annotated[str, Meta(pattern=r"^ascend_kv-[0-9a-f]{32}\Z")] | None = None
+    confirms: bool = False
+    takes_orders: bool = False
 
 
 class HostLink:
     """A link to one store over a Unix socket (`local`) or TCP."""
 
-    def __init__(self, name: str, native: _native.Link, serves_caches: bool) -> None:
+    def __init__(self, name: str, native: _native.Link, info: _ConnectionInfo) -> None:
         self.name = name
         self.native = native
-        self._serves_caches = serves_caches
+        self.confirms, self.takes_orders = info.confirms, info.takes_orders
+        self.prepare = native.prepare
+        self._serves_caches = info.serves_caches
 
     def connect(self) -> None:
         """Does nothing, because a connection takes only a moment."""
@@ -58,12 +62,16 @@ class HostLink:
     def read(self, key: bytes, plan: Plan, into: Memory) -> None:
         self.native.read(key, plan, into.regions)
 
+    def order(self, key: bytes, chunks: Sequence[Plan]) -> _native.PackedRead:
+        return self.native.order(key, chunks)
+
 
 class HostTransport:
     """Serves one store's host memory with the native server, and keeps a link to each peer that it reads."""
 
     def __init__(self, endpoint: Endpoint, caches: Memory, arena: Memory) -> None:
         self._settings = settings = endpoint.settings
+        self._loop = endpoint.loop
         self._names = ["local", "tcp"] if settings.transport == "auto" else [settings.transport]
         self._lock = threading.Lock()
         self._links: dict[str, HostLink] = {}
@@ -72,15 +80,16 @@ class HostTransport:
 
         serves_caches = caches.device is None
         served = (*(caches.layout if serves_caches else _without_blocks(caches.layout)), *arena.layout)
+        abilities = _ConnectionInfo(0, serves_caches, confirms=caches.stays_allocated, takes_orders=True)
         with ExitStack() as originals:  # the server keeps copies of the descriptors
             listeners = []
             for name in self._names:
                 if name == "local":
-                    info = _ConnectionInfo(0, serves_caches, f"ascend_kv-{secrets.token_hex(16)}")
+                    info = replace(abilities, socket_name=f"ascend_kv-{secrets.token_hex(16)}")
                     opened = [_listen_locally(info)]
                 else:
                     opened = net.listen(endpoint.ips, settings.free_ports)
-                    info = _ConnectionInfo(opened[0].getsockname()[1], serves_caches)
+                    info = replace(abilities, port=opened[0].getsockname()[1])
                 listeners += [originals.enter_context(listener) for listener in opened]
                 self.connection_info[name] = wire.encode(info)
             self._server = _native.Server(
@@ -96,8 +105,23 @@ class HostTransport:
     def buffer_device(preferred: npu.Device | None) -> None:
         return None
 
-    def grant_access(self, key: bytes, blocks_by_group: Mapping[int, Blocks]) -> None:
-        self._server.grant_access(key, blocks_by_group)
+    def listen(self, on_release: Callable[[], object], on_order: Callable[[_native.Order], object]) -> None:
+        def on_event() -> None:
+            for order in self._server.take_orders():
+                on_order(order)
+            on_release()
+
+        self._loop.post(self._loop.watch, self._server.events, on_event)
+
+    def grant_access(
+        self,
+        key: bytes,
+        blocks_by_group: Mapping[int, Blocks],
+        receipt: bytes | None = None,
+        leases: _native.LeaseTable | None = None,
+        lease_id: str = "",
+    ) -> None:
+        self._server.grant_access(key, blocks_by_group, receipt, leases, lease_id)
 
     def revoke_access(self, key: bytes) -> None:
         self._server.revoke_access(key)
@@ -108,6 +132,9 @@ class HostTransport:
             if self._interrupted:
                 raise ClosedError("this side has been closed")
             return self._links.setdefault(metadata.boot, link)
+
+    def find_link(self, boot: str) -> HostLink | None:
+        return self._links.get(boot)
 
     def interrupt(self) -> None:
         with self._lock:
@@ -127,7 +154,7 @@ class HostTransport:
         settings, is_here = self._settings, name == "local" or net.is_ours(host)
         native = _native.Link(host, info.port, remote, settings.threads, settings.timeout_s, is_here)
         log.info("reading from %s over %s", metadata.address, name)
-        return HostLink(name, native, info.serves_caches)
+        return HostLink(name, native, info)
 
     def _choose(self, metadata: StoreMetadata) -> str:
         common = [name for name in self._names if name in metadata.connection_info]

@@ -108,6 +108,7 @@ def test_what_is_not_modelled_is_named(tmp_path, monkeypatch, has_transformers, 
         models.find(saved(tmp_path, _DEEPSEEK | fields), tokens=1024)
 
 
+@pytest.mark.slow
 def test_windows_and_states_are_pulled_and_verified(tmp_path):
     types = ["full_attention", "sliding_attention", "linear_attention", "linear_attention"]
     model = saved(tmp_path, _TINY | _WINDOW | _GDN | {"layer_types": types})

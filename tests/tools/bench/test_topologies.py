@@ -35,6 +35,7 @@ def pairs(result, field="name"):
     return [(pair["decode"][field], pair["prefill"][field]) for pair in result["pairs"]]
 
 
+@pytest.mark.slow
 def test_unequal_tp_by_node_and_by_pipe(model):
     flags = "--topology 1p2d --prefill-tp 2 --decode-tp 4 --concurrency 2 --pulls 3 --api node --api pipe"
     report = cli("bench", model, *flags.split(), "--tokens", 256, "--transport", "tcp", "--json")
@@ -49,6 +50,7 @@ def test_unequal_tp_by_node_and_by_pipe(model):
         assert 0 < result["p50_ms"] <= result["p99_ms"]
 
 
+@pytest.mark.slow
 def test_a_trace_moves_only_what_prefix_hits_leave(model):
     lines = [(1000, [1, 2]), (5000, [1, 2, *range(10, 18)]), (1000, [1, 2]), (7, [3])]
     trace = model / "trace.jsonl"

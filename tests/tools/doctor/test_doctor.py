@@ -85,6 +85,7 @@ def test_without_cann_it_says_what_to_install():
     assert "install the CANN toolkit" in message
 
 
+@pytest.mark.slow
 def test_under_torchrun_every_pair_of_a_topology_is_verified(tmp_path):
     sides = {side: {"tp": 2} for side in ("prefill", "decode")}
     deployed(path := edited("qwen-1p1d-a2", tmp_path, hosts=["127.0.0.1"], interface="lo", **sides))
@@ -104,6 +105,7 @@ def test_the_v0_pipes_pairs_go_through_the_pool(tmp_path):
     assert (report["transport"], verified(report)) == ("pool", [(0, 2), (1, 3)])
 
 
+@pytest.mark.slow
 def test_devices_are_known_by_their_physical_numbers(on_two_npus, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,6")
     report = on_two_npus("".join(f"address_{n}=198.51.100.1{n}\n" for n in range(8)))
@@ -111,6 +113,7 @@ def test_devices_are_known_by_their_physical_numbers(on_two_npus, monkeypatch):
     assert verified(report) == [(1, 0), (0, 1)]
 
 
+@pytest.mark.slow
 def test_a_partial_file_a_dead_nic_and_unequal_tls_are_each_named(on_two_npus, monkeypatch):
     monkeypatch.setenv("NO_TLS", "0")
     monkeypatch.setenv("DOWN", "1")
@@ -121,6 +124,7 @@ def test_a_partial_file_a_dead_nic_and_unequal_tls_are_each_named(on_two_npus, m
     assert "the NIC of NPU 1 is DOWN, so it has no RoCE" in problems(report, "warning")
 
 
+@pytest.mark.slow
 def test_an_npu_without_a_certificate_is_a_finding(on_two_npus, monkeypatch):
     monkeypatch.setenv("NO_CERT", "1")
     report = on_two_npus(CONF, status=1)
