@@ -34,7 +34,7 @@ _MODEL = {
     "initializer_range": 0.1,
 }
 _TOKEN_KIB = 32
-_PROMPT_TOKENS = 128, 1024
+_LOADS = (128, 0), (1024, 0), (1024, 2)  # the prompt's tokens, and the other requests that D is decoding
 _IDLE_STEPS = 100
 _CORES = sorted(os.sched_getaffinity(0))
 _HALF = len(_CORES) // 2 or 1
@@ -62,14 +62,18 @@ class _Pair:
             server.await_ready()
             server.signal(signal.SIGSTOP)
 
-    def hand_over(self, affinity: str, tokens: int) -> _Times:
+    def hand_over(self, affinity: str, tokens: int, others: int) -> _Times:
         prompt = _prompt(tokens)
         with self._running(affinity):
             loaded = self._decode.loaded_tokens()
             prefilled = self._prefill.complete(prompt, 1, {"do_remote_decode": True})
-            began = time.perf_counter()
-            decoded = self._decode.complete(prompt, 1, prefilled["kv_transfer_params"])
-            first_token_s = time.perf_counter() - began
+            with ExitStack() as decoding:
+                for _ in range(others):
+                    decoding.enter_context(self._decode.decoding(_prompt(8)))
+                began = time.perf_counter()
+                decoded = self._decode.complete(prompt, 1, prefilled["kv_transfer_params"])
+                first_token_s = time.perf_counter() - began
+            self._decode.await_idle()
             held_s = self._prefill.next_timing()["held_s"]
             if self._decode.loaded_tokens() - loaded < tokens - 1:
                 raise KVError("D computed the prompt itself")
@@ -106,21 +110,22 @@ def _save_model(folder: Path) -> None:
 
 
 def _figures(ours: _Pair, nixl: _Pair, rounds: int) -> Iterator[goals.Figure]:
-    cases = list(product(_AFFINITIES, _PROMPT_TOKENS))
-    trials = {(pair, case): partial(pair.hand_over, *case) for pair in (ours, nixl) for case in cases}
-    results = goals.interleaved(trials, 1 + rounds)
-    for affinity, tokens in cases:
-        own, peer = (
-            _Times(*map(median, zip(*results[pair, (affinity, tokens)][1:], strict=True)))
-            for pair in (ours, nixl)
-        )
-        case = f"{tokens} tokens ({tokens * _TOKEN_KIB >> 10} MiB), {affinity}"
-        yield goals.ratio(
-            f"{case}: D's first token", own.first_token_ms, peer.first_token_ms, "ms", at_most=1
-        )
-        yield goals.ratio(f"{case}: P's hold", own.held_ms, peer.held_ms, "ms")
     basis = f"NixlConnector's take {nixl.idle_step_us():.3g} us"
     yield goals.Figure("our hooks in an idle step", ours.idle_step_us(), " us", basis, at_most=50)
+    cases = [(affinity, *load) for affinity, load in product(_AFFINITIES, _LOADS)]
+    trials = {(pair, case): partial(pair.hand_over, *case) for pair in (ours, nixl) for case in cases}
+    results = goals.interleaved(trials, 1 + rounds)
+    for affinity, tokens, others in cases:
+        own, peer = (
+            _Times(*map(median, zip(*results[pair, (affinity, tokens, others)][1:], strict=True)))
+            for pair in (ours, nixl)
+        )
+        case = f"{tokens} tokens ({tokens * _TOKEN_KIB >> 10} MiB) beside {others} others, {affinity}"
+        most = 0.6 if tokens == 1024 else 1
+        yield goals.ratio(
+            f"{case}: D's first token", own.first_token_ms, peer.first_token_ms, "ms", at_most=most
+        )
+        yield goals.ratio(f"{case}: P's hold", own.held_ms, peer.held_ms, "ms")
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ import signal
 import subprocess
 import sysconfig
 import time
-from collections.abc import Callable, Collection
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -76,6 +76,22 @@ class Server:
         sampling = {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True}
         body = json.dumps({"prompt": prompt, "kv_transfer_params": params, **sampling})
         return dict(json.loads(self._request("/v1/completions", body)))
+
+    @contextmanager
+    def decoding(self, prompt: list[int]) -> Iterator[None]:
+        """Keeps a request decoding, from its first token until the context is left."""
+        body = json.dumps({"prompt": prompt, "max_tokens": 1000, "ignore_eos": True, "stream": True})
+        with closing(HTTPConnection("127.0.0.1", self._port, timeout=120)) as connection:
+            connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                if not response.readline().startswith(b"data"):
+                    raise self._failure("did not stream")
+                yield
+
+    def await_idle(self) -> None:
+        self._await(
+            lambda: re.search(r"num_requests_running\{.*\} 0", self._request("/metrics")), pause_s=0.02
+        )
 
     def next_timing(self) -> dict[str, Any]:
         return dict(json.loads(self._await(self._timings.readline, pause_s=0.005)))
