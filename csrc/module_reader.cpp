@@ -74,6 +74,7 @@ class TaskQueue {
     std::optional<Entry> entry;
     {
       const py::gil_scoped_release unlocked;
+      // This worker's last task is settled, and the GIL is free: only now is its waiter woken.
       thread_local std::shared_ptr<Semaphore> of_last_task;
       if (of_last_task) std::exchange(of_last_task, nullptr)->post();
       if (count_.wait(timeout_s) && !entry.emplace(pop()).jobs.empty()) {

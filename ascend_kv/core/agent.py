@@ -140,7 +140,7 @@ class TransferAgent:
             stores, metadata = peer
             transfers = pull.prepare(LeasedBlocks(ticket, [np.arange(block_count(metadata))], stores))
         if transfers:
-            self._unrenewed[pull] = False
+            self._unrenewed[pull] = False  # before it can end
         else:
             pull.claim()
         try:
@@ -148,7 +148,9 @@ class TransferAgent:
         except KVError:
             pull.give_up()
             raise
-        if not future.running():
+        if not (future.running() or future.done()):
+            if self._unrenewed.pop(pull, None) is not None:
+                pull.keep_renewed()  # it must wait its turn, and the ticket may be about to expire
             future.add_done_callback(lambda done: pull.give_up() if done.cancelled() else None)
         return future
 
@@ -215,6 +217,8 @@ class TransferAgent:
     def _close(self) -> None:
         """Ends our leases, claims and reads. The memory goes last, once no thread can touch it."""
         self.lease_server.close()
+        for pull in self._unrenewed.copy():  # their claims were made at a store, unknown to the client
+            pull.give_up()
         self._lease_client.abandon_all()
         self._store.interrupt()
         for part in (self.endpoint, self._pulls, self._reads, self._store):

@@ -81,6 +81,7 @@ class Posted(NamedTuple):
     ticket: dict[str, Any]
     location: EntryLocation
     revoke: Callable[[], None]
+    wait: Callable[[float], bool]
 
 
 class _Taken(NamedTuple):
@@ -95,7 +96,7 @@ class _Entry:
 
     key: str | None
     waiting: Waiting | None = None  # once its bytes are in the arena
-    revoke: Callable[[], None] | None = None
+    posted: Posted | None = None
     ended: bool = False
 
 
@@ -137,6 +138,7 @@ class Mailbox:
         self.endpoint.loop.every(_SPARES_KEPT_S, self._buffers.drop_spares)
 
     def __len__(self) -> int:
+        self._agent.lease_server.announce_endings()
         return self._arena.entries
 
     def post(
@@ -173,7 +175,7 @@ class Mailbox:
         except BaseException:
             self._arena.free(runs)
             raise
-        return Posted(lease.ticket, EntryLocation(pages.tobytes(), metadata), lease.revoke)
+        return Posted(lease.ticket, EntryLocation(pages.tobytes(), metadata), lease.revoke, lease.wait)
 
     def empty(self, size: int) -> torch.Tensor:
         """Allocates room to fetch an entry into, on the arena's device."""
@@ -201,9 +203,13 @@ class Mailbox:
         """
         meta, data = wrap(tensor)
         entry = _Entry(key)
+        if key is not None and (earlier := self._keyed.get(key)) and earlier.posted:
+            earlier.posted.wait(
+                0
+            )  # its reader hears of the release before we do, and may have told our caller
         self._require_unused(key)
         posted = self.post([Part(0, data)], partial(self._remove, entry), outlives_claims=True)
-        entry.waiting, entry.revoke = Waiting(posted.ticket, meta, batch), posted.revoke
+        entry.waiting, entry.posted = Waiting(posted.ticket, meta, batch), posted
         try:
             self._add(entry)
         except DuplicateError:
@@ -224,8 +230,8 @@ class Mailbox:
 
     def withdraw(self, key: str) -> None:
         """Drops the entry under `key`, if there is one."""
-        if (entry := self._keyed.get(key)) and entry.revoke:
-            entry.revoke()
+        if (entry := self._keyed.get(key)) and entry.posted:
+            entry.posted.revoke()
 
     def get(
         self,

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.core.store import PreparedRead, ReadStats, RemoteStore, Store
-from ascend_kv.errors import DeadlineError, KVError, LeaseError, PeerError
+from ascend_kv.errors import ClosedError, DeadlineError, KVError, LeaseError, PeerError
 from ascend_kv.leases.client import ActiveClaim, LeaseClient, LeasedBlocks
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import _native
@@ -118,12 +118,12 @@ class Pull:
                 self._client.hold(self.ticket, self._holder)
 
     def give_up(self) -> None:
-        """Leaves the ticket good for another try. It is for a pull that will not run."""
+        """Leaves the ticket good for another try. It is for a pull that will not run to its end."""
         self._end()
         if self._claim:
             self._claim.add_done_callback(self._abandon_if_claimed)
-        elif self._holder and self._is_renewed:
-            self._client.abandon(self.ticket, self._holder)
+        elif self._holder:
+            self._abandon()
 
     def run(self) -> list[ReadStats]:
         try:
@@ -146,10 +146,12 @@ class Pull:
         try:
             if not self._has_read:
                 self._require_no_timeout()
+                for read in self._prepared:
+                    read.into.require_in_place()
             self._all([(read.source.boot, read.finish) for read in self._prepared], is_done=self._has_read)
-        except DeadlineError:
+        except (DeadlineError, ClosedError):
             if self._holder:
-                self._client.abandon(self.ticket, self._holder)
+                self._abandon()
                 self._reuse_holder()
             raise
         except KVError:
@@ -171,8 +173,7 @@ class Pull:
             )
         except Exception as error:
             # A store just stops serving when the lease ends.
-            client, holder = self._client, self._holder
-            answer = client.abandon(self.ticket, holder) if holder else client.confirm(self.ticket)
+            answer = self._abandon()
             if not isinstance(error, DeadlineError) and isinstance(cause := answer.exception(), LeaseError):
                 raise cause from error
             raise
@@ -196,6 +197,12 @@ class Pull:
         """The check after the read: raises unless the lease is still live, and so was live throughout."""
         client, holder = self._client, self._holder
         (client.release(self.ticket, holder) if holder else client.confirm(self.ticket)).result()
+
+    def _abandon(self) -> "Future[None]":
+        """Ends our claim, if it is ours. The answer says whether the lease is still live."""
+        self._end()  # first, or a renewal could claim again
+        client, holder = self._client, self._holder
+        return client.abandon(self.ticket, holder) if holder else client.confirm(self.ticket)
 
     def _await_claim(self) -> LeasedBlocks:
         if self.claim().exception():

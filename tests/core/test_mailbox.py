@@ -9,6 +9,7 @@ from ascend_kv.base.settings import Settings
 from ascend_kv.core.buffers import Buffers
 from ascend_kv.core.gaps import Gap
 from ascend_kv.core.mailbox import Mailbox, Peek, Waiting
+from ascend_kv.core.store import Store
 from ascend_kv.errors import ClosedError, LeaseError
 from tests.support import Hosted, eventually
 
@@ -55,6 +56,16 @@ def test_a_gap_is_reported_once_even_if_an_answer_was_lost():
     with pytest.raises(LeaseError, match="1 tensors expired"):
         box.get()
     assert box.get() == [2]
+    box.mailbox.close()
+
+
+def test_a_key_is_free_as_soon_as_it_has_been_read(monkeypatch):
+    monkeypatch.setattr(Store, "listen", lambda *_: None)  # so the sender has not heard of any release
+    box = Box()
+    for number in range(20):
+        box.mailbox.put(torch.tensor([number]), "key")
+        assert box.mailbox.get(lambda: box.address, "key", 10).item() == number
+    assert not len(box.mailbox)
     box.mailbox.close()
 
 

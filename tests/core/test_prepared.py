@@ -11,10 +11,12 @@ import pytest
 import torch
 
 from ascend_kv import Node
+from ascend_kv.core.agent import TransferAgent
+from ascend_kv.core.orders import OrderServer
 from ascend_kv.core.packed import Packer
-from ascend_kv.errors import BlockError, DeadlineError, LayoutError, LeaseError
+from ascend_kv.errors import BlockError, ClosedError, DeadlineError, LayoutError, LeaseError
 from tests.rigs import LOCAL, MAPPED, MIB, TCP, NodeHost, Rig, pulls_exactly
-from tests.support import frozen
+from tests.support import eventually, frozen
 
 on_each_path = pytest.mark.parametrize("rig", [LOCAL, MAPPED, TCP], ids=lambda rig: rig.name)
 
@@ -119,22 +121,79 @@ def test_after_a_deadline_nothing_lands_and_the_ticket_is_good(acquainted):
     assert producer.wait(ticket)
 
 
-def test_a_queued_pull_keeps_its_lease_and_a_cancelled_one_leaves_it_good():
-    theirs, ours, go_on = torch.rand(8, 8), torch.zeros(8, 8), threading.Event()
-    with Node([theirs], lease_s=1) as producer, Node([ours]) as consumer:
-        consumer.pull(producer.offer([0]).ticket, [0]).result()
-        for _ in range(4):  # every thread for that peer
-            consumer._agent._pulls.submit(producer._agent.endpoint.boot, go_on.wait)
-        kept, dropped = producer.offer([1]), producer.offer([2])
-        queued, cancelled = consumer.pull(kept.ticket, [1]), consumer.pull(dropped.ticket, [2])
-        time.sleep(2.5)
-        assert cancelled.cancel()
+@contextmanager
+def queueing(consumer, producer):
+    """Occupies every thread that the consumer has for that peer."""
+    go_on = threading.Event()
+    consumer.pull(producer.offer([0]).ticket, [0]).result()
+    for _ in range(4):
+        consumer._agent._pulls.submit(producer._agent.endpoint.boot, go_on.wait)
+    try:
+        yield
+    finally:
         go_on.set()
+
+
+def test_a_queued_pull_keeps_its_lease_and_a_cancelled_one_leaves_it_good():
+    theirs, ours = torch.rand(8, 8), torch.zeros(8, 8)
+    with Node([theirs], lease_s=1) as producer, Node([ours]) as consumer:
+        with queueing(consumer, producer):
+            kept, dropped = producer.offer([1]), producer.offer([2])
+            queued, cancelled = consumer.pull(kept.ticket, [1]), consumer.pull(dropped.ticket, [2])
+            time.sleep(2.5)
+            assert cancelled.cancel()
         queued.result()
         consumer.pull(dropped.ticket, [2]).result()
         assert kept.wait(0)
         assert dropped.wait(5)
     assert torch.equal(ours[:3], theirs[:3])
+
+
+@pytest.fixture
+def without_ticks(monkeypatch):
+    """No pull is renewed for having taken long."""
+    monkeypatch.setattr(TransferAgent, "_renew_slow_pulls", lambda _: None)
+
+
+def is_held(producer, lease):
+    return not producer._agent.lease_server.is_unheld(lease.ticket["id"])
+
+
+@pytest.mark.usefixtures("without_ticks")
+def test_a_queued_pull_claims_at_once():
+    with Node([torch.rand(8, 8)]) as producer, Node([torch.zeros(8, 8)]) as consumer:
+        with queueing(consumer, producer):
+            lease = producer.offer([1])
+            queued = consumer.pull(lease.ticket, [1])
+            assert eventually(lambda: is_held(producer, lease))
+        queued.result()
+
+
+def test_a_destination_that_moves_while_its_pull_is_queued_leaves_the_ticket_good():
+    theirs, moved, ours = torch.rand(8, 8), torch.zeros(8, 8), torch.zeros(8, 8)
+    with Node([theirs]) as producer, Node([moved]) as consumer, Node([ours]) as other:
+        with queueing(consumer, producer):
+            lease = producer.offer([1])
+            queued = consumer.pull(lease.ticket, [1])
+            moved.set_(moved.clone())
+        with pytest.raises(LayoutError, match="has moved"):
+            queued.result()
+        other.pull(lease.ticket, [1]).result()
+    assert torch.equal(ours[1], theirs[1])
+
+
+@pytest.mark.usefixtures("without_ticks")
+def test_a_reader_that_closes_in_mid_pull_gives_up_its_claim(monkeypatch):
+    monkeypatch.setattr(OrderServer, "take", lambda *_: None)  # so the pull waits for its first chunk
+    with Node([torch.rand(8, 8)], lease_s=600) as producer:
+        with Node([torch.zeros(8, 8)]) as consumer:
+            consumer.pull(producer.offer([0]).ticket, [0]).result()
+            consumer._agent.store._settings = consumer._settings.model_copy(update={"route": "packed"})
+            lease = producer.offer([1])
+            stalled = consumer.pull(lease.ticket, [1])
+            assert eventually(lambda: is_held(producer, lease))
+        assert isinstance(stalled.exception(), ClosedError)
+        assert eventually(lambda: not is_held(producer, lease))
 
 
 def test_a_peer_of_another_layout_is_refused_every_time():
