@@ -1,6 +1,12 @@
 #include "order.h"
 
 namespace ascend_kv {
+namespace {
+
+// Plain copies share their message, under a count that ThreadSanitizer cannot see.
+Error deep_copy(const Error& error) { return {error.fault, error.what()}; }
+
+}  // namespace
 
 void Order::supply(Span chunk) {
   const std::lock_guard lock(mutex_);
@@ -21,7 +27,7 @@ bool Order::await_delivery(size_t count) {
 
 void Order::stop(const Error& error) {
   const std::lock_guard lock(mutex_);
-  if (!error_) error_ = error;
+  if (!error_) error_ = deep_copy(error);
   is_stopped_ = true;
   changed_.notify_all();
 }
@@ -33,7 +39,7 @@ Span Order::await_chunk(const Socket& reader, const StallGuard& guard) {
     if (reader.readable(0)) throw Error(Fault::Peer, "the peer closed the connection");
     guard.throw_if_stopped_or_stalled();
   }
-  if (error_) throw *error_;
+  if (error_) throw deep_copy(*error_);
   return supplied_[delivered_];
 }
 
