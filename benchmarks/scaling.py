@@ -17,37 +17,59 @@ from ascend_kv.memory.plan import Blocks, require_leased
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.sharding import tables
 from ascend_kv.sharding.caches import describe
+from ascend_kv.sharding.layout import WorkerLayout
 from ascend_kv.sharding.planner import ReshardPlanner
-from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity
+from ascend_kv.sharding.spec import Attention, Coordinates, EngineSpec, Group, Identity, State
 from ascend_kv.tools.child import Child
 from benchmarks import goals
 
 _BLOCKS = 160_000
 _BLOCKS_IN_A_LEASE = 80
+_LAYERS, _PAGE = 61, 128
 _Ticket = dict[str, Any]
 
 
-def _planning_ms() -> float:
-    """Times all that D's worker does for a 128k-token request before it reads, checks included."""
-    layers, tokens_per_block, count = range(61), 128, 1024
-    attention = Attention(0, 1, tokens_per_block, latent=True)
-    engine = EngineSpec(
-        Identity(), (Group("all", tokens_per_block),), {f"layer {n}": attention for n in layers}
+def _deepseek_rank(blocks: int, rank: int, ranks: int) -> tuple[WorkerLayout, Memory]:
+    """One of `ranks` that divide DeepSeek-V3's tokens. Its pages are never touched."""
+    attention = Attention(0, 1, _PAGE, latent=True, tokens_divided_by="decode_context" if ranks > 1 else None)
+    layers: dict[str, Attention | State] = {f"layer {n}": attention for n in range(_LAYERS)}
+    groups = (Group("all", _PAGE * ranks),)
+    engine = EngineSpec(Identity(), groups, layers, ranks, decode_context_parallel=ranks, interleave=_PAGE)
+    caches = {
+        name: [torch.empty(blocks + 1, _PAGE, 1, n, dtype=torch.bfloat16) for n in (512, 64)]
+        for name in layers
+    }
+    layout, tensors = describe(engine, caches, Coordinates(tensor=rank, decode_context=rank))
+    return layout, Memory.of_caches(tensors)
+
+
+def _planning_ms(tokens: int, their_ranks: int, our_ranks: int) -> float:
+    """Times all that one of D's workers does for a request before it reads, checks included."""
+    counts = [tokens // _PAGE // ranks for ranks in (their_ranks, our_ranks)]
+    layouts = [_deepseek_rank(counts[0], rank, their_ranks)[0] for rank in range(their_ranks)]
+    source, (layout, memory) = (
+        _deepseek_rank(counts[0], 0, their_ranks)[1],
+        _deepseek_rank(counts[1], 0, our_ranks),
     )
-    # Every layer has the shapes of DeepSeek-V3's. Their pages are never touched.
-    latent, rope = (torch.empty(2 * count, tokens_per_block, 1, n, dtype=torch.bfloat16) for n in (512, 64))
-    caches = {f"layer {n}": (torch.empty_like(latent), torch.empty_like(rope)) for n in layers}
-    layout, tensors = describe(engine, caches)
-    memory, planner = Memory.of_caches(tensors), ReshardPlanner([layout], layout, rank=0)
-    theirs, ours = (np.random.permutation(2 * count - 1)[:count] + tables.NULL_BLOCK + 1 for _ in range(2))
+    planner = ReshardPlanner(layouts, layout)
+    theirs, ours = (np.random.permutation(count) + tables.NULL_BLOCK + 1 for count in counts)
 
     def plan() -> None:
-        (copies,) = planner.plans([theirs], [ours]).values()
-        if _native.measure(copies, memory.regions, memory.regions) != count * tokens_per_block * 61 * 576 * 2:
+        size = 0
+        for copies in planner.plans([theirs], [ours]).values():
+            size += _native.measure(copies, source.regions, memory.regions)
+            require_leased(copies, source.layout, [theirs])
+        if size != tokens // our_ranks * _LAYERS * 576 * 2:
             raise KVError("the plan does not cover the request")
-        require_leased(copies, memory.layout, [theirs])
 
     return median(timeit.repeat(plan, number=1, repeat=200)) * 1e3
+
+
+def _planning() -> Iterator[goals.Figure]:
+    yield goals.Figure("planning 128k tokens of DeepSeek-V3", _planning_ms(1 << 17, 1, 1), " ms", at_most=1)
+    for sizes in (1, 8), (8, 8), (8, 1):
+        name = "planning 1M tokens, decode context parallel {} to {}".format(*sizes)
+        yield goals.Figure(name, _planning_ms(1 << 20, *sizes), " ms", at_most=10)
 
 
 class _Nodes:
@@ -106,8 +128,7 @@ def _growth(rounds: int) -> Iterator[goals.Figure]:
 
 def main() -> None:
     rounds = goals.parser(__doc__, rounds=5).parse_args().rounds
-    planning = goals.Figure("planning 128k tokens of DeepSeek-V3", _planning_ms(), " ms", at_most=1)
-    goals.show([planning, *_growth(rounds)])
+    goals.show([*_planning(), *_growth(rounds)])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -253,8 +252,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         if self._worker:
             self._worker.close()
-        rank = get_pp_group().rank_in_group * self._engine.tensor_parallel + get_tensor_model_parallel_rank()
-        self._worker = Worker(self._settings, self._engine, rank, kv_caches)
+        self._worker = Worker(self._settings, self._engine, compat.coordinates(), kv_caches)
 
     def get_handshake_metadata(self) -> HandshakeMetadata | None:
         is_ours_alone = compat.KEEPS_HANDSHAKES_APART or get_kv_transfer_group() is self

@@ -18,9 +18,10 @@ from ascend_kv.core.store import ReadStats, RemoteStore
 from ascend_kv.errors import KVError, TicketError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.memory.tensors import Memory
-from ascend_kv.sharding.caches import WorkerLayout, describe, head_bytes
+from ascend_kv.sharding.caches import describe, head_bytes
+from ascend_kv.sharding.layout import WorkerLayout
 from ascend_kv.sharding.planner import ReshardPlanner
-from ascend_kv.sharding.spec import EngineSpec
+from ascend_kv.sharding.spec import Coordinates, EngineSpec
 from ascend_kv.transports.base import StoreMetadata
 from ascend_kv.vllm_support.weight_version import WorkerVersion
 
@@ -40,19 +41,17 @@ class Worker:
     """Turns the scheduler's tasks into calls of a TransferAgent, and collects their outcomes."""
 
     def __init__(
-        self, settings: Settings, engine: EngineSpec, rank: int, kv_caches: Mapping[str, Any]
+        self, settings: Settings, engine: EngineSpec, place: Coordinates, kv_caches: Mapping[str, Any]
     ) -> None:
-        """`rank` counts through the tensor parallel ranks of one pipeline stage after another."""
-        layout, tensors = describe(engine, kv_caches)
+        layout, tensors = describe(engine, kv_caches, place)
         caches = Memory.of_caches(
             tensors, [cache.group for cache in layout.caches], head_bytes(engine, layout)
         )
-        self._rank = rank
+        self._rank = engine.rank_of(place)
         self._block_counts = caches.block_counts
         self._served: deque[str] = deque()
         self._loaded: deque[tuple[LoadTask, LoadReport]] = deque()
-        planner_for = partial(_planner_for, layout, rank % engine.tensor_parallel)
-        self._planner_for = lru_cache(_PEERS_KEPT)(planner_for)
+        self._planner_for = lru_cache(_PEERS_KEPT)(partial(_planner_for, layout))
         settings = settings.model_copy(update={"port": 0})  # kv_port is the scheduler's
         self._agent = TransferAgent(settings, caches, adapter_info=wire.encode(layout))
         self._agent.endpoint.server.handle(LinkTo, self._link_to)
@@ -105,7 +104,7 @@ class Worker:
 
     def _plan(self, task: LoadTask, leased: LeasedBlocks) -> list[Read]:
         # Transfer ids are random, so requests spread evenly over the ranks that hold the same heads.
-        replica = int(leased.ticket.id[:8], 16)
+        replica = int(leased.ticket.id[:8], 16) + self._rank
         plans = self._planner_for(tuple(leased.stores)).plans(leased.groups, task.tables, replica)
         return [Read(RemoteStore.of(leased, rank), plan) for rank, plan in plans.items()]
 
@@ -128,11 +127,6 @@ class Worker:
         self._loaded.append((task, LoadReport(task.request_id, cause_of(error))))
 
 
-def _planner_for(ours: WorkerLayout, tensor_rank: int, stores: tuple[bytes, ...]) -> ReshardPlanner:
-    """Compares our layout with that of the first rank of each of P's pipeline stages."""
-
-    def layout_of(store: bytes) -> WorkerLayout:
-        return wire.decode(wire.decode(store, StoreMetadata).adapter_info, WorkerLayout)
-
-    stages = [layout_of(store) for store in stores[:: layout_of(stores[0]).tensor_parallel]]
-    return ReshardPlanner(stages, ours, tensor_rank)
+def _planner_for(ours: WorkerLayout, stores: tuple[bytes, ...]) -> ReshardPlanner:
+    infos = (wire.decode(store, StoreMetadata).adapter_info for store in stores)
+    return ReshardPlanner([wire.decode(info, WorkerLayout) for info in infos], ours)

@@ -1,4 +1,4 @@
-"""Which of P's tensor parallel ranks hold the heads that one of D's needs."""
+"""Which of P's ranks hold the heads that one of D's needs."""
 
 import math
 from typing import NamedTuple

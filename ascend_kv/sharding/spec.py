@@ -6,6 +6,9 @@ from msgspec import Struct, field
 
 from ascend_kv.memory.layout import Positive
 
+Kind = Literal["all", "window", "state", "circular", "nothing"]
+"""What a cache keeps of a prompt. "circular" is a ring of its last tokens, and "nothing" never travels."""
+
 
 class Identity(Struct, frozen=True, omit_defaults=True):
     """What must be equal on two engines for one to use the other's KV. None is a field that a peer lacks."""
@@ -18,8 +21,13 @@ class Identity(Struct, frozen=True, omit_defaults=True):
 class Group(Struct, frozen=True, array_like=True):
     """Layers that share a block table."""
 
-    kind: Literal["all", "window", "state", "nothing"]  # of a prompt; "nothing" is never transferred
-    block_size: Positive  # in tokens
+    kind: Kind
+    block_size: Positive  # the tokens that an entry of the table covers, on all ranks together
+
+    @property
+    def is_one_block(self) -> bool:
+        """Whether a request's last block stands for all its tokens."""
+        return self.kind in ("state", "circular")
 
 
 class Attention(NamedTuple):
@@ -31,6 +39,7 @@ class Attention(NamedTuple):
     latent: bool = False  # MLA and its kin: every rank holds the same bytes
     indexer: bool = False  # it holds the keys of a sparse attention indexer
     heads_first: bool = False  # HND: a page is [head, token, channel], not [token, head, channel]
+    tokens_divided_by: Literal["decode_context", "tensor"] | None = None  # those ranks take turns
 
 
 class State(NamedTuple):
@@ -45,6 +54,15 @@ class State(NamedTuple):
     alignment: int = 1  # of each state, where they share a page
 
 
+class Coordinates(NamedTuple):
+    """A worker's rank in each kind of parallelism, as its engine gives them."""
+
+    stage: int = 0
+    prefill_context: int = 0
+    tensor: int = 0
+    decode_context: int = 0  # it adds no workers
+
+
 class EngineSpec(NamedTuple):
     """All that resharding needs to know about an engine."""
 
@@ -56,10 +74,19 @@ class EngineSpec(NamedTuple):
     cpu_packing: str | None = None  # how the CPU kernels arrange a head; None under vllm-ascend
     on_ascend: bool = False
     latent_nz: bool = False  # vllm-ascend's enable_kv_nz
+    prefill_context_parallel: int = 1
+    decode_context_parallel: int = 1
+    interleave: int = 1  # the tokens in one rank's turn, where ranks divide them
+    blocks: int | None = None  # in each cache
 
     @property
     def workers(self) -> int:
-        return self.tensor_parallel * self.pipeline_parallel
+        return self.pipeline_parallel * self.prefill_context_parallel * self.tensor_parallel
+
+    def rank_of(self, place: Coordinates) -> int:
+        """Numbers the workers from 0, in vLLM's order."""
+        replica = place.stage * self.prefill_context_parallel + place.prefill_context
+        return replica * self.tensor_parallel + place.tensor
 
     @property
     def has_state(self) -> bool:
@@ -69,6 +96,6 @@ class EngineSpec(NamedTuple):
     def can_drop_last_token(self) -> bool:
         """Whether KV for N tokens also serves for N-1, as D needs to run the last prompt token again.
 
-        A state cannot be stepped back, and a window may have just dropped its oldest block.
+        A state or a ring cannot be stepped back, and a window may have just dropped its oldest block.
         """
         return all(group.kind in ("all", "nothing") for group in self.groups)

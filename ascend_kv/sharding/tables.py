@@ -20,6 +20,24 @@ class Pairs(NamedTuple):
     dst: Blocks
     src_part: int = 0
     dst_part: int = 0
+    src_shard: int = 0  # of the tokens, on the ranks that hold the sources
+
+
+class Cut(NamedTuple):
+    """How one side holds a prompt that is cut into parts of equal length. Shards take turns at them."""
+
+    parts: int = 1  # in one rank's block
+    shards: int = 1
+    turn: int = 1  # in parts
+
+    def positions(self, shard: int, held: Blocks) -> Blocks:
+        """Where in the prompt those of a shard's parts belong."""
+        return (held // self.turn * self.shards + shard) * self.turn + held % self.turn
+
+    def locate(self, positions: Blocks) -> tuple[Blocks, Blocks]:
+        """The shard that holds each of the prompt's parts, and its number among that shard's."""
+        turns = positions // self.turn
+        return turns % self.shards, turns // self.shards * self.turn + positions % self.turn
 
 
 def covering(tokens: int, groups: Sequence[Group], tables: Sequence[Sequence[int]]) -> list[Blocks]:
@@ -30,28 +48,30 @@ def covering(tokens: int, groups: Sequence[Group], tables: Sequence[Sequence[int
     ]
 
 
-def pair_tokens(src: Blocks, dst: Blocks, src_parts: int, dst_parts: int) -> list[Pairs]:
-    """Pairs blocks by token position. Each side's block is that many parts, all of one size."""
-    positions = np.flatnonzero(dst)
-    if not positions.size:
+def pair_tokens(src: Blocks, dst: Blocks, theirs: Cut, ours: Cut, shard: int = 0) -> list[Pairs]:
+    """Pairs the parts that our `shard` holds with the peer's parts of the same tokens."""
+    entries = np.flatnonzero(dst)
+    if not entries.size:
         return []
-    if positions[-1] * dst_parts >= len(src) * src_parts:
-        raise BlockError(f"the peer's {len(src)} blocks end before our block number {positions[-1]}")
-    if src_parts == dst_parts == 1:
-        return [Pairs(_require_held(src[positions]), dst[positions])]
-    ours = (positions[:, None] * dst_parts + np.arange(dst_parts)).ravel()
+    their_end = len(src) * theirs.parts * theirs.shards
+    if entries[-1] * ours.parts * ours.shards >= their_end:
+        raise BlockError(f"the peer's {len(src)} blocks end before our block number {entries[-1]}")
+    if theirs == ours == Cut():
+        return [Pairs(_require_held(src[entries]), dst[entries])]
+    held = (entries[:, None] * ours.parts + np.arange(ours.parts)).ravel()
     # The last part repeats: vLLM does not clear what we are to fill, and stale bytes can read as NaN.
-    theirs = np.minimum(ours, len(src) * src_parts - 1)
-    sources, destinations = _require_held(src[theirs // src_parts]), dst[ours // dst_parts]
-    kinds = theirs % src_parts * dst_parts + ours % dst_parts
+    src_shards, there = theirs.locate(np.minimum(ours.positions(shard, held), their_end - 1))
+    sources, destinations = _require_held(src[there // theirs.parts]), dst[held // ours.parts]
+    sizes = theirs.parts, ours.parts, theirs.shards
+    kinds = np.ravel_multi_index((there % theirs.parts, held % ours.parts, src_shards), sizes)
     return [
-        Pairs(sources[kinds == kind], destinations[kinds == kind], *divmod(kind, dst_parts))
-        for kind in np.unique(kinds).tolist()
+        Pairs(sources[kinds == kind], destinations[kinds == kind], *map(int, np.unravel_index(kind, sizes)))
+        for kind in np.unique(kinds)
     ]
 
 
 def pair_state(src: Blocks, dst: Blocks) -> list[Pairs]:
-    """Pairs the blocks with the live recurrent state: the last of each table, whatever the block size."""
+    """Pairs the blocks with the live state or ring: the last of each table, whatever the block size."""
     if not src.size or np.flatnonzero(dst).tolist() != [len(dst) - 1]:
         raise BlockError(
             "only the live recurrent state can be loaded; use the Mamba cache mode align or none"

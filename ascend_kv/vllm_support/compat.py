@@ -2,16 +2,17 @@
 
 import platform
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import vllm
+from vllm import distributed
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.platforms import current_platform
 
 from ascend_kv.errors import ConfigError
 from ascend_kv.memory.tensors import dtype_name
-from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity, State
+from ascend_kv.sharding.spec import Attention, Coordinates, EngineSpec, Group, Identity, Kind, State
 from ascend_kv.vllm_support import ascend
 
 _NEEDED_HOOKS = ("on_new_request", "build_connector_worker_meta", "set_xfer_handshake_metadata_pp_aware")
@@ -32,13 +33,14 @@ POLLS_SCHEDULER_STATS = hasattr(base.KVConnectorBase_V1, "has_pending_push_work"
 """Before this, the scheduler's statistics are collected only in steps in which a worker has some."""
 
 # By the stem of a spec's class name, or from 0.35 of its manager's. The nearest ancestor decides.
-_KINDS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
+_KINDS: dict[str, Kind | None] = {
     "FullAttention": "all",
     "SlidingWindow": "window",
     "ChunkedLocalAttention": "window",
     "Mamba": "state",
     "EncoderOnlyAttention": "nothing",
-    "CircularBuffer": None,
+    "CircularBuffer": "circular",
+    "AscendIndexerKPoolTail": "circular",  # although its ancestor is a window
     "HiSparse": None,
 }
 
@@ -46,11 +48,6 @@ _KINDS: dict[str, Literal["all", "window", "state", "nothing"] | None] = {
 def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
     """Reads an EngineSpec from vLLM's configs, and refuses the settings that cannot work."""
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
-    for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
-        if getattr(parallel, size) > 1:
-            raise ConfigError(
-                f"context parallelism is not supported, and {size} is {getattr(parallel, size)}"
-            )
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise ConfigError("the external_launcher backend is not supported: it runs a scheduler on every rank")
     if model.enable_sleep_mode:
@@ -65,22 +62,47 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
         raise ConfigError("--calculate-kv-scales is not supported: each engine would find scales of its own")
     dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
     groups = kv_cache_config.kv_cache_groups
+    on_ascend = type(current_platform).__module__.startswith("vllm_ascend")
+    for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
+        # Earlier groups do not say which caches are divided, and earlier prefill ranks divide tokens too.
+        if getattr(parallel, size) > 1 and not (on_ascend and all(hasattr(g, "dcp_sharded") for g in groups)):
+            raise ConfigError(
+                f"{size} is {getattr(parallel, size)}, and context parallelism needs vllm-ascend 0.35"
+            )
+    shards = [_token_shards(group, parallel.decode_context_parallel_size) for group in groups]
     return EngineSpec(
         identity=Identity(
             str(model.served_model_name), dtype, dtype if cache_dtype == "auto" else cache_dtype
         ),
-        groups=tuple(_group(group) for group in groups),
+        groups=tuple(
+            Group(_kind(group), _block_size(group) * n) for group, n in zip(groups, shards, strict=True)
+        ),
         layers={
-            name: _layer(spec, index, ascend.keeps_heads_first(vllm_config, name))
+            name: _layer(spec, index, shards[index], ascend.keeps_heads_first(vllm_config, name))
             for index, group in enumerate(groups)
             for name, spec in _specs(group).items()
         },
         tensor_parallel=parallel.tensor_parallel_size,
         pipeline_parallel=parallel.pipeline_parallel_size,
         cpu_packing=_cpu_packing(model.dtype) if vllm_config.device_config.device_type == "cpu" else None,
-        on_ascend=type(current_platform).__module__.startswith("vllm_ascend"),
+        on_ascend=on_ascend,
         latent_nz=ascend.keeps_latents_in_nz(vllm_config),
+        prefill_context_parallel=parallel.prefill_context_parallel_size,
+        decode_context_parallel=parallel.decode_context_parallel_size,
+        interleave=parallel.cp_kv_cache_interleave_size,
+        blocks=kv_cache_config.num_blocks,
     )
+
+
+def coordinates() -> Coordinates:
+    """Asks vLLM where this worker stands. Releases order a context parallel group in different ways."""
+    groups = (
+        distributed.get_pp_group,
+        distributed.get_pcp_group,
+        distributed.get_tp_group,
+        distributed.get_dcp_group,
+    )
+    return Coordinates(*(group().rank_in_group for group in groups))
 
 
 def skips_external_kv(request: Any) -> bool:
@@ -113,23 +135,32 @@ def _specs(group: Any) -> dict[str, Any]:
     return {name: by_layer[name] for name in group.layer_names if name in by_layer}
 
 
-def _group(group: Any) -> Group:
+def _block_size(group: Any) -> int:
+    """The tokens of a block on one rank, before any indexer divides them."""
+    return int((group if hasattr(group, "manager_cls") else group.kv_cache_spec).block_size)
+
+
+def _token_shards(group: Any, ranks: int) -> int:
+    """A ring is whole on every rank, whatever its group says."""
+    return ranks if ranks > 1 and group.dcp_sharded and _kind(group) != "circular" else 1
+
+
+def _kind(group: Any) -> Kind:
     if hasattr(group, "manager_cls"):
-        described_by, block_size = group.manager_cls, group.block_size
+        described_by = group.manager_cls
     else:
         spec = group.kv_cache_spec
-        first_layer = next(iter(getattr(spec, "kv_cache_specs", {0: spec}).values()))
-        described_by, block_size = type(first_layer), spec.block_size
+        described_by = type(next(iter(getattr(spec, "kv_cache_specs", {0: spec}).values())))
     known = (
         kind for name in _lineage(described_by) for stem, kind in _KINDS.items() if name.startswith(stem)
     )
     kind = next(known, None) if getattr(group, "enable_kv_transfer", True) else "nothing"
     if kind is None:
         raise ConfigError(f"caches of the kind {described_by.__name__} are not supported")
-    return Group(kind, block_size)
+    return kind
 
 
-def _layer(spec: Any, group: int, heads_first: bool) -> Attention | State:
+def _layer(spec: Any, group: int, token_shards: int, heads_first: bool) -> Attention | State:
     lineage = " ".join(_lineage(type(spec)))
     if "MambaSpec" in lineage:
         from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -147,7 +178,12 @@ def _layer(spec: Any, group: int, heads_first: bool) -> Attention | State:
     rows = spec.num_states if hasattr(spec, "num_states") else max(spec.storage_block_size, 1)
     # vllm-ascend 0.23 keeps the indexer's keys with the attention layer's, and later versions apart.
     indexer = "Indexer" in lineage or getattr(spec, "sparse_head_dim", None) is not None
-    return Attention(group, spec.num_kv_heads, rows, "MLA" in lineage, indexer, heads_first)
+    layer = Attention(group, spec.num_kv_heads, rows, "MLA" in lineage, indexer, heads_first)
+    if (ranks := getattr(spec, "indexer_cp_size", 1)) > 1:
+        return layer._replace(rows=rows // ranks, tokens_divided_by="tensor")
+    if getattr(spec, "sfa_dcp_replicated_indexer_size", 1) > 1:  # it has every rank's pages of each block
+        return layer._replace(rows=rows * token_shards)
+    return layer._replace(tokens_divided_by="decode_context" if token_shards > 1 else None)
 
 
 def _lineage(kind: type) -> list[str]:

@@ -22,7 +22,7 @@ from ascend_kv.errors import LeaseError, ProtocolError, TicketError
 from ascend_kv.leases import messages
 from ascend_kv.leases.ticket import Ticket, read_key
 from ascend_kv.omni.host_directory import DirectoryEntry
-from ascend_kv.sharding.caches import WorkerLayout
+from ascend_kv.sharding.layout import WorkerLayout
 from ascend_kv.transports.base import StoreMetadata
 from ascend_kv.transports.datadist import peers
 from ascend_kv.transports.datadist import transport as datadist

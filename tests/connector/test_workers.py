@@ -20,7 +20,7 @@ from ascend_kv.leases.client import LeaseClient
 from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.tools.child import Child
-from tests.sharding.stamped import LAYOUTS, Rank, Scenario, Side, scenarios
+from tests.sharding.stamped import LATENT, LAYOUTS, Rank, Scenario, Side, scenarios
 from tests.support import eventually, frozen
 
 
@@ -36,10 +36,10 @@ class Instance:
         self._open.close()
         options = Settings(transport=transport, host="127.0.0.1", staging_bytes=1 << 20, timeout_s=timeout_s)
         self._tables = [np.array(table) for table in scenario.tables(side)]
-        self._ranks = [Rank(scenario, side, rank) for rank in range(side.ranks * side.stages)]
+        self._ranks = [Rank(scenario, side, rank) for rank in range(len(side.places))]
         self._workers = [
-            self._open.enter_context(closing(Worker(options, rank.engine, index, rank.kv_caches)))
-            for index, rank in enumerate(self._ranks)
+            self._open.enter_context(closing(Worker(options, rank.engine, rank.place, rank.kv_caches)))
+            for rank in self._ranks
         ]
         self._endpoint = self._open.enter_context(closing(Endpoint(options)))
 
@@ -54,9 +54,10 @@ class Instance:
         self._claims = LeaseClient(self._endpoint)
         self._claim = self._claims.claim(ticket).result()
 
-    def load(self) -> list[str | None]:
+    def load(self, nothing: bool = False) -> list[str | None]:
+        tables = [table * (not nothing) for table in self._tables]
         for worker in self._workers:
-            worker.load(LoadTask("request", self._claim.leased, self._tables))
+            worker.load(LoadTask("request", self._claim.leased, tables))
         return [report.failure for progress in self._progress() for _, report in progress.loads]
 
     def start_load_and_pause(self) -> None:
@@ -138,15 +139,32 @@ def hand_over(instances, scenario: Scenario, transport: str) -> None:
     p, d = claimed(instances, scenario, transport)
     assert d.load() == [None] * scenario.d.ranks
     d.check()
-    assert p.served() == [{"request"}] * scenario.p.ranks * scenario.p.stages
+    assert p.served() == [{"request"}] * len(scenario.p.places)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("transport", ["datadist", "tcp"])
 def test_each_layout_between_unequal_ranks(instances, layout, transport):
-    heads = 1 if layout == "mla" else 4
+    heads = 1 if layout in LATENT else 4
     sides = Side(4, 2, 4, decodes=False), Side(2, 1, 4, decodes=True)
     hand_over(instances, Scenario(layout, *sides, heads, cached_blocks=1, state_groups=4), transport)
+
+
+@pytest.mark.parametrize("transport", ["datadist", "tcp"])
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_between_unequal_context_parallel_sizes(instances, transport, tokens):
+    """A prompt of one token leaves three of D's ranks with none."""
+    p = Side(1, 2, 8, decodes=False, prefill_context=2, decode_context=2, interleave=8)
+    hand_over(
+        instances, Scenario("sparse", p, Side(4, 1, 4, True, decode_context=4), tokens=tokens), transport
+    )
+
+
+@pytest.mark.parametrize("transport", ["datadist", "tcp"])
+def test_a_rank_with_nothing_to_read_still_reports(instances, transport):
+    scenario = Scenario("gqa", Side(1, 1, 4, decodes=False), Side(1, 1, 4, decodes=True))
+    _, d = claimed(instances, scenario, transport)
+    assert [d.load(nothing=True), d.load(), d.load(nothing=True)] == [[None]] * 3
 
 
 @pytest.mark.parametrize("transport", ["datadist", "tcp"])
@@ -184,7 +202,8 @@ def test_workers_link_to_a_named_prefiller_before_any_load(instances):
 )
 @given(data=st.data())
 def test_every_rank_gets_exactly_its_share(instances, layout, data):
-    hand_over(instances, data.draw(scenarios(layout)), "datadist")
+    scenario = data.draw(scenarios(layout).filter(lambda each: len(each.p.places) <= 48))
+    hand_over(instances, scenario, "datadist")
 
 
 @pytest.mark.parametrize("transport", ["datadist", "tcp"])

@@ -25,7 +25,7 @@ from ascend_kv.connector.producer import Producer
 from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.connector.stats import StatsBuffer
 from ascend_kv.connector.worker import Worker
-from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity
+from ascend_kv.sharding.spec import Attention, Coordinates, EngineSpec, Group, Identity
 from ascend_kv.vllm_support.connector_config import ConnectorSettings
 from tests.faults.world import World
 
@@ -62,7 +62,7 @@ class Engine:
         self.producer = Producer(options, ENGINE, provenance, self.stats)
         self.consumer = Consumer(options, ENGINE, provenance, self.stats, expects_tickets=False)
         self.breaker = DeadlockBreaker(self.producer, self.consumer, lambda: world.now)
-        self.worker = Worker(options, ENGINE, 0, {"layer": [self.cache, self.cache.clone()]})
+        self.worker = Worker(options, ENGINE, Coordinates(), {"layer": [self.cache, self.cache.clone()]})
         self.free, self.waiting, self.running, self.held = list(range(1, BLOCKS + 1)), [], [], {}
         self.is_paused = False
 

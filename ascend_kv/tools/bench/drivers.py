@@ -21,9 +21,10 @@ from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory import npu
 from ascend_kv.memory.plan import Blocks, Groups, Plan
 from ascend_kv.pipe.pipe import AscendPipe
-from ascend_kv.sharding.caches import WorkerLayout, describe
+from ascend_kv.sharding.caches import describe
+from ascend_kv.sharding.layout import WorkerLayout
 from ascend_kv.sharding.planner import ReshardPlanner
-from ascend_kv.sharding.spec import Attention, EngineSpec, Group, Identity
+from ascend_kv.sharding.spec import Attention, Coordinates, EngineSpec, Group, Identity
 from ascend_kv.tools.bench import tensors
 from ascend_kv.tools.bench.job import Job, RankInfo
 from ascend_kv.tools.bench.topology import Flow, Wave
@@ -117,8 +118,8 @@ class NodeDriver(RankDriver):
         shape = self._blocks, workload.tokens_per_block, len(self._heads), -1
         caches = [tensor.view(shape) for tensor in self._caches.tensors]
         topology = self._job.topology
-        theirs, ours = (_layout_at(workload, tp) for tp in (topology.prefill_tp, self._role.tp))
-        self._planner = ReshardPlanner([theirs], ours, self._role.tp_rank)
+        theirs = [_layout_at(workload, rank, topology.prefill_tp) for rank in range(topology.prefill_tp)]
+        self._planner = ReshardPlanner(theirs, _layout_at(workload, self._role.tp_rank, self._role.tp))
         self._node = _ReshardingNode(
             caches, transport=choice.transport, **{**_LONG_TIMEOUTS, **choice.settings}
         )
@@ -128,7 +129,7 @@ class NodeDriver(RankDriver):
         store = self._job.topology.role(flow.src).tp_rank
 
         def make_plan(leased: Groups) -> Plan:
-            return self._planner.plans(leased, [blocks], flow.request)[store]
+            return self._planner.plans(leased, [blocks], flow.request + self._role.tp_rank)[store]
 
         node = self._node
         (
@@ -267,7 +268,7 @@ class PipeDriver(RankDriver):
         return desc, SimpleNamespace(cluster_id=cluster_id, req_id=self._req_ids[flow])
 
 
-def _layout_at(workload: Workload, tp: int) -> WorkerLayout:
+def _layout_at(workload: Workload, rank: int, tp: int) -> WorkerLayout:
     """One rank's layout, with a layer for each cache, and blocks of [token, head, channel]."""
     heads, tokens = len(workload.heads_of(0, tp)), workload.tokens_per_block
     caches = {
@@ -275,7 +276,8 @@ def _layout_at(workload: Workload, tp: int) -> WorkerLayout:
         for index, size in enumerate(workload.with_heads(heads).block_bytes)
     }
     layers = dict.fromkeys(caches, Attention(0, heads, tokens))
-    return describe(EngineSpec(Identity(), (Group("all", tokens),), {**layers}, tp), caches)[0]
+    engine = EngineSpec(Identity(), (Group("all", tokens),), {**layers}, tp)
+    return describe(engine, caches, Coordinates(tensor=rank))[0]
 
 
 def _clipped(wave: Wave, most: int) -> Wave:
