@@ -32,6 +32,7 @@ from ascend_kv.connector.worker import Worker
 from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.sharding import tables
 from ascend_kv.vllm_support import ascend, checkpoint, connector_config, internals, weight_version
+from ascend_kv.vllm_support.multi_connector import require_safe_neighbours
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         _log_through_vllm()
         transfer = vllm_config.kv_transfer_config
         self._settings = connector_config.read(transfer, vllm_config.parallel_config.data_parallel_index)
+        self._neighbours = internals.Neighbours(self)
+        require_safe_neighbours(self._neighbours.configs)
         self._engine = engine = compat.describe_engine(vllm_config, kv_cache_config)
         self._fails_by_block = not compat.FAILS_BY_REQUEST and len(engine.groups) == 1
         self._weights_can_change = weight_version.is_backend(vllm_config)
@@ -133,6 +136,13 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 part.close()
 
     # In the scheduler
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        """Limits our neighbours' hits. It is the first hook after MultiConnector has built them all."""
+        if not self._engine.can_drop_last_token:
+            self._neighbours.hide_last_token(gpu_block_pool.hash_block_size)
+        if self._consumer:  # an earlier connector's partial hit would win, and leave the rest to compute
+            self._neighbours.outrank(self._consumer.has_ticket, earlier_too=not self._prefills)
 
     def on_new_request(self, request: Any) -> None:
         computes_all = compat.skips_external_kv(request)

@@ -98,6 +98,10 @@ class Consumer:
     def is_loading(self) -> bool:
         return bool(self._loading)
 
+    def has_ticket(self, request_id: str) -> bool:
+        """Whether the request is queued with a ticket that has not proved useless."""
+        return request_id in self._waiting
+
     def has_given_up(self, request_id: str) -> bool:
         return request_id in self._given_up
 

@@ -10,8 +10,6 @@ from ascend_kv.vllm_support.connector_config import OnMiss
 
 log = logging.getLogger(__name__)
 
-_OURS = "AscendKVConnector"
-
 
 def can_prefill(on_miss: OnMiss, vllm_config: Any, engine: EngineSpec) -> bool:
     """Resolves `on_miss`, and logs why. It refuses the settings under which vLLM would compute regardless."""
@@ -29,23 +27,13 @@ def can_prefill(on_miss: OnMiss, vllm_config: Any, engine: EngineSpec) -> bool:
         log.info("a request without usable KV is computed here (see on_miss), because %s", reason)
         return True
     log.info("a request without usable KV fails here (see on_miss), because %s", reason)
-    if conflict := _conflict(vllm_config):
+    if (policy := vllm_config.kv_transfer_config.kv_load_failure_policy) != "fail":
         raise ConfigError(
-            f"this decoder must not compute prompts, because {reason}; but {conflict}. "
-            "If you know that it can prefill, set on_miss to compute"
+            f"this decoder must not compute prompts, because {reason}; but kv_load_failure_policy is "
+            f"{policy}, so set it to fail. If you know that it can prefill, set on_miss to compute"
         )
     if engine.on_ascend and not ascend.hands_requests_back(vllm_config):
         log.warning(
             "a preempted request will fail here; set recompute_scheduler_enable to hand it back instead"
         )
     return False
-
-
-def _conflict(vllm_config: Any) -> str | None:
-    transfer = vllm_config.kv_transfer_config
-    if transfer.kv_load_failure_policy != "fail":
-        return f"kv_load_failure_policy is {transfer.kv_load_failure_policy}, so set it to fail"
-    listed = transfer.kv_connector_extra_config.get("connectors")
-    if transfer.kv_connector != _OURS and listed and listed[0].get("kv_connector") != _OURS:
-        return f"an earlier connector's partial hit would leave the rest to compute, so list {_OURS} first"
-    return None

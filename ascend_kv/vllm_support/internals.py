@@ -1,7 +1,7 @@
 """What we need from vLLM and have no hook for. All use of its private state is here."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property, partial, wraps
 from typing import Any
@@ -11,9 +11,15 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
 from ascend_kv.errors import ConfigError
+from ascend_kv.vllm_support.multi_connector import POOL_NAMES
 
 _Outputs = dict[int, EngineCoreOutputs]
 """A step's EngineCoreOutputs, by client."""
+
+_Hit = tuple[int | None, bool]
+"""How many tokens a connector would load, and whether outside the engine's steps."""
+
+_LookUp = Callable[[Any, int], _Hit]
 
 _NO_BLOCKS_HASH = b"hidden"
 
@@ -104,6 +110,60 @@ class SchedulerAccess:
         return outputs
 
 
+class Neighbours:
+    """The connectors beside ours in a MultiConnector, if any. It limits the hits that they report."""
+
+    def __init__(self, ours: Any) -> None:
+        """Finds the MultiConnector. Call it while that builds ours, and so holds only the earlier ones."""
+        self._ours = ours
+        self._parents = set(_callers_with("_get_connector_classes_and_configs"))
+        self._earlier = self._built()
+        self.configs: list[dict[str, Any]] = [
+            entry
+            for parent in self._parents
+            for entry in parent._kv_transfer_config.kv_connector_extra_config["connectors"]
+        ]
+
+    def outrank(self, has_ticket: Callable[[str], bool], *, earlier_too: bool) -> None:
+        """Makes the later connectors, or all, miss on each request for which we have a ticket."""
+
+        def ask(look_up: _LookUp, is_pool: bool, request: Any, computed: int) -> _Hit:
+            if not has_ticket(request.request_id):
+                return look_up(request, computed)
+            # Others may rely on being asked. A layerwise pool would load its hit, although it was not chosen.
+            if not is_pool:
+                look_up(request, computed)
+            return 0, False
+
+        for each in self._built() - (set() if earlier_too else self._earlier):
+            each.get_num_new_matched_tokens = partial(ask, each.get_num_new_matched_tokens, _is_pool(each))
+
+    def hide_last_token(self, hash_block_size: int) -> None:
+        """Keeps the KV pool from a hit that includes a request's last token.
+
+        It would report one token fewer but load them all, so a recurrent state would take that token twice.
+        """
+
+        def ask(look_up: _LookUp, request: Any, computed: int) -> _Hit:
+            hashes, kept = request.block_hashes, (request.num_tokens - 1) // hash_block_size
+            request.block_hashes = hashes[:kept] + [bytes(len(each)) for each in hashes[kept:]]
+            try:
+                return look_up(request, computed)
+            finally:
+                request.block_hashes = hashes
+
+        for pool in filter(_is_pool, self._built()):
+            pool.get_num_new_matched_tokens = partial(ask, pool.get_num_new_matched_tokens)
+
+    def _built(self) -> set[Any]:
+        listed = {connector for parent in self._parents for connector in parent._connectors}
+        return listed - self._parents - {self._ours}
+
+
+def _is_pool(connector: Any) -> bool:
+    return type(connector).__name__ in POOL_NAMES
+
+
 def shorten_token_history(request: Any, vllm_config: Any, kv_cache_config: Any) -> None:
     """Brings a request's private records in line with a prompt that was cut."""
     del request._all_token_ids[request.num_prompt_tokens :]
@@ -184,7 +244,12 @@ async def ranks(engine_client: Any) -> list[dict[str, int]]:
 
 def _caller_with(attribute: str) -> Any:
     """The nearest object up the call stack that has this attribute, or None."""
+    return next(_callers_with(attribute), None)
+
+
+def _callers_with(attribute: str) -> Iterator[Any]:
     frame = inspect.currentframe()
-    while frame and not hasattr(frame.f_locals.get("self"), attribute):
+    while frame:
+        if hasattr(caller := frame.f_locals.get("self"), attribute):
+            yield caller
         frame = frame.f_back
-    return frame and frame.f_locals["self"]

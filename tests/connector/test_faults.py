@@ -121,6 +121,18 @@ def test_inside_multi_connector(nursery):
     assert (failed.tokens, failed.counted["ascend_kv_failures:peer"]) == (decoded.tokens, 1)
 
 
+@pytest.mark.parametrize("nursery", [CURRENT, "0.23.0"], indirect=True)
+def test_a_decoder_that_must_not_prefill_overrules_an_earlier_connectors_hit(nursery):
+    boaster = {"kv_connector": "Boaster", "kv_connector_module_path": f"{__package__}.inside.connectors"}
+    ours = {"kv_connector": "AscendKVConnector", "kv_connector_extra_config": {"on_miss": "fail"}}
+    extra = {"connectors": [child | {"kv_role": "kv_consumer"} for child in (boaster, ours)]}
+    multi = role("kv_consumer", kv_connector="MultiConnector", kv_connector_extra_config=extra)
+    trio = Trio.start(nursery, "llama", d=multi)
+    decoded = trio.hand_over(PROMPT)
+    assert (decoded.tokens, decoded.counted[COMPUTED]) == (trio.alone(PROMPT), 1)
+    assert trio.decode(PROMPT, None, new_salt())[:2] == ([], "error")
+
+
 def test_a_draft_models_layers_travel_too(nursery):
     draft = {"method": "draft_model", "model": nursery.model("llama"), "num_speculative_tokens": 2}
     trio = Trio.start(nursery, "llama", speculative_config=draft)

@@ -37,6 +37,14 @@ class Engine(engine.Engine):
     def scheduler_name(self) -> str:
         return type(self._scheduler).__name__
 
+    def reset_prefix_cache(self) -> None:
+        """Leaves the connectors' caches as they are."""
+        assert self._scheduler.reset_prefix_cache()
+
+    def is_saving(self) -> bool:
+        """Whether the KV pool holds blocks that it has yet to store."""
+        return self._scheduler.connector.has_pending_push_work()
+
     def release(self, params: dict[str, Any]) -> None:
         """As a router would. pytest cannot, from outside this network."""
         ascend_kv.release(params)

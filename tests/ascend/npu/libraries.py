@@ -8,7 +8,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 
-from . import operators
+from . import memcache, operators
 
 _PACKAGES = (
     "acl",
@@ -69,6 +69,7 @@ class _Importer(MetaPathFinder, Loader):
 
 def install() -> None:
     sys.meta_path.insert(0, _Importer())
+    sys.modules["memcache_hybrid"] = memcache
     torch_npu = sys.modules["torch_npu"]  # the emulator's
     torch_npu.__class__ = Library
     vars(torch_npu).update(

@@ -38,3 +38,10 @@ class Bystander(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished_all_groups(self, *args: Any) -> tuple[bool, None]:
         return False, None
+
+
+class Boaster(Bystander):
+    """A neighbour that reports a hit on every prompt's first 128 tokens, and loads nothing."""
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        return max(128 - num_computed_tokens, 0), False
