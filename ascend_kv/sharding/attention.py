@@ -23,6 +23,8 @@ def describe_attention(
     shares_pages = not on_cpu and not all(view.is_contiguous() for view in views)
     distinct = outermost(views)
     is_opaque = shares_pages and (layer.latent or len(distinct) < len(views))
+    # Such a page may hold all its codes and then all their scales, whatever its shape says.
+    is_opaque |= layer.latent and layer.compressed and views[0].itemsize == 1
     is_pair = len(views) == 2 and not layer.indexer
     is_nz = engine.latent_nz and layer.latent and is_pair
     if is_pair and views[0].dtype == torch.int8 and not is_opaque:
@@ -59,8 +61,10 @@ def _page(layer: Attention, view: torch.Tensor, *, heads_first: bool) -> Piece:
     if len(axes) == 1:  # [token, channel]: an indexer's keys, or a ring
         (tokens,) = axes
     elif len(axes) == 2:
-        heads, tokens = axes if heads_first else reversed(axes)
-        if heads.size != layer.heads:  # scales and summaries keep their own order, whatever K and V have
+        # The scales of int8 keys have the heads first, whatever K and V have.
+        is_scales = view.shape[3] == 1 and view.dtype == torch.float32 and not layer.latent
+        heads, tokens = axes if heads_first or is_scales else reversed(axes)
+        if heads.size != layer.heads:  # some kernels name no order, and themselves go by the one that fits
             heads, tokens = tokens, heads
     elif len(axes) == 3 and view.dtype == torch.int8:  # [head, channel / 32, token, 32]
         heads, runs, tokens = axes

@@ -40,6 +40,7 @@ class Attention(NamedTuple):
     indexer: bool = False  # it holds the keys of a sparse attention indexer
     heads_first: bool = False  # HND: a page is [head, token, channel], not [token, head, channel]
     tokens_divided_by: Literal["decode_context", "tensor"] | None = None  # those ranks take turns
+    compressed: bool = False  # a row stands for several tokens
 
 
 class State(NamedTuple):

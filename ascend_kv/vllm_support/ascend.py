@@ -98,6 +98,10 @@ def _unchecked_features(vllm_config: Any, engine: EngineSpec, release: str) -> I
         yield "quantisation"
     if hasattr(model.hf_text_config, "index_topk"):
         yield "sparse attention"
+    if any(group.kind == "circular" for group in engine.groups):
+        yield "circular caches"
+    if engine.decode_context_parallel > 1 or engine.prefill_context_parallel > 1:
+        yield "context parallelism"
     if mixers - {"GDN_ATTN"} or (mixers and model.use_mla):
         yield "this kind of recurrent model"
     if speculation and not (speculation.method == "mtp" and model.use_mla):

@@ -179,6 +179,7 @@ def _layer(spec: Any, group: int, token_shards: int, heads_first: bool) -> Atten
     # vllm-ascend 0.23 keeps the indexer's keys with the attention layer's, and later versions apart.
     indexer = "Indexer" in lineage or getattr(spec, "sparse_head_dim", None) is not None
     layer = Attention(group, spec.num_kv_heads, rows, "MLA" in lineage, indexer, heads_first)
+    layer = layer._replace(compressed=getattr(spec, "tokens_per_state", 1) > 1)
     if (ranks := getattr(spec, "indexer_cp_size", 1)) > 1:
         return layer._replace(rows=rows // ranks, tokens_divided_by="tensor")
     if getattr(spec, "sfa_dcp_replicated_indexer_size", 1) > 1:  # it has every rank's pages of each block

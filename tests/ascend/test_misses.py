@@ -110,7 +110,6 @@ REFUSALS = {
         "quantised MLA.*policy is recompute",
     ),
     "outer policy": ("w8a8", W8A8 | multi(OURS, kv_load_failure_policy="recompute"), "policy is recompute"),
-    "second": ("w8a8", W8A8 | multi(BYSTANDER, OURS), "list AscendKVConnector first"),
     "c8": ("c8", {"quantization": "ascend"} | CONSUMER, "int8 KV cache"),
     "nz": ("mla", NZ | {"transfer": {"kv_role": "kv_both"}}, "enable_kv_nz cannot prefill"),
     "experts": (

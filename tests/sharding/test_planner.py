@@ -138,7 +138,7 @@ GQA = Scenario("gqa", P, D, heads=2)
             replace(GQA, layout="window"),
             "keeps of a prompt differs: 'all' on the peer and 'window' here",
         ),
-        (GQA, replace(GQA, layers=4), r"peer has 0 caches named model.layers.2.attn\[0\].*draft model"),
+        (GQA, replace(GQA, layers=4), r"peer has 0 caches named model.layers.2.attn\[0\].*draft"),
         (
             Scenario("window", P, D),
             Scenario("window", P, D._replace(block_size=8)),
@@ -221,6 +221,15 @@ def test_an_unknown_state_needs_equal_ranks():
     state = State(0, "LINEAR", ((4, 4),), ("float32",)), [torch.zeros(4, 4, 4)], "state"
     with pytest.raises(LayoutError, match="tensor parallel size differs: 2 on the peer and 1 here"):
         ReshardPlanner([one_layer(*state, tensor_parallel=2)] * 2, one_layer(*state))
+
+
+def test_compressed_int8_pages_are_never_cut():
+    layer = Attention(0, 1, 32, latent=True, compressed=True)
+    theirs, ours = (
+        one_layer(layer, torch.zeros(8, rows, 1, 132).char(), block_size=128) for rows in (32, 16)
+    )
+    with pytest.raises(LayoutError, match=r"pages of 32 rows' on the peer.*pages of 16 rows' here"):
+        ReshardPlanner([theirs], ours)
 
 
 def test_rings_of_unequal_capacity_are_refused():

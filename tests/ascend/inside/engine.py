@@ -31,8 +31,14 @@ class Engine(engine.Engine):
         return self._llm.collective_rpc(method, args=arguments)
 
     def block_size(self) -> int:
-        """Of its first cache group."""
-        return self._scheduler.kv_cache_manager.coordinator.single_type_managers[0].block_size
+        """Of its first cache group that is no ring."""
+        managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
+        return next(each.block_size for each in managers if getattr(each, "uses_slot_mapping", True))
+
+    def held_tables(self) -> list[list[int]]:
+        """The one held request's block tables, by group. The scheduler knows only one stage's layers."""
+        (held,) = self._scheduler.requests
+        return list(self._scheduler.kv_cache_manager.get_block_ids(held))
 
     def scheduler_name(self) -> str:
         return type(self._scheduler).__name__

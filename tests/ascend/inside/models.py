@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,99 +17,18 @@ from safetensors.torch import load_file, save_file
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 
+from .configs import COMMON, EXPERTS, GDN, MLA, QWEN3_NEXT, WINDOW, WITHOUT_WEIGHTS
+
 _WEIGHTS = "model.safetensors"
-_COMMON = {
-    "vocab_size": 1024,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 40960,
-    "initializer_range": 0.15,
-    "tie_word_embeddings": False,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "pad_token_id": 0,
-}
-# Each token goes to every expert, so that no rounding error can change its route.
-_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
-_MLA = _EXPERTS | {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 512,
-    "q_lora_rank": 64,
-    "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 3,
-    "n_routed_experts": 4,
-    "n_group": 1,
-    "topk_group": 1,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
-}
-_GDN = _EXPERTS | {
-    "head_dim": 128,
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "num_experts": 4,
-    "shared_expert_intermediate_size": 64,
-}
-_QWEN3_NEXT = {
-    "head_dim": 256,
-    "num_attention_heads": 16,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-}
-_SPARSE = {
-    "index_head_dim": 128,
-    "index_n_heads": 64,
-    "n_shared_experts": 1,
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 1.5,
-}
-_DEEPSEEK_V32 = _SPARSE | {
-    "architectures": ["DeepseekV32ForCausalLM"],
-    "model_type": "deepseek_v32",
-    "index_topk": 2048,
-    "rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"},
-}
-_DEEPSEEK_V4 = _SPARSE | {
-    "architectures": ["DeepseekV4ForCausalLM"],
-    "model_type": "deepseek_v4",
-    "hidden_size": 256,
-    "num_hidden_layers": 4,
-    "compress_ratios": [0, 4, 128, 4, 0],
-    "num_key_value_heads": 1,
-    "head_dim": 512,
-    "qk_rope_head_dim": 64,
-    "q_lora_rank": 128,
-    "o_lora_rank": 128,
-    "o_groups": 2,
-    "sliding_window": 128,
-    "index_topk": 512,
-    "hc_eps": 1e-6,
-    "hc_mult": 4,
-    "hc_sinkhorn_iters": 20,
-    "n_routed_experts": 4,
-    "num_hash_layers": 0,
-    "scoring_func": "sqrtsoftplus",
-    "swiglu_limit": 10.0,
-    "topk_method": "noaux_tc",
-    "rope_theta": 10000,
-    "compress_rope_theta": 160000,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 4,
-        "original_max_position_embeddings": 1024,
-        "beta_fast": 32,
-        "beta_slow": 1,
-    },
-}
-_WINDOW = {"head_dim": 64, "sliding_window": 160, "layer_types": ["sliding_attention", "full_attention"]}
+_FUSED = (
+    "self_attn.qkv_proj",
+    "linear_attn.in_proj_qkvz",
+    "linear_attn.in_proj_ba",
+    "mlp.gate_up_proj",
+    "mlp.shared_expert.gate_up_proj",
+    "mlp.experts",
+    "ple.kv_proj",
+)
 
 
 @dataclass
@@ -130,7 +50,7 @@ class _Checkpoint:
 
 def _tokenizer() -> Any:
     """Each token is written as its number."""
-    words = tokenizers.Tokenizer(WordLevel({str(n): n for n in range(_COMMON["vocab_size"])}, unk_token="2"))
+    words = tokenizers.Tokenizer(WordLevel({str(n): n for n in range(COMMON["vocab_size"])}, unk_token="2"))
     words.pre_tokenizer = WhitespaceSplit()
     special = {"bos_token": "0", "pad_token": "0", "eos_token": "1", "unk_token": "2"}
     chat = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -139,7 +59,7 @@ def _tokenizer() -> Any:
 
 def _random(kind: str, **fields: Any) -> _Checkpoint:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_COMMON | fields)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | fields)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # at its default, a state would forget all but the last few tokens
@@ -194,28 +114,40 @@ def _with_int8_cache(model: _Checkpoint) -> _Checkpoint:
     return model
 
 
-def _without_weights(**fields: Any) -> _Checkpoint:
-    return _Checkpoint(_COMMON | {"hidden_act": "silu", "rms_norm_eps": 1e-6} | fields, {})
+def _with_int8_attention(family: str, layers: list[str], types: dict[str, str]) -> _Checkpoint:
+    """Selects a cache with scales. vllm-ascend then wants a type for each fused module too."""
+    model = _Checkpoint(WITHOUT_WEIGHTS[family], {})
+    for layer in layers:
+        model.quantization |= {f"{layer}.{module}.weight": "FLOAT" for module in _FUSED}
+        model.quantization |= {f"{layer}.{module}.quant_type": kind for module, kind in types.items()}
+    return model
 
 
 _MLA_INPUTS = "q_a_proj|kv_a_proj_with_mqa|q_b_proj"
 _FAMILIES: dict[str, Callable[[], _Checkpoint]] = {
     "gqa": lambda: _random("qwen3", head_dim=64),
-    "window": lambda: _random("ministral", **_WINDOW),
-    "mla": lambda: _random("deepseek_v3", **_MLA),
-    "mtp": lambda: _with_mtp(_random("deepseek_v3", **_MLA)),
-    "w8a8": lambda: _in_w8a8(_random("deepseek_v3", **_MLA), _MLA_INPUTS),
-    "gdn": lambda: _random("qwen3_next", **_GDN),
+    "window": lambda: _random("ministral", **WINDOW),
+    "mla": lambda: _random("deepseek_v3", **MLA),
+    "mtp": lambda: _with_mtp(_random("deepseek_v3", **MLA)),
+    "w8a8": lambda: _in_w8a8(_random("deepseek_v3", **MLA), _MLA_INPUTS),
+    "gdn": lambda: _random("qwen3_next", **GDN),
     "c8": lambda: _with_int8_cache(_random("qwen3", head_dim=64)),
     # With the real sizes of heads
-    "qwen3-next": lambda: _random("qwen3_next", **_GDN | _QWEN3_NEXT),
-    "v3.2": lambda: _without_weights(**_MLA | _DEEPSEEK_V32),
-    "v4": lambda: _without_weights(**_EXPERTS | _DEEPSEEK_V4),
+    "qwen3-next": lambda: _random("qwen3_next", **GDN | QWEN3_NEXT),
+    **{family: partial(_Checkpoint, config, {}) for family, config in WITHOUT_WEIGHTS.items()},
+    "qwen3-int8": lambda: _with_int8_attention(
+        "qwen3", ["model.layers.0", "model.layers.1"], {"self_attn": "QK_INT8_DYNAMIC_V_INT8"}
+    ),
+    "qwen4-int8": lambda: _with_int8_attention(
+        "qwen4",
+        [*(f"model.language_model.layers.{n}" for n in range(4)), "mtp.layers.0"],
+        {"self_attn": "QK_INT8_DYNAMIC_V_INT8_PER_CHANNEL", "self_attn.indexer": "QK_INT8_DYNAMIC"},
+    ),
     # Those of the ready fleets
     "qwen2": lambda: _random("qwen2"),
-    "qwen3-moe": lambda: _in_w8a8(_random("qwen3_moe", head_dim=64, num_experts=4, **_EXPERTS), "[qkv]_proj"),
+    "qwen3-moe": lambda: _in_w8a8(_random("qwen3_moe", head_dim=64, num_experts=4, **EXPERTS), "[qkv]_proj"),
     "deepseek": lambda: _in_w8a8(
-        _with_mtp(_random("deepseek_v3", **_MLA | {"first_k_dense_replace": 1})), _MLA_INPUTS
+        _with_mtp(_random("deepseek_v3", **MLA | {"first_k_dense_replace": 1})), _MLA_INPUTS
     ),
 }
 

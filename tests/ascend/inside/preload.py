@@ -3,6 +3,7 @@
 # ruff: noqa: E402, F401
 
 import gc
+import time
 from functools import partialmethod
 
 from tests.ascend import npu
@@ -23,4 +24,7 @@ torch.Stream, torch.Event = torch.npu.Stream, torch.npu.Event  # last: the impor
 registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would have no NPU
 if waiter := getattr(shm_broadcast, "SpinCondition", None):  # idle workers would spin, and starve busy ones
     waiter.__init__ = partialmethod(waiter.__init__, busy_loop_s=0)
+if hasattr(shm_broadcast.MessageQueue, "spin_until_readable"):  # so would those that await a transfer
+    shm_broadcast.MessageQueue.spin_until_readable = lambda *_: time.sleep(0.002)
+shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 20  # without spinning, a missed wake-up would cost 5 s
 gc.freeze()  # vLLM collects often as it starts, which would touch every page of a fork

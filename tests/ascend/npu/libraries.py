@@ -1,6 +1,7 @@
 """The vendor's compiled libraries. Any name can be imported from them, and only an operator can be called."""
 
 import importlib
+import inspect
 import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -26,6 +27,11 @@ _PACKAGES = (
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
     "transformers.models.qwen2_vl.video_processing_qwen2_vl",
     "transformers.models.qwen3_vl.video_processing_qwen3_vl",
+    # GLM-5.3 and MiniMax's draft import these even without a vision tower.
+    "transformers.models.glm4v.image_processing_glm4v",
+    "transformers.models.glm4v.video_processing_glm4v",
+    "vllm_ascend.models.glm5next.processor",
+    "vllm.transformers_utils.processors.minimax_m3",
 )
 
 
@@ -77,12 +83,16 @@ def install() -> None:
     )
     hccl = importlib.import_module("torch_npu._C._distributed_c10d").ProcessGroupHCCL
     hccl.Options = lambda: SimpleNamespace(hccl_config={})
+    # vllm-ascend divides MiniMax's indexer cache among ranks only if these two take `return_choice`.
+    transformer = importlib.import_module("cann_ops_transformer.ops")
+    for scorer in (transformer.msa_index_score, transformer.msa_index_score_v2):
+        scorer.__signature__ = inspect.signature(lambda return_choice: None)
     # vllm-ascend tells torch that these two have side effects, so torch must know them.
     printers = {}
     for name in ("device_print", "device_print_tensor"):
         torch.library.define(f"_C_ascend::{name}", "() -> ()")
         printers[name] = getattr(torch.ops._C_ascend, name)
-    for namespace in ("_C_ascend", "atb", "npu"):
+    for namespace in ("_C_ascend", "atb", "cann_ops_transformer", "npu"):
         setattr(torch.ops, namespace, Library(namespace))
         getattr(torch.ops, namespace)._dir = []  # torch looks there as it exits
     vars(torch.ops._C_ascend).update(printers)
