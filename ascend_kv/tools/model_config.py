@@ -30,6 +30,7 @@ class ModelConfig(Config):
     num_attention_heads: Count = _or_named("num_attention_heads", "n_head")
     hidden_size: Count = _or_named("hidden_size", "n_embd")
     dtype: str = _or_named("dtype", "torch_dtype", default="bfloat16")
+    architectures: tuple[str, ...] = ()  # of the whole model, which may wrap the language model
     layer_types: tuple[str, ...] = ()
     # vLLM's own list, for the models that transformers does not know.
     num_key_value_heads: Count | None = _or_named(
@@ -80,7 +81,8 @@ def read(path: Path, *, with_transformers: bool = False) -> ModelConfig:
             (fields[name] for name in _TEXT_SECTIONS if isinstance(fields.get(name), dict)), {}
         )
         resolved = _resolve(fields) if with_transformers and find_spec("transformers") else None
-        return config.parse(ModelConfig, resolved or fields | text)
+        whole = {"architectures": fields.get("architectures")}
+        return config.parse(ModelConfig, (resolved or fields | text) | whole)
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path}: {getattr(error, 'strerror', error)}") from None
 

@@ -1,7 +1,7 @@
 """Every difference between vLLM versions, told apart by feature. Importing it refuses those too old."""
 
 import platform
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from vllm import distributed
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.platforms import current_platform
 
+from ascend_kv.base.versions import series
 from ascend_kv.errors import ConfigError
 from ascend_kv.memory.tensors import dtype_name
 from ascend_kv.sharding.spec import Attention, Coordinates, EngineSpec, Group, Identity, Kind, State
-from ascend_kv.vllm_support import ascend
+from ascend_kv.vllm_support import ascend, refusals
 
 _NEEDED_HOOKS = ("on_new_request", "build_connector_worker_meta", "set_xfer_handshake_metadata_pp_aware")
 if _missing := [hook for hook in _NEEDED_HOOKS if not hasattr(base.KVConnectorBase_V1, hook)]:
@@ -50,25 +51,11 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise ConfigError("the external_launcher backend is not supported: it runs a scheduler on every rank")
-    if model.enable_sleep_mode:
-        raise ConfigError(
-            "--enable-sleep-mode is not supported: sleep frees the KV memory that peers have links to"
-        )
-    if getattr(getattr(vllm_config, "aux_output_config", None), "enable_return_routed_experts", False):
-        raise ConfigError(
-            "--enable-return-routed-experts is not supported: the experts do not travel with KV"
-        )
-    if getattr(vllm_config.cache_config, "calculate_kv_scales", False):
-        raise ConfigError("--calculate-kv-scales is not supported: each engine would find scales of its own")
-    dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
     groups = kv_cache_config.kv_cache_groups
     on_ascend = type(current_platform).__module__.startswith("vllm_ascend")
-    for size in ("prefill_context_parallel_size", "decode_context_parallel_size"):
-        # Earlier groups do not say which caches are divided, and earlier prefill ranks divide tokens too.
-        if getattr(parallel, size) > 1 and not (on_ascend and all(hasattr(g, "dcp_sharded") for g in groups)):
-            raise ConfigError(
-                f"{size} is {getattr(parallel, size)}, and context parallelism needs vllm-ascend 0.35"
-            )
+    if refusal := next(refusals.find(_setup(vllm_config, groups, on_ascend)), None):
+        raise ConfigError(refusal.message)
+    dtype, cache_dtype = dtype_name(model.dtype), vllm_config.cache_config.cache_dtype
     shards = [_token_shards(group, parallel.decode_context_parallel_size) for group in groups]
     return EngineSpec(
         identity=Identity(
@@ -91,6 +78,32 @@ def describe_engine(vllm_config: Any, kv_cache_config: Any) -> EngineSpec:
         decode_context_parallel=parallel.decode_context_parallel_size,
         interleave=parallel.cp_kv_cache_interleave_size,
         blocks=kv_cache_config.num_blocks,
+    )
+
+
+def _setup(vllm_config: Any, groups: list[Any], on_ascend: bool) -> refusals.Setup:
+    model, cache, parallel = vllm_config.model_config, vllm_config.cache_config, vllm_config.parallel_config
+    outputs = getattr(vllm_config, "aux_output_config", None)
+    flags = {
+        "enable_sleep_mode": model.enable_sleep_mode,
+        "enable_return_routed_experts": getattr(outputs, "enable_return_routed_experts", False),
+        "calculate_kv_scales": getattr(cache, "calculate_kv_scales", False),
+        "use_replayssm": getattr(cache, "use_replayssm", False),
+        "kv_cache_dtype": cache.cache_dtype,
+        "additional_config": vllm_config.additional_config,
+        "speculative_config": {"method": getattr(vllm_config.speculative_config, "method", None)},
+    }
+    return refusals.Setup(
+        flags,
+        prefills=vllm_config.kv_transfer_config.is_kv_producer,
+        vllm_ascend=series(metadata.version("vllm-ascend")) if on_ascend else (),
+        # Earlier groups do not say which caches are divided, and earlier prefill ranks divide tokens too.
+        has_context_parallelism=on_ascend and all(hasattr(group, "dcp_sharded") for group in groups),
+        tp=parallel.tensor_parallel_size,
+        pcp=parallel.prefill_context_parallel_size,
+        dcp=parallel.decode_context_parallel_size,
+        architectures=model.architectures or (),
+        model=model.hf_text_config.to_dict(),
     )
 
 

@@ -22,10 +22,13 @@ def find(topology: Topology, as_typed: dict[str, Any]) -> Iterator[FieldError]:
     yield from _check_text(("model",), topology.model)
     for key, value in topology.connector.items():
         yield from _check_text(("connector", key), value)
+    for at, connector in topology.located_connectors():
+        for key, value in connector.kv_connector_extra_config.items():
+            yield from _check_text((*at, "kv_connector_extra_config", key), str(value))
     yield from _check_section((), topology)
     for name, side in topology.sides.items():
         yield from _check_section((name,), side)
-        for size in ("instances", "dp", "tp", "pp"):
+        for size in ("instances", "dp", "tp", "pp", "pcp", "dcp"):
             if (as_typed.get(name) or {}).get(size, 1) in (None, ""):
                 yield FieldError((name, size), "this is blank, so it is 1")
 

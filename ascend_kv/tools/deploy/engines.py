@@ -4,8 +4,9 @@ from typing import Any
 
 from ascend_kv.tools.deploy import ports
 from ascend_kv.tools.deploy.placement import EngineGroup, Placement
-from ascend_kv.tools.deploy.topology import Topology
+from ascend_kv.tools.deploy.topology import OtherConnector, Topology
 from ascend_kv.tools.deploy.values import typed
+from ascend_kv.vllm_support.multi_connector import POOL_NAMES
 
 _ON_NPUS = {
     "OMP_PROC_BIND": "false",
@@ -42,8 +43,9 @@ def flags(topology: Topology, side: str) -> list[list[str]]:
     """Lists the flags that all of a side's engines share, each with its values."""
     sizes = topology.sides[side]
     found = [["--tensor-parallel-size", str(sizes.tp)]]
-    if sizes.pp > 1:
-        found.append(["--pipeline-parallel-size", str(sizes.pp)])
+    for kind, size in ("pipeline", sizes.pp), ("prefill-context", sizes.pcp), ("decode-context", sizes.dcp):
+        if size > 1:
+            found.append([f"--{kind}-parallel-size", str(size)])
     for name, value in (topology.args | sizes.args).items():
         if isinstance(value, bool):
             found.append([f"--{name}" if value else _negated(name)])
@@ -58,18 +60,37 @@ def _negated(flag: str) -> str:
     return f"--{flag.removeprefix('no-')}" if flag.startswith("no-") else f"--no-{flag}"
 
 
-def transfer_config(placement: Placement, group: EngineGroup, proxy: str) -> dict[str, Any]:
-    """Builds `--kv-transfer-config` without `http_port`, which differs by engine.
-
-    The extra config comes last, so that a script can append the port to it.
-    """
+def transfer_config(placement: Placement, group: EngineGroup, proxy: str, port: int) -> dict[str, Any]:
+    """Builds `--kv-transfer-config` for the engine whose HTTP port is `port`."""
     topology = placement.topology
     role = "kv_producer" if group.side == "prefill" else "kv_consumer"
     extra = typed(topology.connector) | {"proxy_ip": proxy, "proxy_port": topology.proxy.register_port}
-    if not topology.uses_pipe:
-        extra["port_range"] = ports.describe(ports.for_kv(topology))
-        return {"kv_connector": "AscendKVConnector", "kv_role": role, "kv_connector_extra_config": extra}
+    if topology.uses_pipe:
+        return _pipe_config(placement, group, role, extra, port)
+    extra |= {"port_range": ports.describe(ports.for_kv(topology)), "http_port": port}
+    name = "AscendKVConnector"
+    if others := [*topology.other_connectors, *topology.sides[group.side].other_connectors]:
+        ours = {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
+        name, extra = "MultiConnector", {"connectors": [ours, *(_entry(each, role, port) for each in others)]}
+    whole = {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
+    policy = topology.failure_policy_of(group.side)
+    return whole | ({"kv_load_failure_policy": policy} if policy else {})
 
+
+def _entry(connector: OtherConnector, role: str, port: int) -> dict[str, Any]:
+    entry = {"kv_connector": connector.kv_connector, "kv_role": role} | connector.model_dump(
+        exclude_none=True
+    )
+    if connector.kv_connector in POOL_NAMES:
+        # It only names a socket file, which no two engines of a host may share.
+        entry["kv_connector_extra_config"]["lookup_rpc_port"] = port
+    return entry
+
+
+def _pipe_config(
+    placement: Placement, group: EngineGroup, role: str, extra: dict[str, Any], port: int
+) -> dict[str, Any]:
+    topology = placement.topology
     # A request's id names its producer, so the device IPs of any instance of the other side will do.
     for side in topology.sides:
         named = group if side == group.side else next(each for each in placement.groups if each.side == side)
@@ -82,5 +103,5 @@ def transfer_config(placement: Placement, group: EngineGroup, proxy: str) -> dic
         "kv_buffer_device": "npu",
         "kv_port": group.ports.pipe.start,
         **pool,
-        "kv_connector_extra_config": extra,
+        "kv_connector_extra_config": extra | {"http_port": port},
     }

@@ -15,26 +15,28 @@ from ascend_kv.tools.model_config import ModelConfig
 _CHANGE_THE_CONFIG = "hf-overrides", "hf-config-path", "revision", "config"
 
 
-def check(topology: Topology, source: Source) -> None:
-    """Raises ConfigError for sizes that the model rules out.
+def read_configs(topology: Topology, source: Source) -> dict[str, ModelConfig]:
+    """Returns the model's config by side.
 
-    It checks nothing where the config is not on this machine, or a flag makes vLLM use another.
+    A side has none where the config is not on this machine, or a flag makes vLLM use another.
     """
     if not (path := _find_config(topology.model)):
-        return
+        return {}
     try:
         model = model_config.read(path, with_transformers=True)
     except ConfigError as error:
         source.warn(FieldError(("model",), f"the parallel sizes are not checked: {error}"))
-        return
-    errors = [
-        error
+        return {}
+    return {
+        name: model
         for name, side in topology.sides.items()
         if not any(flag.partition(".")[0] in _CHANGE_THE_CONFIG for flag in topology.args | side.args)
-        for error in _check_side(name, side, model)
-    ]
-    if errors:
-        raise source.explain(*errors)
+    }
+
+
+def check(topology: Topology, models: dict[str, ModelConfig]) -> Iterator[FieldError]:
+    for name, model in models.items():
+        yield from _check_side(name, topology.sides[name], model)
 
 
 def _find_config(model: str) -> Path | None:
@@ -55,6 +57,10 @@ def _check_side(name: str, side: Side, model: ModelConfig) -> Iterator[FieldErro
         yield FieldError(
             (name, "tp"), f"{side.tp} ranks cannot share the model's {heads}; choose from {sizes}"
         )
+    # Only ranks with the same KV head can divide its tokens. A latent cache counts as one head.
+    most = side.pcp * max(side.tp // model.kv_heads, 1)
+    if side.dcp > most:
+        yield FieldError((name, "dcp"), f"only {most} of the ranks hold each of {model.kv_heads} KV heads")
     if side.pp > model.num_hidden_layers:
         yield FieldError((name, "pp"), f"the model has only {model.num_hidden_layers} layers")
 

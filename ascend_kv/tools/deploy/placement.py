@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ascend_kv.tools.deploy import doubts, model_sizes, ports, source
+from ascend_kv.tools.deploy import doubts, limits, model_sizes, ports, source
 from ascend_kv.tools.deploy.source import FieldError
 from ascend_kv.tools.deploy.topology import Host, Topology, parse
 
@@ -46,7 +46,9 @@ def load(path: Path) -> Placement:
     text = source.read(path)
     topology = parse(text)
     text.warn(*doubts.find(topology, text.values))
-    model_sizes.check(topology, text)
+    models = model_sizes.read_configs(topology, text)
+    if errors := [*model_sizes.check(topology, models), *limits.check(topology, models)]:
+        raise text.explain(*errors)
     try:
         ports.require_no_clash(topology)
         placement = Placement(topology, [])
@@ -69,7 +71,7 @@ def _place(placement: Placement, name: str, instance: int) -> Iterator[EngineGro
     if len(candidates) < num_hosts:
         raise FieldError(
             (name,),
-            f"instance {instance} (dp {side.dp} x tp {side.tp} x pp {side.pp}) needs {num_hosts} host(s) "
+            f"instance {instance} (dp {side.dp} x {side.shape}) needs {num_hosts} host(s) "
             f"with {wanted} free devices, and {len(candidates)} are left; add hosts or lower the sizes",
         )
     chosen = candidates[:num_hosts]
@@ -98,8 +100,8 @@ def _engines_per_host(topology: Topology, name: str, hosts: list[Host]) -> int:
     room = max(len(topology.devices_of(host)) for host in hosts)
     if side.workers > room:
         raise FieldError(
-            (name, "tp"),
-            f"an engine of tp {side.tp} x pp {side.pp} must fit on one host, which has {room} devices",
+            (name, "pcp" if side.pcp > 1 else "tp"),
+            f"an engine of {side.shape} must fit on one host, which has {room} devices",
         )
     return max(count for count in range(1, room // side.workers + 1) if side.dp % count == 0)
 

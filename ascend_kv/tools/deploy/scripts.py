@@ -101,16 +101,21 @@ def _serve(placement: Placement, group: EngineGroup, proxy: str, leader_code: st
             f"--data-parallel-rpc-port {group.ports.rpc.start}",
         ]
     lines += map(join, engines.flags(topology, group.side))
-    unclosed = (
-        json.dumps(engines.transfer_config(placement, group, proxy)).removesuffix("}}") + ', "http_port": '
-    )
-    lines += [f"--kv-transfer-config {quote(unclosed)}\"$port\"'}}}}'", '"$@"']
+    lines += [f"--kv-transfer-config {_transfer_config(placement, group, proxy)}", '"$@"']
 
     names = list(_arguments(group, 0, ""))
     body = ["local " + " ".join(f"{name}=${at}" for at, name in enumerate(names, 1)), f"shift {len(names)}"]
     if group.devices:
         body.append("export ASCEND_RT_VISIBLE_DEVICES=$devices")
     return "serve() {\n  " + "\n  ".join([*body, " \\\n    ".join(lines)]) + "\n}"
+
+
+def _transfer_config(placement: Placement, group: EngineGroup, proxy: str) -> str:
+    """Quotes the config's JSON, with `$port` wherever it depends on the engine's port."""
+    # A placeholder might also occur in the user's text, so two ports are compared instead.
+    one, other = (json.dumps(engines.transfer_config(placement, group, proxy, port)) for port in (1, 2))
+    marked = "".join(ours if ours == theirs else "\0" for ours, theirs in zip(one, other, strict=True))
+    return '"$port"'.join(map(quote, marked.split("\0")))
 
 
 def _arguments(group: EngineGroup, engine: int, rank_code: str) -> dict[str, str]:

@@ -47,7 +47,8 @@ class Source:
 
     def _describe(self, errors: tuple[FieldError, ...]) -> list[str]:
         ordered = sorted(errors, key=lambda error: self._line(error.location))
-        return [f"{self.path}:{self._line(each.location)}: {_name(each.location)}{each}" for each in ordered]
+        rows = (f"{self.path}:{self._line(each.location)}: {_name(each.location)}{each}" for each in ordered)
+        return list(dict.fromkeys(rows))  # both sides may object to one shared field
 
     def _line(self, location: Location) -> int:
         """Returns a field's line, or its nearest parent's if the field is missing."""

@@ -1,6 +1,7 @@
 """The topology file: its fields, and the rules between them."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from ipaddress import IPv4Address
 from typing import Annotated, Any, Literal
@@ -19,6 +20,7 @@ from ascend_kv.tools.deploy.values import (
     Interface,
     Ip,
     Ips,
+    Json,
     Label,
     Paths,
     Variables,
@@ -26,6 +28,7 @@ from ascend_kv.tools.deploy.values import (
     matching,
 )
 from ascend_kv.vllm_support.connector_config import ConnectorSettings
+from ascend_kv.vllm_support.multi_connector import POOL_NAMES
 
 FORMAT_VERSION = 1
 PIPE_RELEASE = "0.9.1"
@@ -43,8 +46,10 @@ _OUR_CONNECTOR_KEYS = {
     "proxy_port",
     "http_port",
 }
+_CONTEXT_FLAG = re.compile(r"(prefill|decode)-context(-parallel(-size)?)?")
 
 Size = Annotated[Count, Field(le=1024)]
+FailurePolicy = Annotated[Literal["fail", "recompute"], AnyCase]
 
 
 class Section(Config):
@@ -74,6 +79,17 @@ class Host(Section):
         return {"address": given} if isinstance(given, str) else given
 
 
+class OtherConnector(Section):
+    """An entry of `other_connectors`, under vLLM's own names. Its role defaults to its side's."""
+
+    kv_connector: Annotated[
+        str, matching(r"[A-Za-z_]\w*", "a connector's name, such as AscendStoreConnector")
+    ]
+    kv_role: Literal["kv_producer", "kv_consumer", "kv_both"] | None = None
+    kv_connector_module_path: Word | None = None
+    kv_connector_extra_config: Json = Field(default_factory=dict)
+
+
 class Side(Section):
     """The `prefill` or `decode` section: the number of instances, their parallel sizes and their flags."""
 
@@ -81,15 +97,24 @@ class Side(Section):
     dp: Size = 1
     tp: Size = 1
     pp: Size = 1
+    pcp: Size = 1
+    dcp: Size = 1
     hosts: Ips = ()
     args: Flags = Field(default_factory=dict)
     env: Variables = Field(default_factory=dict)
     prepend_path: Paths = Field(default_factory=dict)
+    other_connectors: list[OtherConnector] = Field(default_factory=list)
+    kv_load_failure_policy: FailurePolicy | None = None
 
     @property
     def workers(self) -> int:
-        """The number of workers in one engine, which is one data parallel rank."""
-        return self.tp * self.pp
+        """The number of workers in one engine, which is one data parallel rank. `dcp` adds none."""
+        return self.tp * self.pp * self.pcp
+
+    @property
+    def shape(self) -> str:
+        """The sizes whose product is `workers`, in words."""
+        return f"tp {self.tp} x pp {self.pp}" + (f" x pcp {self.pcp}" if self.pcp > 1 else "")
 
 
 class Proxy(Section):
@@ -127,6 +152,8 @@ class Topology(Section):
     env: Variables = Field(default_factory=dict)
     prepend_path: Paths = Field(default_factory=dict)
     connector: dict[str, values.Text] = Field(default_factory=dict)
+    other_connectors: list[OtherConnector] = Field(default_factory=list)
+    kv_load_failure_policy: FailurePolicy | None = None
     proxy: Proxy = Proxy()
     first_port: Annotated[Port, Field(ge=1024)] = 7100
     secret: bool = True
@@ -158,8 +185,26 @@ class Topology(Section):
     def interface_of(self, host: Host) -> str:
         return host.interface or self.interface or ("lo" if _is_loopback(host.address) else "")
 
+    def failure_policy_of(self, side: str) -> str | None:
+        return self.sides[side].kv_load_failure_policy or self.kv_load_failure_policy
 
-_SECTIONS: dict[object, type[Section]] = {"hosts": Host, "proxy": Proxy, "kubernetes": Kubernetes}
+    def located_connectors(self) -> Iterator[tuple[Location, OtherConnector]]:
+        """Yields every entry of `other_connectors`, with its place in the file."""
+        for index, connector in enumerate(self.other_connectors):
+            yield ("other_connectors", index), connector
+        for name, side in self.sides.items():
+            for index, connector in enumerate(side.other_connectors):
+                yield (name, "other_connectors", index), connector
+
+
+_SECTIONS: dict[object, type[Section]] = {
+    "prefill": Side,
+    "decode": Side,
+    "hosts": Host,
+    "proxy": Proxy,
+    "kubernetes": Kubernetes,
+    "other_connectors": OtherConnector,
+}
 
 
 class _PipeSettings(Config):
@@ -176,7 +221,15 @@ def parse(source: Source) -> Topology:
         topology = Topology.model_validate(source.values)
     except ValidationError as invalid:
         raise source.explain(*map(_to_field_error, invalid.errors())) from None
-    rules = _check_release, _check_hosts, _check_sides, _check_pipe, _check_connector
+    rules = (
+        _check_release,
+        _check_hosts,
+        _check_sides,
+        _check_context_sizes,
+        _check_pipe,
+        _check_connector,
+        _check_other_connectors,
+    )
     if errors := [error for rule in rules for error in rule(topology)]:
         raise source.explain(*errors)
     return topology
@@ -198,11 +251,13 @@ def _to_field_error(error: Any) -> FieldError:
     if error["type"] == "missing":
         return FieldError(location, "this field is required")
     if error["type"] == "extra_forbidden":
-        section = _SECTIONS.get(location[0], Side) if location[1:] else Topology
+        section = next((_SECTIONS[part] for part in reversed(location[:-1]) if part in _SECTIONS), Topology)
         return _unknown(location, set(section.model_fields))
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] in ("model_type", "dict_type"):
         message = "expected fields of the form `name: value`"
+    elif error["type"] == "list_type" and location[-1] == "other_connectors":
+        message = "expected a list; start each connector with `- kv_connector:`"
     elif error["type"] == "string_type":
         message = "expected text; put it in quotes"
     is_shown = isinstance(error["input"], str) and "[key]" not in error["loc"] and location != ("secret",)
@@ -267,13 +322,32 @@ def _check_sides(topology: Topology) -> Iterator[FieldError]:
             )
 
 
+def _check_context_sizes(topology: Topology) -> Iterator[FieldError]:
+    if topology.decode.pcp > 1:
+        yield FieldError(("decode", "pcp"), "only prefill can have prefill context parallelism")
+    for name, side in topology.sides.items():
+        divisors = {size for size in range(1, side.tp + 1) if side.tp % size == 0}
+        if side.dcp not in (allowed := {1, side.pcp, side.tp * side.pcp} if side.pcp > 1 else divisors):
+            choices = ", ".join(map(str, sorted(allowed)))
+            yield FieldError((name, "dcp"), f"with {side.shape}, vLLM allows only {choices}")
+        # Files may repeat a size in their args, as the tutorials' commands do. Placement reads the field.
+        for flag, words in (topology.args | side.args).items():
+            size = f"{flag[0]}cp"
+            if _CONTEXT_FLAG.fullmatch(flag) and words != [str(getattr(side, size))]:
+                at = (name, "args", flag) if flag in side.args else ("args", flag)
+                yield FieldError(at, f"give this size as {name}.{size}, and leave the flag out")
+
+
 def _check_pipe(topology: Topology) -> Iterator[FieldError]:
     if not topology.uses_pipe:
         return
     for name, side in topology.sides.items():
-        for size in ("dp", "pp"):
+        for size in ("dp", "pp", "pcp", "dcp"):
             if getattr(side, size) > 1:
                 yield FieldError((name, size), "the V0 pipe has tensor parallelism only")
+        if topology.failure_policy_of(name):
+            at = (name,) if side.kv_load_failure_policy else ()
+            yield FieldError((*at, "kv_load_failure_policy"), "the V0 pipe has no such policy")
     if topology.prefill.tp != topology.decode.tp:
         yield FieldError(("decode", "tp"), f"the V0 pipe needs prefill's size, {topology.prefill.tp}")
 
@@ -291,3 +365,20 @@ def _check_connector(topology: Topology) -> Iterator[FieldError]:
                 config.parse(settings, {key: value})
             except ConfigError as error:
                 yield FieldError(("connector", key), str(error))
+
+
+def _check_other_connectors(topology: Topology) -> Iterator[FieldError]:
+    shared = {connector.kv_connector for connector in topology.other_connectors}
+    for at, connector in topology.located_connectors():
+        name = connector.kv_connector
+        if topology.uses_pipe:
+            yield FieldError(at, "the V0 pipe runs beside no other connector")
+        elif name in ("AscendKVConnector", "MultiConnector"):
+            yield FieldError((*at, "kv_connector"), f"deploy sets up {name}, so list only the others")
+        elif name in shared and at[0] in topology.sides:
+            yield FieldError(at, f"{name} is among the shared other_connectors too, so it would run twice")
+        elif name in POOL_NAMES and not topology.on_npus:
+            yield FieldError((*at, "kv_connector"), f"the hardware is cpu, and {name} needs vllm-ascend")
+        elif name in POOL_NAMES and "lookup_rpc_port" in connector.kv_connector_extra_config:
+            message = "deploy gives each engine its own, so leave it out"
+            yield FieldError((*at, "kv_connector_extra_config", "lookup_rpc_port"), message)

@@ -146,6 +146,7 @@ Variable = Annotated[
     AfterValidator(_unreserved_name(_OUR_VARIABLES)),
 ]
 Variables = dict[Variable, Text]
+Json = Annotated[dict[str, Any], AfterValidator(typed)]
 # An empty entry would stand for the working directory.
 Folder = Annotated[Text, matching(r"(?s)[^:]+(:[^:]+)*", "a folder, or several with colons between them")]
 Paths = dict[Variable, Annotated[list[Folder], BeforeValidator(_listed), Field(min_length=1)]]

@@ -173,5 +173,5 @@ def _worker(placement: Placement, group: EngineGroup, rank: int) -> Worker:
     worker = Worker(group.side, group.host.address, f"worker {rank} of {group.name}", index)
     if placement.topology.uses_pipe:
         worker.tp_rank, worker.ip = rank, placement.device_ips(group)[rank]
-        worker.pipe = engines.transfer_config(placement, group, proxy="")
+        worker.pipe = engines.transfer_config(placement, group, proxy="", port=group.ports.http.start)
     return worker
