@@ -33,20 +33,37 @@ FLEETS = {
     "qwen3-235b-a3": Small("qwen3-moe", {"dp": 1, "tp": 4}, {"dp": 2, "tp": 2}, prefills=False),
     "deepseek-2p1d-a3": Small("deepseek", {"instances": 1, "dp": 2, "tp": 2}, {"dp": 2}, prefills=False),
 }
+# Their families' operators have no stand-ins, so their workers have real caches but compute nothing.
+WITHOUT_TOKENS = {
+    "glm5.2-a3": Small("glm5.2", {"dp": 1, "tp": 2, "dcp": 2}, {"dp": 1, "tp": 2, "dcp": 2}, prefills=False),
+    "deepseek-v4-pool-a2": Small("v4-dspark", {"dp": 1, "pcp": 2}, {"dp": 1}, prefills=False),
+}
+NEED_THE_CHECKPOINT = (
+    "quantization",
+    "tokenizer-mode",
+    "enable-auto-tool-choice",
+    "tool-call-parser",
+    "reasoning-parser",
+)
+WITHOUT_MODEL = [
+    *("--worker-cls", "tests.ascend.inside.extension.WorkerWithoutModel"),
+    *("--distributed-executor-backend", "mp", "--no-async-scheduling", "--load-format", "dummy"),
+    *("--max-model-len", "2048", "--kv-cache-memory-bytes", str(512 << 20)),
+]
 
 
-def shrunk(name: str, nursery, folder: Path) -> Path:
-    small, ready = FLEETS[name], yaml.safe_load((READY / f"{name}.yaml").read_text())
+def shrunk(name: str, nursery, folder: Path, **fields) -> Path:
+    small, ready = (FLEETS | WITHOUT_TOKENS)[name], yaml.safe_load((READY / f"{name}.yaml").read_text())
     sides = {"prefill": ready["prefill"] | small.prefill, "decode": ready["decode"] | small.decode}
     options = sides["decode"].get("args", {}).get("additional-config", {})
     if "finegrained_tp_config" in options:
         options["finegrained_tp_config"]["lmhead_tensor_parallel_size"] = small.decode["dp"]
     where = {"hosts": ["127.0.0.1"], "interface": "lo", "vllm_ascend": nursery.release.vllm_ascend}
-    return edited(name, folder, model=nursery.model(small.family), **where, **sides)
+    return edited(name, folder, model=nursery.model(small.family), **where, **sides, **fields)
 
 
 def test_every_ready_npu_fleet_is_run():
-    assert {path.stem for path in TOPOLOGIES} == {*FLEETS, "pipe-v0-a2", "cpu-2p2d"}
+    assert {path.stem for path in TOPOLOGIES} == {*FLEETS, *WITHOUT_TOKENS, "pipe-v0-a2", "cpu-2p2d"}
 
 
 @pytest.mark.parametrize("name", FLEETS)
@@ -73,6 +90,23 @@ def test_a_ready_fleet_serves(nursery, tmp_path, name):
         # Past the proxy, and so with no ticket either
         assert fleet.complete(prompt, fleet.decoders[0], **scoring)[0] == (200 if small.prefills else 500)
     assert fleet.tokens(prompt) == expected
+    fleet.require_alive()
+
+
+@pytest.mark.parametrize("name", WITHOUT_TOKENS)
+@pytest.mark.parametrize("line", ["0.35"])
+def test_a_ready_fleet_moves_kv(nursery, tmp_path, name):
+    ready = yaml.safe_load((READY / f"{name}.yaml").read_text())
+    args = {flag: value for flag, value in ready["args"].items() if flag not in NEED_THE_CHECKPOINT}
+    (pool := tmp_path / "mmc.conf").touch()
+    env = ready["env"] | {"MMC_LOCAL_CONFIG_PATH": str(pool), "VLLM_RPC_BASE_PATH": str(tmp_path)}
+    fleet = Running(nursery, shrunk(name, nursery, tmp_path, args=args, env=env), ON_CPU + WITHOUT_MODEL)
+
+    assert {each["prefills"] for each in fleet.serving() if each["role"] == "D"} == {False}
+    status, text = fleet.complete(prompt_of(300), max_tokens=1)
+    assert status == 200, text
+    assert eventually(lambda: fleet.counted_on_decoders("ascend_kv_loaded_bytes_total"))
+    assert not fleet.counted_on_decoders("ascend_kv_misses_total")
     fleet.require_alive()
 
 

@@ -36,13 +36,16 @@ def read(arguments):
     parsed.model = "."  # the real one is on the fleet's hosts
     engine = AsyncEngineArgs.from_cli_args(parsed)
     transfer = engine.kv_transfer_config
+    if transfer.kv_connector == "MultiConnector":
+        transfer, *_ = (type(transfer)(**each) for each in transfer.kv_connector_extra_config["connectors"])
     if transfer.kv_connector == "AscendPipeConnector":
         ours = pipe_config.read(transfer)[0]
     else:
         ours = connector_config.read(transfer, 0)
     return {
         "port": parsed.port,
-        "workers": engine.tensor_parallel_size,
+        "workers": engine.tensor_parallel_size * getattr(engine, "prefill_context_parallel_size", 1),
+        "dcp": getattr(engine, "decode_context_parallel_size", 1),
         "rank": getattr(engine, "data_parallel_rank", None),
         "produces": transfer.is_kv_producer,
         "registered_port": ours.http_port,

@@ -1,0 +1,536 @@
+# Written by `ascend-kv deploy`. Change the topology file, not this one.
+apiVersion: v1
+kind: Service
+metadata:
+  name: glm5
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  selector:
+    app.kubernetes.io/instance: glm5
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: http
+    port: 8000
+  - name: register
+    port: 8001
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: glm5-proxy
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: glm5
+      app.kubernetes.io/component: proxy
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: glm5
+        app.kubernetes.io/component: proxy
+    spec:
+      enableServiceLinks: false
+      containers:
+      - name: proxy
+        image: ascend-kv:v0.35.0rc1-a3
+        command:
+        - ascend-kv
+        - proxy
+        - --host
+        - "0.0.0.0"
+        - --port
+        - "8000"
+        - --register-port
+        - "8001"
+        env:
+        - name: TORCH_DEVICE_BACKEND_AUTOLOAD
+          value: "0"
+        - name: ASCEND_KV_SECRET_FILE
+          value: /etc/ascend-kv/secret/secret
+        ports:
+        - name: http
+          containerPort: 8000
+        - name: register
+          containerPort: 8001
+        readinessProbe:
+          httpGet:
+            path: /health
+            port: 8000
+          periodSeconds: 10
+          timeoutSeconds: 5
+          failureThreshold: 3
+        livenessProbe:
+          httpGet:
+            path: /health
+            port: 8000
+          periodSeconds: 10
+          timeoutSeconds: 5
+          failureThreshold: 6
+        volumeMounts:
+        - name: secret
+          mountPath: /etc/ascend-kv/secret
+          readOnly: true
+      volumes:
+      - name: secret
+        secret:
+          secretName: glm5
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: glm5-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+data:
+  serve.sh: |
+    #!/usr/bin/env bash
+    # Written by `ascend-kv deploy`. Change the topology file, not this one.
+    # One pod of glm5's prefill side.
+    set -euo pipefail
+
+    set +eu
+    source /usr/local/Ascend/ascend-toolkit/set_env.sh
+    source /usr/local/Ascend/nnal/atb/set_env.sh
+    set -eu
+
+    # The leader's name resolves only some seconds after its pod has started.
+    for _ in {1..120}; do
+      read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
+      sleep 1
+    done
+    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+
+    export VLLM_HOST_IP="$HOST_IP"
+    export GLOO_SOCKET_IFNAME=eth0
+    export HCCL_IF_IP="$HOST_IP"
+    export HCCL_SOCKET_IFNAME=eth0
+    export TP_SOCKET_IFNAME=eth0
+    export OMP_PROC_BIND=false
+    export OMP_NUM_THREADS=10
+    export PYTORCH_NPU_ALLOC_CONF=expandable_segments:True
+    export TASK_QUEUE_ENABLE=1
+    export VLLM_USE_V2_MODEL_RUNNER=1
+    export VLLM_KV_CACHE_LAYOUT=HND
+    export VLLM_ENGINE_READY_TIMEOUT_S=1800
+    export HCCL_OP_EXPANSION_MODE=AIV
+    export HCCL_CONNECT_TIMEOUT=1800
+    export HCCL_EXEC_TIMEOUT=3600
+    export ACL_OP_INIT_MODE=1
+    export HCCL_BUFFSIZE=512
+
+    serve() {
+      local port=$1 rank=$2 devices=$3
+      shift 3
+      export ASCEND_RT_VISIBLE_DEVICES=$devices
+      exec vllm serve /models/GLM-5.2-w8a8c8 \
+        --host "$VLLM_HOST_IP" \
+        --port "$port" \
+        --data-parallel-size 2 \
+        --data-parallel-rank "$rank" \
+        --data-parallel-address "$leader" \
+        --data-parallel-rpc-port 7101 \
+        --tensor-parallel-size 16 \
+        --decode-context-parallel-size 16 \
+        --served-model-name glm5 \
+        --quantization ascend \
+        --trust-remote-code \
+        --enable-expert-parallel \
+        --enable-prefix-caching \
+        --async-scheduling \
+        --kv-cache-dtype int8 \
+        --attention-config '{"indexer_kv_dtype": "int8"}' \
+        --cp-kv-cache-interleave-size 128 \
+        --max-model-len 1048576 \
+        --gpu-memory-utilization 0.92 \
+        --seed 1024 \
+        --enable-auto-tool-choice \
+        --tool-call-parser glm47 \
+        --reasoning-parser glm47 \
+        --enforce-eager \
+        --max-num-batched-tokens 16384 \
+        --max-num-seqs 64 \
+        --speculative-config '{"method": "mtp", "num_speculative_tokens": 1, "enforce_eager": true}' \
+        --additional-config '{"enable_fused_mc2": 2, "enable_flashcomm1": true, "enable_shared_expert_dp": true}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "glm5.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        "$@"
+    }
+
+    serve 7100 $((LWS_WORKER_INDEX * 1 + 0)) 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15 "$@"
+---
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: glm5-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  replicas: 1
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    workerTemplate:
+      metadata:
+        labels:
+          app.kubernetes.io/instance: glm5
+          app.kubernetes.io/component: prefill
+        annotations:
+          ascend-kv/script-sha256: "671a11e715c0a1004e00376a1f07758263703f9fcf9ec9a16cdcb36248c4ba8d"
+      spec:
+        hostNetwork: true
+        dnsPolicy: ClusterFirstWithHostNet
+        enableServiceLinks: false
+        containers:
+        - name: vllm
+          image: ascend-kv:v0.35.0rc1-a3
+          command:
+          - bash
+          - /etc/ascend-kv/scripts/serve.sh
+          env:
+          - name: HOST_IP
+            valueFrom:
+              fieldRef:
+                fieldPath: status.hostIP
+          - name: ASCEND_KV_SECRET_FILE
+            value: /etc/ascend-kv/secret/secret
+          ports:
+          - name: http
+            containerPort: 7100
+            hostPort: 7100
+            protocol: TCP
+          startupProbe:
+            httpGet:
+              path: /health
+              port: 7100
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 360
+          readinessProbe:
+            httpGet:
+              path: /health
+              port: 7100
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          livenessProbe:
+            httpGet:
+              path: /health
+              port: 7100
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            limits:
+              huawei.com/Ascend910: 16
+          volumeMounts:
+          - name: scripts
+            mountPath: /etc/ascend-kv/scripts
+            readOnly: true
+          - name: shm
+            mountPath: /dev/shm
+            readOnly: false
+          - name: hccn-conf
+            mountPath: /etc/hccn.conf
+            readOnly: true
+          - name: install-info
+            mountPath: /etc/ascend_install.info
+            readOnly: true
+          - name: dcmi
+            mountPath: /usr/local/dcmi
+            readOnly: true
+          - name: npu-smi
+            mountPath: /usr/local/bin/npu-smi
+            readOnly: true
+          - name: driver-libraries
+            mountPath: /usr/local/Ascend/driver/lib64
+            readOnly: true
+          - name: driver-version
+            mountPath: /usr/local/Ascend/driver/version.info
+            readOnly: true
+          - name: hccn-tool
+            mountPath: /usr/local/Ascend/driver/tools/hccn_tool
+            readOnly: true
+          - name: model
+            mountPath: /models/GLM-5.2-w8a8c8
+            readOnly: true
+          - name: secret
+            mountPath: /etc/ascend-kv/secret
+            readOnly: true
+        volumes:
+        - name: scripts
+          configMap:
+            name: glm5-prefill
+        - name: shm
+          emptyDir:
+            medium: Memory
+        - name: hccn-conf
+          hostPath:
+            path: /etc/hccn.conf
+            type: File
+        - name: install-info
+          hostPath:
+            path: /etc/ascend_install.info
+            type: File
+        - name: dcmi
+          hostPath:
+            path: /usr/local/dcmi
+            type: Directory
+        - name: npu-smi
+          hostPath:
+            path: /usr/local/bin/npu-smi
+            type: File
+        - name: driver-libraries
+          hostPath:
+            path: /usr/local/Ascend/driver/lib64
+            type: Directory
+        - name: driver-version
+          hostPath:
+            path: /usr/local/Ascend/driver/version.info
+            type: File
+        - name: hccn-tool
+          hostPath:
+            path: /usr/local/Ascend/driver/tools/hccn_tool
+            type: File
+        - name: model
+          hostPath:
+            path: /models/GLM-5.2-w8a8c8
+            type: Directory
+        - name: secret
+          secret:
+            secretName: glm5
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: glm5-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+data:
+  serve.sh: |
+    #!/usr/bin/env bash
+    # Written by `ascend-kv deploy`. Change the topology file, not this one.
+    # One pod of glm5's decode side.
+    set -euo pipefail
+
+    set +eu
+    source /usr/local/Ascend/ascend-toolkit/set_env.sh
+    source /usr/local/Ascend/nnal/atb/set_env.sh
+    set -eu
+
+    # The leader's name resolves only some seconds after its pod has started.
+    for _ in {1..120}; do
+      read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
+      sleep 1
+    done
+    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+
+    export VLLM_HOST_IP="$HOST_IP"
+    export GLOO_SOCKET_IFNAME=eth0
+    export HCCL_IF_IP="$HOST_IP"
+    export HCCL_SOCKET_IFNAME=eth0
+    export TP_SOCKET_IFNAME=eth0
+    export OMP_PROC_BIND=false
+    export OMP_NUM_THREADS=10
+    export PYTORCH_NPU_ALLOC_CONF=expandable_segments:True
+    export TASK_QUEUE_ENABLE=1
+    export VLLM_USE_V2_MODEL_RUNNER=1
+    export VLLM_KV_CACHE_LAYOUT=HND
+    export VLLM_ENGINE_READY_TIMEOUT_S=1800
+    export HCCL_OP_EXPANSION_MODE=AIV
+    export HCCL_CONNECT_TIMEOUT=1800
+    export HCCL_EXEC_TIMEOUT=3600
+    export ACL_OP_INIT_MODE=1
+    export HCCL_BUFFSIZE=1024
+
+    serve() {
+      local port=$1 rank=$2 devices=$3
+      shift 3
+      export ASCEND_RT_VISIBLE_DEVICES=$devices
+      exec vllm serve /models/GLM-5.2-w8a8c8 \
+        --host "$VLLM_HOST_IP" \
+        --port "$port" \
+        --data-parallel-size 4 \
+        --data-parallel-rank "$rank" \
+        --data-parallel-address "$leader" \
+        --data-parallel-rpc-port 7202 \
+        --tensor-parallel-size 8 \
+        --decode-context-parallel-size 8 \
+        --served-model-name glm5 \
+        --quantization ascend \
+        --trust-remote-code \
+        --enable-expert-parallel \
+        --enable-prefix-caching \
+        --async-scheduling \
+        --kv-cache-dtype int8 \
+        --attention-config '{"indexer_kv_dtype": "int8"}' \
+        --cp-kv-cache-interleave-size 128 \
+        --max-model-len 1048576 \
+        --gpu-memory-utilization 0.92 \
+        --seed 1024 \
+        --enable-auto-tool-choice \
+        --tool-call-parser glm47 \
+        --reasoning-parser glm47 \
+        --max-num-batched-tokens 288 \
+        --max-num-seqs 48 \
+        --speculative-config '{"method": "mtp", "num_speculative_tokens": 5, "enforce_eager": true}' \
+        --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
+        --additional-config '{"enable_fused_mc2": 2, "enable_shared_expert_dp": true, "scheduler_config": {"recompute_scheduler_enable": true}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "glm5.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        "$@"
+    }
+
+    # The ranks step together, so when one ends the others are stopped.
+    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+    serve 7200 $((LWS_WORKER_INDEX * 2 + 0)) 0,1,2,3,4,5,6,7 "$@" &
+    serve 7201 $((LWS_WORKER_INDEX * 2 + 1)) 8,9,10,11,12,13,14,15 "$@" &
+    wait -n
+---
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: glm5-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  replicas: 1
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    workerTemplate:
+      metadata:
+        labels:
+          app.kubernetes.io/instance: glm5
+          app.kubernetes.io/component: decode
+        annotations:
+          ascend-kv/script-sha256: "0673249a18c1c92e58b6fb99dd490ed99721258d3a8f350732d34bc57b937ddb"
+      spec:
+        hostNetwork: true
+        dnsPolicy: ClusterFirstWithHostNet
+        enableServiceLinks: false
+        containers:
+        - name: vllm
+          image: ascend-kv:v0.35.0rc1-a3
+          command:
+          - bash
+          - /etc/ascend-kv/scripts/serve.sh
+          env:
+          - name: HOST_IP
+            valueFrom:
+              fieldRef:
+                fieldPath: status.hostIP
+          - name: ASCEND_KV_SECRET_FILE
+            value: /etc/ascend-kv/secret/secret
+          ports:
+          - name: http
+            containerPort: 7200
+            hostPort: 7200
+            protocol: TCP
+          startupProbe:
+            httpGet:
+              path: /health
+              port: 7200
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 360
+          readinessProbe:
+            httpGet:
+              path: /health
+              port: 7200
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          livenessProbe:
+            httpGet:
+              path: /health
+              port: 7200
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            limits:
+              huawei.com/Ascend910: 16
+          volumeMounts:
+          - name: scripts
+            mountPath: /etc/ascend-kv/scripts
+            readOnly: true
+          - name: shm
+            mountPath: /dev/shm
+            readOnly: false
+          - name: hccn-conf
+            mountPath: /etc/hccn.conf
+            readOnly: true
+          - name: install-info
+            mountPath: /etc/ascend_install.info
+            readOnly: true
+          - name: dcmi
+            mountPath: /usr/local/dcmi
+            readOnly: true
+          - name: npu-smi
+            mountPath: /usr/local/bin/npu-smi
+            readOnly: true
+          - name: driver-libraries
+            mountPath: /usr/local/Ascend/driver/lib64
+            readOnly: true
+          - name: driver-version
+            mountPath: /usr/local/Ascend/driver/version.info
+            readOnly: true
+          - name: hccn-tool
+            mountPath: /usr/local/Ascend/driver/tools/hccn_tool
+            readOnly: true
+          - name: model
+            mountPath: /models/GLM-5.2-w8a8c8
+            readOnly: true
+          - name: secret
+            mountPath: /etc/ascend-kv/secret
+            readOnly: true
+        volumes:
+        - name: scripts
+          configMap:
+            name: glm5-decode
+        - name: shm
+          emptyDir:
+            medium: Memory
+        - name: hccn-conf
+          hostPath:
+            path: /etc/hccn.conf
+            type: File
+        - name: install-info
+          hostPath:
+            path: /etc/ascend_install.info
+            type: File
+        - name: dcmi
+          hostPath:
+            path: /usr/local/dcmi
+            type: Directory
+        - name: npu-smi
+          hostPath:
+            path: /usr/local/bin/npu-smi
+            type: File
+        - name: driver-libraries
+          hostPath:
+            path: /usr/local/Ascend/driver/lib64
+            type: Directory
+        - name: driver-version
+          hostPath:
+            path: /usr/local/Ascend/driver/version.info
+            type: File
+        - name: hccn-tool
+          hostPath:
+            path: /usr/local/Ascend/driver/tools/hccn_tool
+            type: File
+        - name: model
+          hostPath:
+            path: /models/GLM-5.2-w8a8c8
+            type: Directory
+        - name: secret
+          secret:
+            secretName: glm5

@@ -1,0 +1,12 @@
+# Written by `ascend-kv deploy`. Change the topology file, not this one.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: default
+resources:
+- kubernetes.yaml
+secretGenerator:
+- name: glm5
+  files:
+  - secret
+  options:
+    disableNameSuffixHash: true
