@@ -58,6 +58,8 @@ def shrunk(name: str, nursery, folder: Path, **fields) -> Path:
     options = sides["decode"].get("args", {}).get("additional-config", {})
     if "finegrained_tp_config" in options:
         options["finegrained_tp_config"]["lmhead_tensor_parallel_size"] = small.decode["dp"]
+    if name in WITHOUT_TOKENS:
+        options.pop("multistream_overlap_shared_expert", None)  # it runs the experts as they load
     where = {"hosts": ["127.0.0.1"], "interface": "lo", "vllm_ascend": nursery.release.vllm_ascend}
     return edited(name, folder, model=nursery.model(small.family), **where, **sides, **fields)
 

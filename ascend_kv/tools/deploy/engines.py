@@ -78,9 +78,8 @@ def transfer_config(placement: Placement, group: EngineGroup, proxy: str, port: 
 
 
 def _entry(connector: OtherConnector, role: str, port: int) -> dict[str, Any]:
-    entry = {"kv_connector": connector.kv_connector, "kv_role": role} | connector.model_dump(
-        exclude_none=True
-    )
+    entry: dict[str, Any] = {"kv_connector": connector.kv_connector, "kv_role": role}
+    entry |= connector.model_dump(exclude_none=True)
     if connector.kv_connector in POOL_NAMES:
         # It only names a socket file, which no two engines of a host may share.
         entry["kv_connector_extra_config"]["lookup_rpc_port"] = port

@@ -5,6 +5,8 @@ python -m tests.tools.deploy.inside_vllm COMMANDS.json RESULTS.json
 
 import json
 import sys
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import vllm
@@ -15,24 +17,24 @@ from vllm.platforms import current_platform
 from ascend_kv.pipe import config as pipe_config
 from ascend_kv.vllm_support import connector_config
 
-try:
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-except ImportError:
-    from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
+for package in ("common", "launchers", "openai"):  # it moves between releases
+    with suppress(ModuleNotFoundError):
+        cli_args = import_module(f"vllm.entrypoints.{package}.cli_args")
+        break
 
 if vllm.__version__ == "0.9.1":
     current_platform.device_type = "cpu"  # it finds no device, and its parser wants one
-    PARSER = make_arg_parser(utils.FlexibleArgumentParser())
+    PARSER = cli_args.make_arg_parser(utils.FlexibleArgumentParser())
     PARSER.add_argument("model_tag")
 else:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    PARSER = make_arg_parser(FlexibleArgumentParser())
+    PARSER = cli_args.make_arg_parser(FlexibleArgumentParser())
 
 
 def read(arguments):
     parsed = PARSER.parse_args(arguments)
-    validate_parsed_serve_args(parsed)
+    cli_args.validate_parsed_serve_args(parsed)
     parsed.model = "."  # the real one is on the fleet's hosts
     engine = AsyncEngineArgs.from_cli_args(parsed)
     transfer = engine.kv_transfer_config
