@@ -27,10 +27,7 @@ def hands_requests_back(vllm_config: Any) -> bool:
 
 def keeps_latents_in_nz(vllm_config: Any) -> bool:
     """Whether its MLA caches are in the NZ order. Only its decode kernels write that order."""
-    is_nz = bool(_options(vllm_config).get("enable_kv_nz"))
-    if is_nz and vllm_config.kv_transfer_config.is_kv_producer:
-        raise ConfigError("an engine with enable_kv_nz cannot prefill, so its kv_role must be kv_consumer")
-    return is_nz
+    return bool(_options(vllm_config).get("enable_kv_nz"))
 
 
 def keeps_heads_first(vllm_config: Any, layer_name: str) -> bool:

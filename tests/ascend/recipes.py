@@ -82,7 +82,14 @@ RECIPES = {
         _EP | _INT8 | _layout("HND"),
         _drafting("mtp", 1) | _FLASHCOMM,
         _drafting("mtp", 5) | _RECOMPUTE,
-        (*_TP, "pp2-pcp2:tp2-dcp2", "tp2-dcp2:tp1", "tp2-dcp2:tp2-dcp2", "tp2-dcp2:tp4-dcp4"),
+        (
+            *_TP,
+            "pp2-pcp2:tp2-dcp2",
+            "tp2-pcp2-dcp4:tp2-dcp2",
+            "tp2-dcp2:tp1",
+            "tp2-dcp2:tp2-dcp2",
+            "tp2-dcp2:tp4-dcp4",
+        ),
     ),
     "glm5.3": Recipe(
         "glm5.3",
@@ -108,7 +115,7 @@ RECIPES = {
         | {"use_replayssm": True, "block_size": 768, "cp_kv_cache_interleave_size": 768}
         | {"env": {"VLLM_SSM_CONV_STATE_LAYOUT": "SD"}},
         d=_RECOMPUTE,
-        pairs=(*_TP, "pp2-pcp2-dcp2:tp2-dcp2", "tp2-pcp2-dcp4:tp2-dcp2"),
+        pairs=(*_TP, "pp2-pcp2-dcp2:tp2-dcp2", "tp2-pcp2-dcp2:tp2-dcp2"),
         draft="k3-draft",
     ),
     "minimax-m3": Recipe("minimax-m3", _MINIMAX, draft="minimax-m3-draft"),

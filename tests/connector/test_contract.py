@@ -85,9 +85,9 @@ def test_every_hook_is_one_of_vllms(start, nursery):
         assert engine.stray_hooks() == LATER_HOOKS
 
 
-def test_context_parallelism_is_refused(start):
+def test_context_parallelism_is_refused_on_plain_vllm(start):
     (engine,) = start({"kv_role": "kv_both"})
-    with pytest.raises(RemoteError, match="not supported, and decode_context_parallel_size is 2"):
+    with pytest.raises(RemoteError, match="decode_context_parallel_size is 2, and context parallelism needs"):
         engine.rebuild_with("parallel_config", decode_context_parallel_size=2)
 
 
