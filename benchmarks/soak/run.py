@@ -28,8 +28,9 @@ RIGS = {
 
 # What a fault may do to a pull.
 _FAIR = {"right", "cancelled", "LeaseError", "GapError", "PeerError", "DeadlineError", "DeviceError"}
-# A pair pools up to four connections, each with a thread, a pipe or a ring. The heap settles slowly.
-_SLACK = {"KiB": 8 << 10, "descriptors": 12, "threads": 4, "mappings": 4}
+# Each of two peers pools up to four connections, each with a thread, a pipe or a ring.
+# The heap settles slowly.
+_SLACK = {"KiB": 12 << 10, "descriptors": 24, "threads": 8, "mappings": 8}
 _WARM_UP = 4000  # transfers; a shorter run says nothing about growth
 _REST_S = 2.5  # until idle worker threads have ended
 _ROUNDS_WITHOUT_A_TRANSFER = 200
