@@ -17,6 +17,7 @@ for module in ("docs.test_benchmarks", "docs.test_engines", "install.test_instal
     import_module(f"tests.{module}")
 
 PROFILE = claim("ascend", '"segment_bytes"')
+OTHER_CONNECTORS = claim("deployment", "other_connectors:")
 # These need CANN or its image, an index that the tests do not use, or no interpreter.
 claim("benchmarks", "set_env.sh")
 claim("deployment", "docker build")
@@ -42,6 +43,14 @@ def test_a_block_runs_by_itself(host, block):
 def test_the_link_profile_loads(tmp_path):
     (tmp_path / "link.json").write_text(PROFILE)
     assert list(profiles.load(str(tmp_path / "link.json")).gb_per_s) == json.loads(PROFILE)["gb_per_s"]
+
+
+def test_the_other_connectors_deploy(tmp_path):
+    rest = "version: 1\nmodel: m\nhardware: a2\nvllm_ascend: 0.35.0rc1\nhosts: [127.0.0.1]\n"
+    (tmp_path / "fleet.yaml").write_text(rest + OTHER_CONNECTORS)
+    cli.main(["deploy", str(tmp_path / "fleet.yaml")])
+    scripts = [(tmp_path / "fleet" / f"{side}-0.sh").read_text() for side in ("prefill", "decode")]
+    assert ["AscendStoreConnector" in script for script in scripts] == [True, False]
 
 
 def _prose(page):
