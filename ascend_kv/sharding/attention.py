@@ -36,12 +36,15 @@ def describe_attention(
         piece = _page(layer, view, heads_first=heads_first)
         tokens = piece.tokens.size
         blocks, pages = in_blocks(view, max(layer.rows // tokens, 1))
+        if engine.blocks and len(blocks) >= 2 * engine.blocks:  # the rest might be V, and would never travel
+            raise LayoutError(f"that makes {len(blocks)} blocks")
         piece = replace(piece, pages=pages)
         if on_cpu:
             # Inside a head the shape misleads: K is transposed, and V follows it.
             packing = f"{piece.format} in {engine.cpu_packing} pages of {tokens} tokens"
             piece = replace(piece, format=packing, run_bytes=piece.run_bytes * tokens, tokens=Axis())
         elif is_opaque or (shares_pages and not heads_first and len(views) <= 2):
+            # Peers of version 0.1.0 know a paged K and V only as a whole, and none with scales beside them.
             packing = f"{piece.format} in shared pages of {tokens} rows" + " in NZ" * is_nz
             whole = Piece(
                 packing, "replicated" if layer.latent else "unknown", block_bytes(view), pages=pages

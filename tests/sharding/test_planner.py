@@ -275,7 +275,7 @@ def test_an_unknown_shape_needs_an_equal_layout():
         ReshardPlanner([theirs], ours)
 
 
-@pytest.mark.parametrize("shape", [(2, 4, 32, 2, 8), (8, 32, 3, 2, 8), (4 * 512,)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 4, 32, 2, 8), (8, 32, 3, 2, 8), (8, 32, 2, 8), (4 * 512,)], ids=str)
 def test_an_unknown_shape_whose_blocks_cannot_be_found_is_refused(shape):
     with pytest.raises(LayoutError, match=r"unknown cache layout: layer is.*not the engine's 4 blocks"):
         one_layer(Attention(0, 2, 32), torch.zeros(shape), blocks=4)
