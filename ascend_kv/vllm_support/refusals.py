@@ -72,14 +72,14 @@ def _only_for_mooncake(setup: Setup) -> Iterator[tuple[str, str]]:
     if setup.option("speculative_config", "method") == "dfly":
         yield "speculative_config", "the dfly draft"
     # Beside a Memcache pool nothing else would refuse it, and D would decode without its V scales.
-    if setup.flags.get("kv_cache_dtype") == "mxfp8" and setup.model and _is_dense(setup.model):
+    if setup.flags.get("kv_cache_dtype") == "mxfp8" and setup.model and is_dense(setup.model):
         yield "kv_cache_dtype", "the mxfp8 cache of dense attention"
     if setup.flags.get("use_replayssm") and setup.is_family(*_QWEN_GDN):
         yield "use_replayssm", "--use-replayssm on a Qwen model"
-    if setup.dcp > 1 and setup.is_family("DeepseekV41", "Qwen4Exp"):
+    if setup.dcp > 1 and setup.is_family("DeepseekV41", "Qwen4"):
         yield "dcp", f"decode context parallelism for {setup.architectures[0]}"
 
 
-def _is_dense(model: Mapping[str, Any]) -> bool:
+def is_dense(model: Mapping[str, Any]) -> bool:
     """Whether its attention is neither latent, nor DeepSeek V4's compressed kind, nor Qwen4's sparse kind."""
     return not any(model.get(field) for field in ("kv_lora_rank", "compress_ratios", "indexer_n_heads"))

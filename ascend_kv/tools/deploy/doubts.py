@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ascend_kv.tools.deploy import limits
 from ascend_kv.tools.deploy.source import FieldError, Location
 from ascend_kv.tools.deploy.topology import Side, Topology
 
@@ -25,6 +26,7 @@ def find(topology: Topology, as_typed: dict[str, Any]) -> Iterator[FieldError]:
     for at, connector in topology.located_connectors():
         for key, value in connector.kv_connector_extra_config.items():
             yield from _check_text((*at, "kv_connector_extra_config", key), str(value))
+    yield from limits.doubts(topology)
     yield from _check_section((), topology)
     for name, side in topology.sides.items():
         yield from _check_section((name,), side)
@@ -36,6 +38,10 @@ def find(topology: Topology, as_typed: dict[str, Any]) -> Iterator[FieldError]:
 def _check_section(at: Location, section: Topology | Side) -> Iterator[FieldError]:
     for flag, words in section.args.items():
         yield from _check_text((*at, "args", flag), "" if isinstance(words, bool) else " ".join(words))
+    if "nnodes" in section.args:
+        yield FieldError(
+            (*at, "args", "nnodes"), "deploy starts each engine on one host, with no further nodes"
+        )
     for name, value in section.env.items():
         yield from _check_text((*at, "env", name), value)
     for name, folders in section.prepend_path.items():

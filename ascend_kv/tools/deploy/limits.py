@@ -15,6 +15,11 @@ from ascend_kv.vllm_support import refusals
 from ascend_kv.vllm_support.multi_connector import require_safe_neighbours
 
 _FIRST_WITH_CONTEXT_PARALLELISM = 0, 35
+_SHAPING_CACHES = (
+    ("mamba_cache_dtype", ""),
+    ("mamba_ssm_cache_dtype", ""),
+    ("attention_config", "indexer_kv_dtype"),
+)
 
 
 def check(topology: Topology, models: dict[str, ModelConfig]) -> Iterator[FieldError]:
@@ -24,11 +29,28 @@ def check(topology: Topology, models: dict[str, ModelConfig]) -> Iterator[FieldE
     setups = {name: _setup(topology, name, models.get(name)) for name in topology.sides}
     for name, setup in setups.items():
         for setting, message in refusals.find(setup):
-            yield FieldError(_locate(topology, name, setting), message)
+            is_release = setting in ("pcp", "dcp") and topology.on_npus and not setup.has_context_parallelism
+            remedy = f"; the field vllm_ascend is {topology.release}" * is_release
+            yield FieldError(_locate(topology, name, setting), message + remedy)
+        yield from _check_divided_tokens(topology, name, setup)
     yield from _check_neighbours(topology)
     yield from _check_policy(topology)
     if any(map(_keeps_state, models.values())):
         yield from _check_drafts(topology, setups)
+
+
+def doubts(topology: Topology) -> Iterator[FieldError]:
+    """Finds differences between the sides that fail every load, unless their effect happens to be equal."""
+    prefill, decode = (_setup(topology, name, None) for name in topology.sides)
+    for flag, key in _SHAPING_CACHES:
+        theirs, ours = (side.option(flag, key) if key else side.flags.get(flag) for side in (prefill, decode))
+        if theirs != ours:
+            at = _locate(topology, "prefill" if ours is None else "decode", flag)
+            yield FieldError(at, f"{key or flag} differs between the sides, and a load needs equal caches")
+    method = decode.option("speculative_config", "method")
+    if method and "ngram" not in method and method != "suffix" and _draft_tokens(prefill) == 0:
+        at = _locate(topology, "decode", "speculative_config")
+        yield FieldError(at, "prefill has no draft model, and a load needs the KV of every layer of decode's")
 
 
 def _setup(topology: Topology, name: str, model: ModelConfig | None) -> refusals.Setup:
@@ -74,6 +96,16 @@ def _locate(topology: Topology, name: str, setting: str) -> Location:
         if flags := [flag for flag in args if _name(flag) == setting]:
             return *at, flags[-1]
     return ("model",) if setting == "model" else (name, setting)
+
+
+def _check_divided_tokens(topology: Topology, name: str, setup: refusals.Setup) -> Iterator[FieldError]:
+    if setup.prefills and setup.option("attention_config", "indexer_decode_cp"):
+        yield FieldError(_locate(topology, name, "attention_config"), "indexer_decode_cp is for decode only")
+    # A hybrid model's blocks may grow past the flag, but never shrink.
+    interleave, block = (setup.flags.get(flag) for flag in ("cp_kv_cache_interleave_size", "block_size"))
+    if setup.dcp > 1 and isinstance(interleave, int) and isinstance(block, int) and 1 < interleave < block:
+        at = _locate(topology, name, "cp_kv_cache_interleave_size")
+        yield FieldError(at, f"with dcp it must equal the block size, {block}")
 
 
 def _check_neighbours(topology: Topology) -> Iterator[FieldError]:

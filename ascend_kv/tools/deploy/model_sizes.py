@@ -11,6 +11,7 @@ from ascend_kv.tools import model_config
 from ascend_kv.tools.deploy.source import FieldError, Source
 from ascend_kv.tools.deploy.topology import Side, Topology
 from ascend_kv.tools.model_config import ModelConfig
+from ascend_kv.vllm_support.refusals import is_dense
 
 _CHANGE_THE_CONFIG = "hf-overrides", "hf-config-path", "revision", "config"
 
@@ -57,10 +58,8 @@ def _check_side(name: str, side: Side, model: ModelConfig) -> Iterator[FieldErro
         yield FieldError(
             (name, "tp"), f"{side.tp} ranks cannot share the model's {heads}; choose from {sizes}"
         )
-    # Only ranks with the same KV head can divide its tokens. A latent cache counts as one head.
-    most = side.pcp * max(side.tp // model.kv_heads, 1)
-    if side.dcp > most:
-        yield FieldError((name, "dcp"), f"only {most} of the ranks hold each of {model.kv_heads} KV heads")
+    if side.dcp > 1 and is_dense(model.model_dump()):
+        yield FieldError((name, "dcp"), "vllm-ascend divides tokens among ranks only for models with MLA")
     if side.pp > model.num_hidden_layers:
         yield FieldError((name, "pp"), f"the model has only {model.num_hidden_layers} layers")
 

@@ -101,7 +101,8 @@ def _engines_per_host(topology: Topology, name: str, hosts: list[Host]) -> int:
     if side.workers > room:
         raise FieldError(
             (name, "pcp" if side.pcp > 1 else "tp"),
-            f"an engine of {side.shape} must fit on one host, which has {room} devices",
+            f"an engine of {side.shape} must fit on one host, which has {room} devices; "
+            "start larger engines with scripts of your own",
         )
     return max(count for count in range(1, room // side.workers + 1) if side.dp % count == 0)
 

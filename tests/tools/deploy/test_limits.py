@@ -77,7 +77,7 @@ def test_other_connectors_follow_ours_and_their_text_stays_text(tmp_path):
         (NEW + "decode: {tp: 4, dcp: 3}", None, "6: decode.dcp: with tp 4 x pp 1, vLLM allows only 1, 2, 4"),
         (NEW + "prefill: {tp: 2, pcp: 4, dcp: 2}", None, "6: prefill.dcp: with tp 2 x pp 1 x pcp 4, vLLM allows only 1, 4, 8"),
         (NEW + "prefill: {tp: 4, pcp: 8}", None, "6: prefill.pcp: an engine of tp 4 x pp 1 x pcp 8 must fit"),
-        (NEW + "decode: {tp: 4, dcp: 4}", {}, "6: decode.dcp: only 2 of the ranks hold each of 2 KV heads"),
+        (NEW + "decode: {tp: 4, dcp: 4}", {}, "6: decode.dcp: vllm-ascend divides tokens among ranks only for models with MLA"),
         (NEW + "prefill: {args: {prefill-context-parallel-size: 2}}", None, "6: prefill.args.prefill-context-parallel-size: give this size as prefill.pcp"),
         (NEW + "args: {enable-sleep-mode: true}", None, "6: args.enable-sleep-mode: --enable-sleep-mode is not supported"),
         (OLD + "decode: {args: {no-calculate-kv-scales: false}}", None, "6: decode.args.no-calculate-kv-scales: --calculate"),
@@ -88,8 +88,8 @@ def test_other_connectors_follow_ours_and_their_text_stays_text(tmp_path):
         (NEW, _named("HYV4FlashVLForConditionalGeneration"), "2: model: HY4-Flash is not supported"),
         (NEW + "args: {kv-cache-dtype: mxfp8}", {}, "6: args.kv-cache-dtype: the mxfp8 cache of dense attention"),
         (NEW + "args: {use-replayssm: true}", _named("Qwen3_5MoeForConditionalGeneration"), "6: args.use-replayssm: --use-replayssm on a Qwen"),
-        (NEW + "prefill: {pcp: 2, dcp: 2}", _named("DeepseekV41ForCausalLM"), "6: prefill.dcp: decode context parallelism for DeepseekV41"),
-        (NEW + "decode: {tp: 4, dcp: 2}", _named("Qwen4ExpForCausalLM"), "6: decode.dcp: decode context parallelism for Qwen4Exp"),
+        (NEW + "prefill: {pcp: 2, dcp: 2}", _named("DeepseekV41ForCausalLM", compress_ratios=[0, 2, 1, 1]), "6: prefill.dcp: decode context parallelism for DeepseekV41"),
+        (NEW + "decode: {tp: 4, dcp: 2}", _named("Qwen4ExpForCausalLM", indexer_n_heads=4), "6: decode.dcp: decode context parallelism for Qwen4Exp"),
         (NEW + DRAFTS % 3, GDN, "7: decode.args.speculative-config.num_speculative_tokens: num_speculative_tokens is 1 on prefill and 3"),
         (NEW + "prefill: {args: {speculative-config: {num_speculative_tokens: 1}}}", KIMI, "6: prefill.args.speculative-config: num_speculative_tokens is 1 on prefill and 0"),
         (NEW + "connector: {on_miss: Fail}\nkv_load_failure_policy: recompute", None, "7: kv_load_failure_policy: on_miss is fail"),
@@ -119,7 +119,7 @@ def test_what_cannot_work_is_refused_once_with_its_line(tmp_path, text, model, m
         (NEW + "args: {kv-cache-dtype: mxfp8}", _named("Qwen4ExpForCausalLM", indexer_n_heads=4)),
         (NEW + "args: {kv-cache-dtype: mxfp8}", None),
         (NEW + "args: {use-replayssm: true}\ndecode: {tp: 8, dcp: 8}", KIMI),
-        (NEW + "prefill: {tp: 4, pcp: 2, dcp: 2}\ndecode: {tp: 4, dcp: 2}", {}),
+        (NEW + "prefill: {tp: 4, pcp: 2, dcp: 2}\ndecode: {tp: 4, dcp: 2}", {"kv_lora_rank": 512}),
         (NEW + DRAFTS % 1, GDN),
         (NEW + DRAFTS % 5, {"kv_lora_rank": 512}),
         (NEW + "connector: {on_miss: fail}\nprefill: {kv_load_failure_policy: recompute}", None),
@@ -127,3 +127,31 @@ def test_what_cannot_work_is_refused_once_with_its_line(tmp_path, text, model, m
 )  # fmt: skip
 def test_what_only_resembles_it_is_accepted(tmp_path, text, model):
     assert "decode-0.sh" in output.files(load(_written(tmp_path, text, model)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prefill: {args: {attention-config: {indexer_decode_cp: true}}}", "6: prefill.args.attention-config: indexer_decode_cp is for decode"),
+        ("decode: {tp: 2, dcp: 2, args: {block-size: 768, cp-kv-cache-interleave-size: 64}}", "must equal the block size, 768"),
+    ],
+)  # fmt: skip
+def test_tokens_that_cannot_be_divided_so_are_refused(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(_written(tmp_path, NEW + text))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("decode: {args: {speculative-config: {method: mtp}}}", "prefill has no draft model"),
+        ("decode: {args: {speculative-config: {method: ngram}}}", None),
+        ("args: {speculative-config: {method: mtp}, mamba-ssm-cache-dtype: float32}", None),
+        ("prefill: {args: {mamba-ssm-cache-dtype: float32}}", "prefill.args.mamba-ssm-cache-dtype: mamba_ssm_cache_dtype differs"),
+        ("decode: {args: {attention-config.indexer_kv_dtype: int8}}", "indexer_kv_dtype differs"),
+        ("prefill: {args: {nnodes: 4}}", "each engine on one host"),
+    ],
+)  # fmt: skip
+def test_what_may_fail_every_request_gets_a_warning(tmp_path, caplog, text, message):
+    load(_written(tmp_path, NEW + text, {}))
+    assert message in caplog.text if message else not caplog.text
