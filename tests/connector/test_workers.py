@@ -202,8 +202,8 @@ def test_workers_link_to_a_named_prefiller_before_any_load(instances):
 )
 @given(data=st.data())
 def test_every_rank_gets_exactly_its_share(instances, layout, data):
-    scenario = data.draw(scenarios(layout).filter(lambda each: len(each.p.places) <= 48))
-    hand_over(instances, scenario, "datadist")
+    # All of P's workers share one process here, and so LLMDataDist's 240 regions.
+    hand_over(instances, data.draw(scenarios(layout, most_in_a_stage=16)), "datadist")
 
 
 @pytest.mark.parametrize("transport", ["datadist", "tcp"])

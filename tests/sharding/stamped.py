@@ -83,12 +83,13 @@ class Scenario:
 
 
 @st.composite
-def scenarios(draw: Any, layout: str) -> Scenario:
+def scenarios(draw: Any, layout: str, most_in_a_stage: int = 128) -> Scenario:
     ranks = draw(st.integers(1, 16)), draw(st.integers(1, 16))
     sizes = [draw(st.sampled_from([4, 8, 12])) for _ in ranks]
     if layout == "window" and sizes[0] % sizes[1]:
         sizes[1] = sizes[0]
-    p = Side(ranks[0], draw(st.integers(1, 3)), sizes[0], False, draw(st.integers(1, 8)))
+    stages = draw(st.integers(1, 3))
+    p = Side(ranks[0], stages, sizes[0], False, draw(st.integers(1, min(most_in_a_stage // ranks[0], 8))))
     d = Side(ranks[1], 1, sizes[1], decodes=True)
     if layout in (*LATENT, "indexer"):
         p, d = (draw(_with_divided_tokens(side, layout)) for side in (p, d))
