@@ -76,7 +76,9 @@ def test_a_longer_prompt_after_a_prefix_hit(trio, case):
     """One engine is given the same history, because a hit changes how a prefill is rounded."""
     whole, salt = prompt_of(900), new_salt()
     # D caches a state only at the end of a block, and a window only if it holds all of it there.
-    for prompt in (whole[: 576 if "Mamba" in case.kinds else 600], whole):
+    block = trio.single.block_size()  # with a state, it depends on the CPU
+    first_length = (600 // block * block or 600) if "Mamba" in case.kinds else 600
+    for prompt in (whole[:first_length], whole):
         first, *rest = trio.single.generate(prompt, salt=salt)["tokens"]
         for_d = [*prompt, first] if case.appended else prompt
         for_p = for_d if "Mamba" in case.kinds else prompt

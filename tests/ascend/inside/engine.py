@@ -30,11 +30,6 @@ class Engine(engine.Engine):
     def in_workers(self, method: str, *arguments: Any) -> list[Any]:
         return self._llm.collective_rpc(method, args=arguments)
 
-    def block_size(self) -> int:
-        """Of its first cache group that is no ring."""
-        managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
-        return next(each.block_size for each in managers if getattr(each, "uses_slot_mapping", True))
-
     def held_tables(self) -> list[list[int]]:
         """The one held request's block tables, by group. The scheduler knows only one stage's layers."""
         (held,) = self._scheduler.requests

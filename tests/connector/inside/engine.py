@@ -117,6 +117,11 @@ class Engine:
         while status not in [request.status.name for request in self._scheduler.requests.values()]:
             self.step()
 
+    def block_size(self) -> int:
+        """Of its first cache group that is no ring."""
+        managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
+        return next(each.block_size for each in managers if getattr(each, "uses_slot_mapping", True))
+
     def used_blocks(self) -> int:
         pool = self._scheduler.kv_cache_manager.block_pool
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
