@@ -204,9 +204,8 @@ class Mailbox:
         meta, data = wrap(tensor)
         entry = _Entry(key)
         if key is not None and (earlier := self._keyed.get(key)) and earlier.posted:
-            earlier.posted.wait(
-                0
-            )  # its reader hears of the release before we do, and may have told our caller
+            # Its reader hears of the release before we do, and may have told our caller.
+            earlier.posted.wait(0)
         self._require_unused(key)
         posted = self.post([Part(0, data)], partial(self._remove, entry), outlives_claims=True)
         entry.waiting, entry.posted = Waiting(posted.ticket, meta, batch), posted

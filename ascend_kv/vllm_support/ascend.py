@@ -50,14 +50,14 @@ def gains_from_hnd(vllm_config: Any) -> bool:
     return (
         is_plain
         and importlib.import_module("vllm.platforms").current_platform.device_type == "npu"
-        and not _release().startswith(("0.23.", "0.30."))
+        and not installed_release().startswith(("0.23.", "0.30."))
     )
 
 
 def require_scheduler_to_load(vllm_config: Any, engine: EngineSpec) -> None:
     """Refuses the two schedulers of 0.23 that never start a load if recurrent state is cached."""
     caches_state = engine.has_state and vllm_config.cache_config.enable_prefix_caching
-    if not (caches_state and _release().startswith("0.23.")):
+    if not (caches_state and installed_release().startswith("0.23.")):
         return
     by_variable = int(os.environ.get("VLLM_ASCEND_BALANCE_SCHEDULING") or 0)
     if _scheduler_name(vllm_config) == "ProfilingChunkScheduler":
@@ -74,7 +74,7 @@ def require_scheduler_to_load(vllm_config: Any, engine: EngineSpec) -> None:
 
 def doubts_about_prefill(vllm_config: Any, engine: EngineSpec) -> Iterator[str]:
     """Reasons why this decoder may give wrong tokens, or die, if it computes a prompt."""
-    release = _release()
+    release = installed_release()
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
     if engine.latent_nz:
         yield "with enable_kv_nz a prompt's KV is written in one order and read in another"
@@ -110,7 +110,7 @@ def _unchecked_features(vllm_config: Any, engine: EngineSpec, release: str) -> I
     yield from sorted(_options(vllm_config).keys() - _CHECKED_OPTIONS)
 
 
-def _release() -> str:
+def installed_release() -> str:
     return importlib.metadata.version("vllm-ascend")
 
 

@@ -1,7 +1,7 @@
 """Every difference between vLLM versions, told apart by feature. Importing it refuses those too old."""
 
 import platform
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -96,7 +96,7 @@ def _setup(vllm_config: Any, groups: list[Any], on_ascend: bool) -> refusals.Set
     return refusals.Setup(
         flags,
         prefills=vllm_config.kv_transfer_config.is_kv_producer,
-        vllm_ascend=series(metadata.version("vllm-ascend")) if on_ascend else (),
+        vllm_ascend=series(ascend.installed_release()) if on_ascend else (),
         # Earlier groups do not say which caches are divided, and earlier prefill ranks divide tokens too.
         has_context_parallelism=on_ascend and all(hasattr(group, "dcp_sharded") for group in groups),
         tp=parallel.tensor_parallel_size,
