@@ -100,6 +100,9 @@ class Instance:
         emulator.reset()
         return counters
 
+    def links_made(self) -> int:
+        return emulator.counters().links_made
+
     def stores(self) -> list[bytes]:
         return [worker.metadata for worker in self._workers]
 
@@ -185,9 +188,10 @@ def test_tp_8_to_4_uploads_once_a_chunk_and_never_blocks(instances, transport):
 def test_workers_link_to_a_named_prefiller_before_any_load(instances):
     scenario = Scenario("gqa", Side(2, 1, 4, decodes=False), Side(1, 1, 4, decodes=True), heads=2)
     p, d = claimed(instances, scenario, "datadist")
+    before = d.links_made()  # `live_links` would also count a link that is still being made
     d.link_to(p.stores())
-    assert eventually(lambda: d.take_counters().live_links == 1)
-    assert (d.load(), d.take_counters().links_made) == ([None], 0)
+    assert eventually(lambda: d.links_made() > before)
+    assert (d.load(), d.links_made()) == ([None], before + 1)
 
 
 @pytest.mark.slow
