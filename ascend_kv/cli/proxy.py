@@ -36,6 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long a request may go without a byte from its engine (default: 1800)",
     )
+    parser.add_argument(
+        "--shutdown-timeout",
+        type=options.positive,
+        default=25,
+        metavar="SECONDS",
+        help="how long running requests may take after SIGTERM (default: 25)",
+    )
     add_secret_argument(parser)
 
 
@@ -57,7 +64,16 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
     settings = config.parse(Settings, {"secret_file": args.secret_file})
     serve(
-        Options(args.host, args.port, args.register_port, args.prefill, args.decode, args.timeout, settings)
+        Options(
+            args.host,
+            args.port,
+            args.register_port,
+            args.prefill,
+            args.decode,
+            args.timeout,
+            args.shutdown_timeout,
+            settings,
+        )
     )
     return {"format_version": FORMAT_VERSION, "ok": True}
 

@@ -1,7 +1,7 @@
 """The HTTP proxy in front of an xPyD fleet. docs/proxy.md is its manual. Nothing here imports torch.
 
 server               start-up and shutdown
-routes, access       the HTTP routes; authorization for the admin ones
+routes, admin        the HTTP routes; those that need the secret
 listener             client connections, and their limits
 completion           one prompt: prefill, decode, retries and the release of its lease
 prompt_list          a list of prompts, served as a completion for each

@@ -95,7 +95,7 @@ class HeartbeatServer:
         if beat.boot:  # other connectors never read their socket
             instance = instance or self._registry.find(beat.type, beat.http_address)
             is_same = instance and instance.beat and instance.beat.boot == beat.boot
-            draining = instance.draining if instance and is_same else beat.draining
+            draining = instance.drain.is_on if instance and is_same else beat.draining
             challenge = next(reversed(self._challenges))
             answer = BeatReply(registration.VERSION, beat.boot, beat.number, challenge, draining, is_stale)
             if instance and beat.type == "D" and beat.links_ahead and not is_stale:
@@ -165,10 +165,9 @@ def _address(text: str) -> Address:
 
 
 def _refresh(instance: Instance, beat: Beat) -> None:
-    if not instance.beat or instance.beat.boot != beat.boot:  # a new process, with an empty cache
-        instance.prefixes.clear()
-        instance.lease_servers.clear()
-        instance.draining, instance.recomputes = beat.draining, beat.recomputes
+    if not instance.beat or instance.beat.boot != beat.boot:
+        instance.note_restart()
+        instance.drain.is_on, instance.recomputes = beat.draining, beat.recomputes
         if beat.has_lease_server:
             instance.add_lease_server(Address.parse(beat.zmq_address))
     instance.beat, instance.beat_at, instance.is_gone = beat, time.monotonic(), False

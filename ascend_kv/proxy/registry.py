@@ -6,13 +6,14 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import aiohttp
 
 from ascend_kv.base.net import Address
 from ascend_kv.discovery.registration import Beat, Role
 from ascend_kv.errors import CapacityError, DeadlineError
+from ascend_kv.proxy.drain import Drain
 from ascend_kv.proxy.routing import Load
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class Instance(Load):
     probe_at: float = 0
     probe: "asyncio.Task[None] | None" = None
     frozen_since: float | None = None
-    draining: bool = False
+    drain: Drain = field(default_factory=Drain)
+    models: frozenset[str] = frozenset()  # empty while they are unknown
     recomputes: bool = False
     prefillers_named: int = 0  # where the list of Ps goes on, in the next reply to this D's heartbeat
     requests: int = 0  # in progress; on P, a request counts until its KV has been pulled
@@ -56,8 +58,8 @@ class Instance(Load):
     def state(self) -> State:
         if self.is_gone:
             return "gone"
-        if self.draining:
-            return "draining" if self.requests else "drained"
+        if self.drain.is_on:
+            return "draining" if self.requests or self.drain.is_busy_elsewhere else "drained"
         return "starting" if self.is_up is None else "serving" if self.is_up else "unreachable"
 
     @property
@@ -68,6 +70,12 @@ class Instance(Load):
     @property
     def kv_address(self) -> str:
         return self.beat.zmq_address if self.beat else self.address
+
+    def note_restart(self) -> None:
+        """Forgets what was true only of the last process at this address."""
+        self.prefixes.clear()
+        self.lease_servers.clear()
+        self.models = frozenset()
 
     def add_lease_server(self, address: Address) -> None:
         if len(self.lease_servers) < _MAX_LEASE_SERVERS:
@@ -131,6 +139,10 @@ class InstanceRegistry:
         That includes one not yet probed, because a refused connection costs only a retry.
         """
         return [each for each in self._instances[role].values() if each.state in ("serving", "starting")]
+
+    def missing_roles(self) -> list[Role]:
+        serving = {instance.role for instance in self if instance.state == "serving"}
+        return [role for role in get_args(Role) if role not in serving]
 
     def find(self, role: Role, address: str) -> Instance | None:
         return self._instances[role].get(address)

@@ -2,19 +2,18 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
 from contextlib import suppress
-from typing import Any, get_args
+from typing import get_args
 
 import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ascend_kv.discovery import access
 from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import KVError
 from ascend_kv.proxy import metrics
+from ascend_kv.proxy.admin import AdminRoutes
 from ascend_kv.proxy.body import Body
 from ascend_kv.proxy.completion import Services, SinglePromptHandler, forwarded_headers, unavailable
 from ascend_kv.proxy.listener import Listener
@@ -25,11 +24,9 @@ from ascend_kv.proxy.replies import ClientLeftError, ReplyError, json_response
 
 log = logging.getLogger(__name__)
 
-STATUS_VERSION = 1
 _CLIENT_LEFT = 499
 _MODELS_TIMEOUT = aiohttp.ClientTimeout(total=5)
 _MODELS_ATTEMPTS = 4
-_DRAIN_POLL_S = 0.05
 
 
 class Routes:
@@ -38,8 +35,8 @@ class Routes:
     def __init__(self, services: Services, secret: bytes) -> None:
         self._services = services
         self._registry = services.registry
-        self._secret = secret
         self.listener = Listener(self._handle)
+        admin = AdminRoutes(services.registry, services.lease_admin, self.listener, secret)
         self._routes = {
             "/v1/completions": {"POST": self._complete},
             "/v1/chat/completions": {"POST": self._complete},
@@ -47,8 +44,8 @@ class Routes:
             "/health": {"GET": self._health},
             "/readiness": {"GET": self._readiness},
             "/metrics": {"GET": self._metrics},
-            "/status": {"GET": self._status},
-            "/drain": {"POST": self._drain, "DELETE": self._drain},
+            "/status": {"GET": admin.status},
+            "/drain": {"POST": admin.drain, "DELETE": admin.drain},
         }
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -105,7 +102,7 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def _readiness(self, request: web.BaseRequest) -> web.StreamResponse:
-        if missing := self._missing_roles():
+        if missing := self._registry.missing_roles():
             raise unavailable(missing[0])
         return json_response({"status": "ready"})
 
@@ -118,49 +115,3 @@ class Routes:
         return web.Response(
             body=generate_latest(metrics.REGISTRY), headers={"Content-Type": CONTENT_TYPE_LATEST}
         )
-
-    async def _status(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._require_secret(request)
-        with self.listener.serving(request):
-            instances = await asyncio.gather(*map(self._describe, self._registry))
-        ready = not self._missing_roles()
-        return json_response({"format_version": STATUS_VERSION, "ready": ready, "instances": instances})
-
-    async def _describe(self, instance: Instance) -> dict[str, Any]:
-        return {
-            "role": instance.role,
-            "address": instance.address,
-            "state": instance.state,
-            "requests": instance.requests,
-            "prefills": instance.prefills,
-            "heartbeat_age_s": time.monotonic() - instance.beat_at if instance.beat else None,
-            "books": await asyncio.gather(
-                *map(self._services.lease_admin.list_leases, instance.lease_servers)
-            ),
-        }
-
-    async def _drain(self, request: web.BaseRequest) -> web.StreamResponse:
-        """POST stops routing to an instance, and answers once it is idle. DELETE resumes routing to it."""
-        self._require_secret(request)
-        address = request.query.get("instance", "").strip()
-        if not (
-            named := [instance for instance in self._registry if address in (instance.address, instance.url)]
-        ):
-            raise ReplyError.from_message(
-                404, "?instance= must give the host:port of an instance that /status lists"
-            )
-        with self.listener.serving(request):
-            for instance in named:
-                instance.draining = request.method == "POST"
-                log.info("%s is %s", instance, instance.state)
-            while any(instance.draining and instance.requests for instance in named):
-                await asyncio.sleep(_DRAIN_POLL_S)
-        return json_response({"address": named[0].address, "state": named[0].state})
-
-    def _missing_roles(self) -> list[Role]:
-        serving = {instance.role for instance in self._registry if instance.state == "serving"}
-        return [role for role in get_args(Role) if role not in serving]
-
-    def _require_secret(self, request: web.BaseRequest) -> None:
-        if not access.is_authorized(request.headers.get("Authorization", ""), self._secret):
-            raise ReplyError.from_message(401, "this route needs the fleet's secret, as a bearer token")

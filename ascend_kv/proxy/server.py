@@ -28,7 +28,6 @@ from ascend_kv.proxy.routes import Routes
 log = logging.getLogger(__name__)
 
 _SWEEP_S = 0.2
-_FINISH_S = 25.0  # Kubernetes kills after 30
 _CONNECT_S = 3.0
 _KEEP_ALIVE_S = 3.0  # vLLM closes an idle connection after 5
 
@@ -42,6 +41,7 @@ class Options(NamedTuple):
     prefill_urls: Sequence[str]
     decode_urls: Sequence[str]
     timeout_s: float
+    shutdown_timeout_s: float
     settings: Settings
 
 
@@ -82,7 +82,7 @@ async def _serve(options: Options, ip: str) -> None:
                 for sweep in sweeps:
                     sweep()
         log.info("stopping once %d requests have ended", routes.listener.busy)
-        deadline = time.monotonic() + _FINISH_S
+        deadline = time.monotonic() + options.shutdown_timeout_s
         while routes.listener.busy and time.monotonic() < deadline and not await _is_signalled(signals):
             pass
 
