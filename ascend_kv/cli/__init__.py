@@ -1,7 +1,7 @@
 """The `ascend-kv` command.
 
 Each subcommand is a module with `add_arguments`, `run`, which returns a report, and `show`, which prints it.
-The module's docstring is the subcommand's help.
+The module's docstring is the subcommand's help. A report's `exit_status`, if it has one, is the command's.
 """
 
 import argparse
@@ -12,16 +12,17 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 from rich.console import Console
 
 from ascend_kv import __version__
-from ascend_kv.cli import accept, bench, demo, deploy, doctor, options, proxy, status, weights
+from ascend_kv.cli import accept, bench, demo, deploy, doctor, options, proxy, status, supervise, weights
 from ascend_kv.errors import ConfigError, KVError
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (bench, demo, proxy, deploy, doctor, accept, status, weights)
+    for module in (bench, demo, proxy, supervise, deploy, doctor, accept, status, weights)
 }
 
 
@@ -57,7 +58,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    args = make_parser().parse_args(options.with_emulated_release(arguments))
+    ours = list(takewhile("--".__ne__, arguments))  # the rest may be another program's
+    args = make_parser().parse_args([*options.with_emulated_release(ours), *arguments[len(ours) :]])
     module = _COMMANDS[args.command]
     logging.basicConfig(format="ascend-kv: warning: %(message)s")
     try:
@@ -74,4 +76,4 @@ def _run(arguments: Sequence[str]) -> int:
         with console.capture() as printed:  # rich has its own ways with a closed pipe, by version
             module.show(report, console)
         sys.stdout.write(printed.get())
-    return 0 if report["ok"] else 1
+    return int(report.get("exit_status", not report["ok"]))

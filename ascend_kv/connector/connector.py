@@ -29,7 +29,7 @@ from ascend_kv.connector.producer import Producer
 from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.connector.stats import Entries, StatsBuffer
 from ascend_kv.connector.worker import Worker
-from ascend_kv.discovery.heartbeat import Heartbeat
+from ascend_kv.discovery.supervision import Membership
 from ascend_kv.sharding import tables
 from ascend_kv.vllm_support import ascend, checkpoint, connector_config, internals, weight_version
 from ascend_kv.vllm_support.multi_connector import require_safe_neighbours
@@ -85,7 +85,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._producer: Producer | None = None
         self._consumer: Consumer | None = None
         self._worker: Worker | None = None
-        self._heartbeat: Heartbeat | None = None
+        self._membership: Membership | None = None
         self._prelinker: Prelinker | None = None
         self._deadlocks: DeadlockBreaker | None = None
         self._last_metadata: ConnectorMetadata | None = None
@@ -114,23 +114,30 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._producer = Producer(settings, engine, provenance, self._stats)
             self._deadlocks = DeadlockBreaker(self._producer, self._consumer)
         lease_server = self._producer.address if self._producer else None
-        if transfer.is_kv_consumer and settings.proxy:
+        if transfer.is_kv_consumer and settings.proxies:
             self._prelinker = Prelinker(settings, lease_server)
-        self._heartbeat = membership.join(
+        heartbeat = membership.join(
             settings,
             self._vllm_config,
             lease_server,
             prefills=self._prefills,
+            has_work=self._has_work,
             on_prefillers=self._prelinker.on_prefillers if self._prelinker else None,
         )
+        self._membership = Membership(heartbeat, self._has_work)
+
+    def _has_work(self) -> bool:
+        """Whether a request or a lease is left. Any thread may ask."""
+        producer = self._producer
+        return self._scheduler.has_requests or bool(producer and producer.has_leases)
 
     def shutdown(self) -> None:
         self._close()
 
     def _close_parts(self) -> None:
-        parts = self._heartbeat, self._prelinker, self._producer, self._consumer, self._worker
+        parts = self._membership, self._prelinker, self._producer, self._consumer, self._worker
         self._prelinker = None
-        self._heartbeat = self._producer = self._consumer = self._worker = self._deadlocks = None
+        self._membership = self._producer = self._consumer = self._worker = self._deadlocks = None
         for part in parts:
             if part:
                 part.close()

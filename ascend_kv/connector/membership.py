@@ -1,4 +1,4 @@
-"""Registers an engine with a proxy, if its settings name one."""
+"""Registers an engine with the proxies that its settings name."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,10 +17,11 @@ def join(
     lease_server: Address | None,
     *,
     prefills: bool,
+    has_work: Callable[[], bool] = lambda: False,
     on_prefillers: Callable[[Sequence[Prefiller]], None] | None = None,
 ) -> Heartbeat | None:
     """Starts the heartbeat, if this rank sends one. An engine that only decodes has no `lease_server`."""
-    if not (settings.proxy and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
+    if not (settings.proxies and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
         return None
     host = (settings.host or "").strip("[]")
     http = str(
@@ -41,7 +42,7 @@ def join(
                 links_ahead=bool(on_prefillers),
             )
         )
-    return Heartbeat(settings.proxy, beats, settings.secret_bytes, on_prefillers)
+    return Heartbeat(settings.proxies, beats, settings.secret_bytes, on_prefillers, has_work)
 
 
 def _speaks_for_api_server(parallel: Any) -> bool:

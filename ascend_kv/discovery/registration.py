@@ -5,12 +5,14 @@ last. So a recorded one is useless, even after the proxy restarts, and no two cl
 """
 
 import hmac
+import re
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from ascend_kv.base import net
 from ascend_kv.base.config import Config, Port
 from ascend_kv.base.net import Address
 from ascend_kv.control import wire
@@ -43,6 +45,8 @@ class Beat(Struct, omit_defaults=True):
     leaving: bool = False  # a goodbye; a `type` of its own would upset other proxies
     challenge: Id | None = None
     links_ahead: bool = False  # a P answers ListStores; a D wants to hear of such Ps
+    drained: bool | None = None  # no work is left, from any proxy; None if it leaves its drain to the proxy
+    stopping: bool = False  # its drain cannot be undone
     signature: Id | None = None
 
 
@@ -61,9 +65,11 @@ class BeatReply(Struct, omit_defaults=True):
     boot: Id
     number: int
     challenge: Id
-    draining: bool  # the engine remembers this, so that a restarted proxy hears of it
+    draining: bool  # an order, if the beat said otherwise
     again: bool = False  # the beat's challenge was stale
     prefillers: tuple[Prefiller, ...] = ()  # a few at a time, in turn
+    proxy: Id | None = None  # its boot id; one that gives none does not follow the beats' `draining`
+    busy: bool = False  # it has requests for this draining engine, sent or not
     signature: Id | None = None
 
 
@@ -83,22 +89,50 @@ class Withdraw(Message):
     request: Id
 
 
-class Registration(Config):
-    """The keys of `kv_connector_extra_config` that make an engine register with a proxy."""
+def _split_entries(value: object) -> object:
+    """Splits comma-separated text, which may be a list in brackets. Other brackets enclose IPv6 addresses."""
+    if isinstance(value, str):
+        is_bracketed = re.fullmatch(r"\[.*\]", value) and not re.match(r"\[[\w:.%]+\]", value)
+        value = (value[1:-1] if is_bracketed else value).split(",")
+    if not isinstance(value, list | tuple):
+        return value
+    entries = [each.strip(" \t\r\n'\"") if isinstance(each, str) else each for each in value]
+    return [entry for entry in entries if entry != ""]
 
-    proxy_ip: str | None = None
-    proxy_port: Port | None = None
+
+def _host_and_port(entry: str) -> tuple[str, int | None]:
+    if net.is_numeric(entry):
+        return entry, None
+    match = re.fullmatch(r"(\[[\w:.%-]+\]|\w[\w.-]*)(?::(\d{1,5}))?", entry, re.ASCII)
+    if not match or not 0 < int(match[2] or 1) < 65536:
+        raise ValueError(f"{entry!r} is neither a host nor host:port")
+    return match[1].strip("[]"), int(match[2]) if match[2] else None
+
+
+def _require_host(entry: str) -> str:
+    _host_and_port(entry)
+    return entry
+
+
+class Registration(Config):
+    """The keys of `kv_connector_extra_config` that make an engine register with proxies."""
+
+    proxy_ip: Annotated[
+        tuple[Annotated[str, AfterValidator(_require_host)], ...], BeforeValidator(_split_entries)
+    ] = ()
+    proxy_port: Port | None = None  # of each entry that has none
     http_port: Port | None = None
 
     @property
-    def proxy(self) -> Address | None:
-        return (
-            Address(self.proxy_ip.strip("[]"), self.proxy_port) if self.proxy_ip and self.proxy_port else None
-        )
+    def proxies(self) -> list[Address]:
+        entries = [(host, port or self.proxy_port) for host, port in map(_host_and_port, self.proxy_ip)]
+        return [Address(host, port) for host, port in entries if port]
 
     @model_validator(mode="after")
-    def _require_http_port(self) -> "Registration":
-        if self.proxy and not self.http_port:
+    def _require_ports(self) -> "Registration":
+        if 0 < len(self.proxies) < len(self.proxy_ip):
+            raise ValueError("proxy_port must be set, since only some entries of proxy_ip have a port")
+        if self.proxies and not self.http_port:
             raise ValueError("http_port must be set, to vLLM's --port, when proxy_ip and proxy_port are")
         return self
 

@@ -12,6 +12,7 @@ from ascend_kv.base.closing import Closer
 from ascend_kv.base.net import Address
 from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.discovery.registration import Beat
+from ascend_kv.discovery.supervision import Membership
 from ascend_kv.errors import ClosedError, ConfigError, DeadlineError
 from ascend_kv.pipe import config as pipe_config
 from ascend_kv.pipe.backend import PipeBackend
@@ -50,7 +51,7 @@ class AscendPipe(KVPipeBase):
                 f"bad value {config.kv_port} for kv_port: with offset {port_offset} it is no port"
             )
         hostname = (hostname or "").strip().strip("[]")
-        if config.proxy:
+        if config.proxies:
             hostname = hostname or settings.host or net.default_host()
         hosts = [settings.host] if settings.host else _own_hosts(hostname, config)
         settings = settings.model_copy(update={"host": hosts[0], "port": port})
@@ -64,13 +65,14 @@ class AscendPipe(KVPipeBase):
             else:
                 self._backend = PoolConsumer(config, settings, rank, local_rank)
             parts.callback(self._backend.close)
-            if config.proxy and config.http_port and port_offset == 0:
+            if config.proxies and config.http_port and port_offset == 0:
                 http, control = Address(hostname, config.http_port), Address(hostname, port)
                 has_lease_server = config.listens and not config.uses_pool
                 beat = Beat(
                     "P" if config.listens else "D", str(http), str(control), has_lease_server=has_lease_server
                 )
-                parts.callback(Heartbeat(config.proxy, [beat], settings.secret_bytes).close)
+                heartbeat = Heartbeat(config.proxies, [beat], settings.secret_bytes)
+                parts.callback(Membership(heartbeat, lambda: False).close)
             self._close = Closer(parts.pop_all().close)
         self.cluster_id: int = self._backend.cluster_id
 

@@ -38,7 +38,7 @@ class AdminRoutes:
         return json_response({"format_version": STATUS_VERSION, "ready": ready, "instances": instances})
 
     async def drain(self, request: web.BaseRequest) -> web.StreamResponse:
-        """POST stops routing to an instance, and answers once it is idle. DELETE resumes routing to it."""
+        """POST stops all routing to an instance, and answers once it is idle. DELETE resumes it."""
         self._require_secret(request)
         address = request.query.get("instance", "").strip()
         if not (
@@ -47,11 +47,13 @@ class AdminRoutes:
             raise ReplyError.from_message(
                 404, "?instance= must give the host:port of an instance that /status lists"
             )
+        if request.method != "POST" and any(instance.drain.is_final for instance in named):
+            raise ReplyError.from_message(409, f"{address} is stopping, which cannot be undone")
         with self._listener.serving(request):
             for instance in named:
-                instance.drain.is_on = request.method == "POST"
+                instance.drain.order(request.method == "POST")
                 log.info("%s is %s", instance, instance.state)
-            while any(instance.state == "draining" for instance in named):
+            while any(map(_is_changing, named)):
                 await asyncio.sleep(_DRAIN_POLL_S)
         return json_response({"address": named[0].address, "state": named[0].state})
 
@@ -70,3 +72,7 @@ class AdminRoutes:
     def _require_secret(self, request: web.BaseRequest) -> None:
         if not access.is_authorized(request.headers.get("Authorization", ""), self._secret):
             raise ReplyError.from_message(401, "this route needs the fleet's secret, as a bearer token")
+
+
+def _is_changing(instance: Instance) -> bool:
+    return instance.state == "draining" or (instance.drain.is_pending and instance.state != "gone")

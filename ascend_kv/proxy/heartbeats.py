@@ -15,6 +15,7 @@ from ascend_kv.discovery import registration
 from ascend_kv.discovery.registration import Beat, BeatReply, Prefiller
 from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
 from ascend_kv.proxy import metrics
+from ascend_kv.proxy.drain import Drain
 from ascend_kv.proxy.registry import Instance, InstanceRegistry
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ _HOST = re.compile(r"[\w.-]+|[0-9a-fA-F:.]+", re.ASCII)
 _CHALLENGE_S = 5.0
 _HANDSHAKE_MS = 5000
 _WARNING_S = 60.0
+_SILENCE_S = 7.0
 _FRAMES_PER_BATCH = 256
 _PREFILLERS_PER_REPLY = 8  # so that it fits in a frame
 
@@ -38,6 +40,7 @@ class HeartbeatServer:
         """Takes ownership of `listener`."""
         self._registry = registry
         self._secret = secret
+        self._boot = secrets.token_hex(16)
         # The two challenges in force, the older first. For each, the last number of every boot id.
         self._challenges: dict[str, dict[str | None, int]] = {secrets.token_hex(16): {} for _ in range(2)}
         self._challenged_at = time.monotonic()
@@ -58,6 +61,9 @@ class HeartbeatServer:
 
     def sweep(self) -> None:
         self._drain()  # so that nobody expires because we were busy
+        for instance in self._registry:  # one given by a flag outlives its beats
+            if instance.is_static and time.monotonic() - instance.beat_at > _SILENCE_S:
+                instance.drain.stop_following()
         beats = [instance.beat for instance in self._registry.live("P") if instance.beat]
         self._prefillers = [
             Prefiller(beat.boot, beat.zmq_address)
@@ -98,9 +104,14 @@ class HeartbeatServer:
             draining = instance.drain.is_on if instance and is_same else beat.draining
             challenge = next(reversed(self._challenges))
             answer = BeatReply(registration.VERSION, beat.boot, beat.number, challenge, draining, is_stale)
+            answer.proxy, answer.busy = self._boot, draining and self._has_requests(beat.http_address)
             if instance and beat.type == "D" and beat.links_ahead and not is_stale:
                 answer.prefillers = self._next_prefillers(instance)
             self._router.send_multipart([frames[0], registration.seal(answer, self._secret)], zmq.NOBLOCK)
+
+    def _has_requests(self, address: str) -> bool:
+        roles = self._registry.find("P", address), self._registry.find("D", address)
+        return any(instance.requests for instance in roles if instance)
 
     def _next_prefillers(self, decoder: Instance) -> tuple[Prefiller, ...]:
         start = decoder.prefillers_named if decoder.prefillers_named < len(self._prefillers) else 0
@@ -133,6 +144,7 @@ class HeartbeatServer:
         if beat.leaving:
             if instance and instance.beat and instance.beat.boot == beat.boot:
                 instance.beat = beat
+                instance.drain.stop_following()
                 self._registry.mark_gone(instance, "it said goodbye")
             return instance
         try:
@@ -167,7 +179,8 @@ def _address(text: str) -> Address:
 def _refresh(instance: Instance, beat: Beat) -> None:
     if not instance.beat or instance.beat.boot != beat.boot:
         instance.note_restart()
-        instance.drain.is_on, instance.recomputes = beat.draining, beat.recomputes
+        instance.drain, instance.recomputes = Drain(beat.draining), beat.recomputes
         if beat.has_lease_server:
             instance.add_lease_server(Address.parse(beat.zmq_address))
+    instance.drain.follow(beat)
     instance.beat, instance.beat_at, instance.is_gone = beat, time.monotonic(), False

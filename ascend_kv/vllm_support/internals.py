@@ -44,6 +44,11 @@ class SchedulerAccess:
         return bool(self._scheduler.running)
 
     @property
+    def has_requests(self) -> bool:
+        """Whether any request is unfinished. Any thread may ask."""
+        return not all(request.is_finished() for request in list(self._scheduler.requests.values()))
+
+    @property
     def is_paused(self) -> bool:
         return bool(self._scheduler.pause_state)
 

@@ -28,7 +28,7 @@ def test_a_config_is_read_as_people_type_it(caplog, monkeypatch):
             http_port=8100.0,
         )
     )
-    assert (pipe.listens, pipe.uses_pool, pipe.proxy) == (True, True, None)
+    assert (pipe.listens, pipe.uses_pool, pipe.proxies) == (True, True, [])
     assert (pipe.kv_port, pipe.kv_buffer_size, pipe.http_port, settings.timeout_s) == (
         41000,
         2 * 10**9,

@@ -125,7 +125,6 @@ def test_a_restarted_proxy_has_lost_nothing(own_proxy, fleet, secret):
     *_, drained = fleet("PDD", at=proxy)
     finish(proxy.drain(drained.address))
     states = proxy.states()
-    assert eventually(lambda: drained.heartbeat._answer.draining)
     proxy.kill()
     proxy.start()
     assert eventually(lambda: proxy.states() == states)

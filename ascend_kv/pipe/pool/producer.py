@@ -84,7 +84,7 @@ class PoolProducer:
             self._endpoint = Endpoint(settings, hosts[1:])
             self._endpoint.server.handle(clusters.GetClusterId, lambda _: self.cluster_id)
         except ConfigError as error:
-            if config.proxy:
+            if config.proxies:
                 self._pool.close()
                 raise
             log.warning("only a consumer with our device IP in its config can find us: %s", error)
