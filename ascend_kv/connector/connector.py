@@ -18,7 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ascend_kv.base.closing import Closer
-from ascend_kv.connector import membership, metrics, misses, params
+from ascend_kv.connector import data_parallel, membership, metrics, misses, params
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.deadlocks import DeadlockBreaker
 from ascend_kv.connector.lora import LoraDigests
@@ -124,7 +124,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             has_work=self._has_work,
             on_prefillers=self._prelinker.on_prefillers if self._prelinker else None,
         )
-        self._membership = Membership(heartbeat, self._has_work)
+        peers = data_parallel.peers_of(internals.EngineCoreAccess(), self._vllm_config.parallel_config)
+        self._membership = Membership(heartbeat, self._has_work, peers)
 
     def _has_work(self) -> bool:
         """Whether a request or a lease is left. Any thread may ask."""
@@ -185,7 +186,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def _refuse_to_prefill(self, request: Any, present: int) -> bool:
         """Fails a request that lacks the KV of more than its last token, unless we may compute that."""
         missing = request.num_tokens - 1 - present
-        is_for_decoding = not self._producer or params.params_of(request).get("do_remote_prefill")
+        is_for_decoding = not self._producer or params.is_for_local_decode(request)
         if self._prefills or missing <= 0 or not is_for_decoding:
             return False
         if self._consumer and self._consumer.has_given_up(request.request_id):

@@ -109,7 +109,9 @@ class Consumer:
         """Claims the request's ticket at once, so that the lease is renewed while it is queued."""
         given = params.params_of(request)
         if not (given.get("do_remote_prefill") and "boot" in given):
-            if given.get("do_remote_prefill") or self._expects_tickets:
+            if given.get("do_remote_prefill") or (
+                self._expects_tickets and not params.skips_prefill(request)
+            ):
                 self._stats.note("misses", "absent")
             return
         try:
@@ -181,7 +183,7 @@ class Consumer:
         for request_id in finished:
             if loading := self._loading.pop(request_id, None):
                 self._lease_client.release(*loading.held.hold)
-                if not self._record_load(loading.reports) and not loading.request.is_finished():
+                if not self._record_load(request_id, loading.reports) and not loading.request.is_finished():
                     failed.append(loading.request)
         return failed
 
@@ -278,14 +280,26 @@ class Consumer:
         self._stats.note("misses", cause_of(error))
         log.warning("the KV of request %r cannot be claimed: %s", request_id, error)
 
-    def _record_load(self, reports: list[LoadReport]) -> bool:
-        """Notes a load's statistics. Returns whether every worker reported success."""
+    def _record_load(self, request_id: str, reports: list[LoadReport]) -> bool:
+        """Logs a load and notes its statistics. Returns whether every worker reported success."""
         causes = [report.failure for report in reports if report.failure]
         if causes or len(reports) != self._engine.workers:
-            self._stats.note("failures", causes[0] if causes else "internal")
+            cause = causes[0] if causes else "internal"
+            self._stats.note("failures", cause)
+            log.info("load request=%r outcome=failed cause=%s", request_id, cause)
             return False
-        self._stats.note("bytes", sum(report.size for report in reports))
-        self._stats.note("queue", max(report.queue_s for report in reports))
-        self._stats.note("link", max(report.link_s for report in reports))
-        self._stats.note("copy", max(report.copy_s for report in reports))
+        size = sum(report.size for report in reports)
+        queue_s = max(report.queue_s for report in reports)
+        link_s = max(report.link_s for report in reports)
+        copy_s = max(report.copy_s for report in reports)
+        self._stats.note("bytes", size)
+        self._stats.note("queue", queue_s)
+        self._stats.note("link", link_s)
+        self._stats.note("copy", copy_s)
+        log.info(
+            "load request=%r outcome=done bytes=%d queue_ms=%.1f link_ms=%.1f copy_ms=%.1f",
+            request_id,
+            size,
+            *(1000 * seconds for seconds in (queue_s, link_s, copy_s)),
+        )
         return True

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ascend_kv import errors
 from ascend_kv.errors import KVError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.ticket import Ticket
@@ -39,4 +40,14 @@ class LoadReport(NamedTuple):
 
 def cause_of(error: BaseException) -> str:
     """The metric label of an error: "lease" for a LeaseError, and so on."""
-    return type(error).__name__.removesuffix("Error").lower() if isinstance(error, KVError) else "internal"
+    return _label(type(error)) if isinstance(error, KVError) else "internal"
+
+
+def known_causes() -> list[str]:
+    """What `cause_of` can return."""
+    kinds = [each for each in vars(errors).values() if isinstance(each, type) and issubclass(each, KVError)]
+    return ["internal", *(_label(kind) for kind in kinds if kind is not KVError)]
+
+
+def _label(kind: type[KVError]) -> str:
+    return kind.__name__.removesuffix("Error").lower()

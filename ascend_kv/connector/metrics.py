@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
+from ascend_kv.connector.metadata import known_causes
 from ascend_kv.connector.stats import Entries
 
 _STAGES = ("queue", "link", "copy")
@@ -73,9 +74,15 @@ class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
             "failures": metric(counter, "failures", "Loads that failed after their claim.", "cause"),
         }
         self._leases = metric(gauge, "leases", "Leases that hold blocks.", multiprocess_mode="mostrecent")
-        for labels in per_engine_labelvalues.values():
+        for labels in per_engine_labelvalues.values():  # a series that appears at 1 shows no increase
             for starts_at_zero in (*self._totals.values(), self._leases):
                 starts_at_zero.labels(*labels)
+            for stage in _STAGES:
+                self._seconds.labels(*labels, stage)
+            for cause in known_causes():
+                self._by_cause["failures"].labels(*labels, cause)
+            for cause in ("absent", "deadlock", *known_causes()):
+                self._by_cause["misses"].labels(*labels, cause)
 
     def observe(self, transfer_stats_data: Entries, engine_idx: int = 0) -> None:
         labels = self.per_engine_labelvalues[engine_idx]

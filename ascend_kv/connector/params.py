@@ -77,6 +77,15 @@ def is_for_remote_decode(request: Any) -> bool:
     return bool(params_of(request).get("do_remote_decode"))
 
 
+def skips_prefill(request: Any) -> bool:
+    """Whether a router chose to send the request straight to D."""
+    return bool(params_of(request).get("skip_prefill"))
+
+
+def is_for_local_decode(request: Any) -> bool:
+    return bool(params_of(request).get("do_remote_prefill")) or skips_prefill(request)
+
+
 def parent_id(request_id: str) -> str:
     """Strips the number that vLLM puts before the request id of each sample when `n` is above 1."""
     return _SAMPLE.sub("", request_id)

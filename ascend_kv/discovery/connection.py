@@ -30,7 +30,7 @@ class ProxyConnection:
         self.address = address
         self.answer: BeatReply | None = None
         self.has_left = False  # the proxy has had our goodbye
-        self._answered_at = self._sent_at = -math.inf
+        self._answered_at = self._sent_at = self._replaced_at = -math.inf
         socket = loop.context.socket(zmq.DEALER)
         socket.sndhwm, socket.maxmsgsize = _QUEUED_FRAMES, MAX_FRAME_BYTES
         socket.immediate = True  # old beats are not worth queueing for a proxy that is down
@@ -49,6 +49,11 @@ class ProxyConnection:
         return time.monotonic() - self._answered_at < _SILENCE_S
 
     @property
+    def is_newly_replaced(self) -> bool:
+        """Whether another proxy answered at this address until lately."""
+        return time.monotonic() - self._replaced_at < _SILENCE_S
+
+    @property
     def remembers_us(self) -> bool:
         """Whether a beat went out so lately that even a router that never answers may still route to us."""
         return time.monotonic() - self._sent_at < _SILENCE_S
@@ -59,6 +64,8 @@ class ProxyConnection:
         return self.answer.proxy if self.answer else None
 
     def note_answer(self, answer: BeatReply) -> None:
+        if self.answer and self.answer.proxy != answer.proxy:
+            self._replaced_at = self._answered_at
         self.answer, self._answered_at = answer, time.monotonic()
 
     def send(self, frame: bytes) -> None:

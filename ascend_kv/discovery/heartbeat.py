@@ -94,9 +94,9 @@ class Heartbeat:
             # A proxy that has left its name may still be serving.
             if address in self._aliases or not self._connections[address].is_answering:
                 self._connections.pop(address).close()
-        # With a secret there is none, because an identity that can be guessed can be taken over.
-        identity = None if self._secret else self._beats[0].zmq_address.encode()
-        for address in wanted - self._connections.keys():
+        for address in () if self._is_stopping else wanted - self._connections.keys():
+            # An identity that is guessed, or that reaches one proxy twice, takes the connection over.
+            identity = None if self._secret or self._connections else self._beats[0].zmq_address.encode()
             self._connections[address] = ProxyConnection(
                 self._loop, address, identity, self._beat, self._hear
             )
@@ -156,11 +156,10 @@ class Heartbeat:
         connection.note_answer(answer)
         if not last or last.proxy != answer.proxy:
             self._note_if_alias(connection)
-        if answer.again:
-            if not last or last.challenge != answer.challenge:
-                self._beat(connection)
-        elif self._is_order(answer, last):
+        if self._is_order(answer, last):
             self._set_draining(answer.draining)
+        elif answer.again and not (last and last.challenge == answer.challenge):
+            self._beat(connection)
         elif self._is_drained() != self._was_drained:
             self._beat_to_all()
 
@@ -197,9 +196,12 @@ class Heartbeat:
         )
 
     def _may_send_work(self, connection: ProxyConnection) -> bool:
+        """A proxy that is stopping answers no more, but still sends on what it took. So silence must last."""
         if connection.has_left:
             return connection.remembers_us
-        if not (connection.answer and connection.proxy_id and connection.is_answering):
-            return False
+        if connection.is_newly_replaced:
+            return True
         answer = connection.answer
+        if not (answer and answer.proxy and connection.is_answering):
+            return False
         return answer.busy or answer.again or not answer.draining or answer.number <= self._changed_after

@@ -26,12 +26,12 @@ _CLOSE_S = 1.0
 
 
 class Peers(Protocol):
-    """The ranks that would fail without this one, and that another supervisor may run."""
+    """The processes that would fail without this rank, and that another supervisor may run."""
 
     def is_any_stopping(self) -> bool: ...
 
     def are_idle(self, is_idle: bool) -> bool:
-        """Tells them that this rank is stopping, and whether it is idle. Returns whether they all are."""
+        """Tells them that this rank is stopping, and whether it is idle. Returns whether it may go."""
 
 
 class Membership:
@@ -41,7 +41,7 @@ class Membership:
         self, heartbeat: Heartbeat | None, has_work: Callable[[], bool], peers: Peers | None = None
     ) -> None:
         """Takes ownership of `heartbeat`. `has_work` and `peers` run on another thread, and may block."""
-        self.heartbeat = heartbeat
+        self._heartbeat = heartbeat
         self._has_work = has_work
         self._peers = peers
         self._supervisor = _connect()
@@ -50,8 +50,8 @@ class Membership:
             self._thread.start()
 
     def close(self) -> None:
-        if self.heartbeat:
-            self.heartbeat.close()
+        if self._heartbeat:
+            self._heartbeat.close()
         if self._supervisor:
             with suppress(OSError):
                 self._supervisor.shutdown(socket.SHUT_RDWR)
@@ -71,11 +71,11 @@ class Membership:
                 else:
                     break
             # This cannot wait for vLLM's shutdown, which kills the engine's process at once by default.
-            if self.heartbeat:
-                self.heartbeat.close()
+            if self._heartbeat:
+                self._heartbeat.close()
 
     def _drain(self) -> bool:
-        is_idle = (not self.heartbeat or self.heartbeat.drain_for_good()) and not self._has_work()
+        is_idle = (not self._heartbeat or self._heartbeat.drain_for_good()) and not self._has_work()
         return self._peers.are_idle(is_idle) if self._peers else is_idle
 
 

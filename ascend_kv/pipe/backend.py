@@ -13,6 +13,10 @@ class PipeBackend(Protocol):
 
     cluster_id: int
 
+    @property
+    def has_unread(self) -> bool:
+        """Whether a tensor that was sent is still waiting for its reader. Any thread may ask."""
+
     def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
         """Sends a tensor. `batch` labels those that belong together, for the reader's Validator."""
 

@@ -60,6 +60,10 @@ class MailboxBackend:
             if device:
                 self._mailbox.link_ahead(self._listener)
 
+    @property
+    def has_unread(self) -> bool:
+        return len(self._mailbox) > 0
+
     def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
         self._mailbox.put(tensor, key, batch)
         if not self._listens:

@@ -15,6 +15,7 @@ from ascend_kv.discovery.registration import Beat
 from ascend_kv.discovery.supervision import Membership
 from ascend_kv.errors import ClosedError, ConfigError, DeadlineError
 from ascend_kv.pipe import config as pipe_config
+from ascend_kv.pipe import server_load
 from ascend_kv.pipe.backend import PipeBackend
 from ascend_kv.pipe.keys import Desc, Key
 from ascend_kv.pipe.mailbox_backend import MailboxBackend
@@ -65,14 +66,18 @@ class AscendPipe(KVPipeBase):
             else:
                 self._backend = PoolConsumer(config, settings, rank, local_rank)
             parts.callback(self._backend.close)
-            if config.proxies and config.http_port and port_offset == 0:
-                http, control = Address(hostname, config.http_port), Address(hostname, port)
-                has_lease_server = config.listens and not config.uses_pool
+            heartbeat = self._http = None
+            if config.http_port and port_offset == 0:
+                self._http = Address(hostname or hosts[0], config.http_port)
+            if config.proxies and self._http:
                 beat = Beat(
-                    "P" if config.listens else "D", str(http), str(control), has_lease_server=has_lease_server
+                    "P" if config.listens else "D",
+                    str(self._http),
+                    str(Address(hostname, port)),
+                    has_lease_server=config.listens and not config.uses_pool,
                 )
                 heartbeat = Heartbeat(config.proxies, [beat], settings.secret_bytes)
-                parts.callback(Membership(heartbeat, lambda: False).close)
+            parts.callback(Membership(heartbeat, self._has_work).close)
             self._close = Closer(parts.pop_all().close)
         self.cluster_id: int = self._backend.cluster_id
 
@@ -141,6 +146,9 @@ class AscendPipe(KVPipeBase):
         if self._close.was_called:
             raise ClosedError("the pipe has been closed")
         return self._backend
+
+    def _has_work(self) -> bool:
+        return self._backend.has_unread or bool(self._http and server_load.has_requests(self._http))
 
 
 SimplePipe = AscendPipe

@@ -60,7 +60,7 @@ async def _supervise(command: Sequence[str], timeout_s: float, stdout: int | Non
             log.info("sending %s to %s", number.name, command[0])
             with suppress(ProcessLookupError):
                 os.kill(server.pid, number)
-            await _first_of(server.wait(), signals.next(), timeout_s=_EXIT_S)
+            await _first_of(server.wait(), timeout_s=_EXIT_S)
     listener.close()
     engines.close()
     return await server.wait()

@@ -10,7 +10,8 @@ import vllm
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
-from ascend_kv.errors import ConfigError
+from ascend_kv.base.net import Address
+from ascend_kv.errors import ConfigError, PeerError
 from ascend_kv.vllm_support.multi_connector import POOL_NAMES
 
 _Outputs = dict[int, EngineCoreOutputs]
@@ -209,6 +210,31 @@ def watch_loras(
         return remove_lora(lora_id)
 
     core.add_lora, core.remove_lora = add, remove
+
+
+class EngineCoreAccess:
+    """What an engine knows of its data parallel peers."""
+
+    def __init__(self) -> None:
+        """Finds the engine. Call it while that builds its scheduler. One in its client's process has none."""
+        self._core = _caller_with("addresses")
+
+    @property
+    def steps_with_others(self) -> bool:
+        return hasattr(self._core, "dp_store")
+
+    @property
+    def api_server(self) -> Address | None:
+        """Where the engine gets its requests from, if that is over TCP."""
+        scheme, _, address = (self._core.addresses.inputs[0] if self._core else "").partition("://")
+        return Address.parse(address) if scheme == "tcp" else None
+
+    def add_to_shared_count(self, key: str, amount: int) -> int:
+        """Adds to a count in the first rank's TCPStore, and returns the sum. Any thread may call it."""
+        try:
+            return int(self._core.dp_store.add(key, amount))
+        except RuntimeError as error:
+            raise PeerError(f"the first data parallel rank does not answer: {error}") from None
 
 
 class WeightWorker:

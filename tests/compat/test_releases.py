@@ -140,6 +140,25 @@ def test_registration(start, closing, tmp_path, one, other):
 
 
 @pytest.mark.slow
+def test_a_drain_outlasts_its_proxy(start, closing, tmp_path, one, other):
+    proxy = Proxy(tmp_path / "log", prefix=["env", "-C", folder_of(one)])
+    http = Engine("D")
+    for part in (proxy.kill, http.close):
+        closing.callback(part)
+    keys = {"proxy_ip": "127.0.0.1", "proxy_port": proxy.register_port, "http_port": http.port}
+    start(other, "Pipe", "kv_consumer", free_port(), **keys)
+    assert eventually(lambda: proxy.states() == {http.address: "serving"})
+    for method, state in [("POST", "drained"), ("DELETE", "serving")]:
+        assert proxy.drain(http.address, method).getresponse().status == 200
+        for _ in range(2):  # the reply to the first beat has then been heard
+            assert eventually(lambda: proxy.instances()[http.address]["heartbeat_age_s"] > 0.5)
+            assert eventually(lambda: proxy.instances()[http.address]["heartbeat_age_s"] < 0.5)
+        proxy.kill()
+        proxy.start()
+        assert eventually(lambda state=state: proxy.states() == {http.address: state})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
 def test_vllm_engines(closing, tmp_path_factory, one, other, family):
     ours, theirs = (

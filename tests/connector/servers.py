@@ -10,7 +10,7 @@ from typing import Any
 
 from tests.support import free_port
 
-from .environments import CURRENT
+from .environments import CURRENT, environment
 from .processes import Process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +30,7 @@ class Server:
         model: str = MODEL,
         version: str = CURRENT,
         port: int = 0,
+        supervised: bool = False,
         **variables: str,
     ) -> None:
         self.headers = {"Content-Type": "application/json"}
@@ -37,6 +38,9 @@ class Server:
         self.url = f"http://127.0.0.1:{self._port}"
         flags = [*_FLAGS.split(), "--port", str(self._port), "--kv-transfer-config", json.dumps(transfer)]
         arguments = ["vllm.entrypoints.cli.main", "serve", model, *flags, *more_flags]
+        if supervised:
+            python = str(environment(version).python)
+            arguments = ["ascend_kv", "supervise", "--timeout", "300", "--", python, "-m", *arguments]
         self.process = Process(version, arguments, log, VLLM_LOG_STATS_INTERVAL="1", **variables)
 
     def is_up(self) -> bool:

@@ -150,6 +150,14 @@ def test_on_miss_fail_ends_the_request_and_no_other(nursery):
     assert trio.hand_over(PROMPT).tokens == trio.alone(PROMPT)
 
 
+@pytest.mark.parametrize("name", ["kv_consumer", "kv_both"])
+def test_a_decoder_that_cannot_prefill_refuses_to_skip_one(nursery, name):
+    (d,) = nursery.engines("llama", role(name, kv_connector_extra_config={"on_miss": "fail"}))
+    answer = d.generate(PROMPT, {"skip_prefill": True})
+    assert (answer["tokens"], answer["reason"]) == ([], "error")
+    assert (d.metrics()["ascend_kv_refused_prefills"], d.metrics()["ascend_kv_misses:absent"]) == (1, 0)
+
+
 def test_a_bad_setting_stops_the_start(nursery):
     with pytest.raises(RemoteError, match="bad value 'rdma' for transport"):
         nursery.engines("llama", role("kv_producer", kv_connector_extra_config={"transport": "rdma"}))

@@ -1,6 +1,7 @@
 """A real model behind two real servers, driven as a router drives them. CI runs the `local` pair."""
 
 import copy
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -95,6 +96,25 @@ def test_loads_reach_vllms_log(pair):
         return "KV Transfer metrics: loads=" in pair.d.process.log.read_text()
 
     assert eventually(is_logged, timeout_s=60)  # vLLM logs nothing for an interval that had no tokens
+
+
+def test_a_load_is_logged_under_the_requests_id(pair):
+    pair.d.post(COMPLETE, pair.prefill(COMPLETE, {"prompt": STORY, "max_tokens": 1, "request_id": "traced"}))
+    line = r"load request='\S*traced\S*' outcome=done bytes=[1-9]\d* queue_ms=\S+ link_ms=\S+ copy_ms=\S+"
+    assert eventually(lambda: len(re.findall(line, pair.d.process.log.read_text())) == 1)
+
+
+def test_metrics_are_present_before_their_first_event(pair):
+    names = "misses:absent", "misses:ticket", "failures:peer", "load_seconds_count:copy", "loaded_bytes"
+    assert {f"ascend_kv_{name}" for name in names} <= pair.p.metrics().keys()  # P loads nothing
+
+
+def test_a_skipped_prefill_is_no_miss(pair):
+    before = pair.d.metrics()
+    for params in ({"skip_prefill": True}, None):
+        pair.d.post(COMPLETE, {"prompt": RECIPE, "max_tokens": 1, "kv_transfer_params": params})
+    assert eventually(lambda: (pair.d.metrics() - before)["request_success"] == 2)
+    assert (pair.d.metrics() - before)["ascend_kv_misses:absent"] == 1
 
 
 def test_three_samples(pair):

@@ -90,6 +90,12 @@ def test_no_usable_ticket_is_a_miss(trio, cause, params):
     assert (decoded.counted[COMPUTED], decoded.counted[f"ascend_kv_misses:{cause}"]) == (230, 1)
 
 
+def test_a_skipped_prefill_is_no_miss(trio):
+    decoded = trio.decode(PROMPT, {"skip_prefill": True}, new_salt())
+    assert (decoded.tokens, decoded.counted[COMPUTED]) == (trio.alone(PROMPT), 230)
+    assert not [name for name in decoded.counted if name.startswith("ascend_kv_misses")]
+
+
 @pytest.mark.parametrize("change", ["first token", "last token", "shorter", "salt", "token count"])
 def test_a_ticket_for_another_prompt_is_a_miss(trio, change):
     salt = new_salt()

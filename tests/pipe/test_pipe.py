@@ -31,6 +31,20 @@ def test_any_tensor_arrives_in_order(pair):
     assert consumer.receive_samples() == [fingerprint(tensor) for tensor in samples().values()]
 
 
+def _has_unread(host):
+    return host.pipe.backend.has_unread
+
+
+@over(POOLS)
+def test_the_pool_can_tell_that_a_tensor_is_unread(pair):
+    producer, consumer = pair.producer(), pair.consumer()
+    producer.send(1, 2)
+    for value in (1, 2):
+        assert producer.run(_has_unread)
+        assert consumer.receive() == [value]
+    assert eventually(lambda: not producer.run(_has_unread))
+
+
 @everywhere
 def test_the_consumer_may_start_and_wait_first(pair):
     consumer = pair.consumer()

@@ -41,6 +41,10 @@ class PoolConsumer:
         # A pull consumes its row, so a header is kept while its tensor is refused.
         self._headers: OrderedDict[tuple[Address, str], Header] = OrderedDict()
 
+    @property
+    def has_unread(self) -> bool:
+        return False
+
     def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
         raise ConfigError("a kv_consumer cannot send: LLMDataDist's pool carries one way only")
 

@@ -92,6 +92,16 @@ class PoolProducer:
         self._sweeper = threading.Thread(target=self._sweep, name="ascend_kv-expiry", daemon=True)
         self._sweeper.start()
 
+    @property
+    def has_unread(self) -> bool:
+        with self._records_lock:
+            try:
+                for sent in reversed(self._sent):
+                    self._require_read(sent)
+            except StatusError:
+                return True
+        return False
+
     def put(self, tensor: torch.Tensor | None, key: str | None, batch: str = "") -> None:
         meta, data = wrap(tensor)
         if meta.size > self._config.kv_buffer_size:
@@ -134,13 +144,15 @@ class PoolProducer:
         self._sweeper.join()
         with self._send_lock, suppress(StatusError):
             for sent in self._sent:
-                # Publishing is the only way to ask whether a key is still there.
-                seal = f"seal {sent.nonce}"
-                retry(partial(self._pool.publish, seal, SMALL_ROW, None), _LINGER_S, BUSY | {"FAILED"})
-                self._pool.withdraw(seal)
+                retry(partial(self._require_read, sent), _LINGER_S, BUSY | {"FAILED"})
         if self._endpoint:
             self._endpoint.close()
         self._pool.close()
+
+    def _require_read(self, sent: _Sent) -> None:
+        """Raises FAILED if the tensor is unread. Publishing is the only way to ask whether a key is there."""
+        self._pool.publish(f"seal {sent.nonce}", SMALL_ROW, None)
+        self._pool.withdraw(f"seal {sent.nonce}")
 
     def _publish(self, name: str, header: Header, data: torch.Tensor, *, in_order: bool) -> None:
         rows = [
