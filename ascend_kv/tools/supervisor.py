@@ -13,6 +13,7 @@ import time
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from ascend_kv.discovery.supervision import DRAIN, IDLE, LEAVE, SOCKET_VARIABLE
 from ascend_kv.errors import ConfigError
@@ -24,14 +25,14 @@ _QUIET_S = 0.5  # an engine does not see a request that its API server is still 
 _SAME_SIGNAL_S = 0.5  # a shell passes on a signal that its whole process group has had
 _GOODBYE_S = 2.0
 _EXIT_S = 15.0
-_CLEAN_UP_S = 0.2  # for multiprocessing's helper, which removes shared memory after the server has ended
+_CLEAN_UP_S = 3.0
 
 
 def supervise(command: Sequence[str], timeout_s: float, stdout: int | None = None) -> int:
     """Runs `command` to its end, and returns its exit status as a shell would."""
     with _process_group() as group:
         status = asyncio.run(_supervise(command, timeout_s, stdout, group))
-        time.sleep(_CLEAN_UP_S)
+        _end_leftovers(group)
     return status if status >= 0 else 128 - status
 
 
@@ -147,6 +148,23 @@ def _process_group() -> Iterator[int]:
         [sys.executable, "-ISc", script], stdin=subprocess.PIPE, preexec_fn=_lead_group
     ) as leader:
         yield leader.pid
+
+
+def _end_leftovers(group: int) -> None:
+    """Lets workers that outlive the server end, after which multiprocessing removes their shared memory."""
+    with suppress(OSError):
+        os.killpg(group, signal.SIGTERM)
+    deadline = time.monotonic() + _CLEAN_UP_S
+    while set(_living_members(group)) - {group} and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+
+
+def _living_members(group: int) -> Iterator[int]:
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            state, _, its_group, *_ = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            if int(its_group) == group and state != b"Z":
+                yield int(folder.name)
 
 
 def _lead_group() -> None:

@@ -74,7 +74,7 @@ def test_a_stream_and_an_unpulled_lease_outlast_the_signal(proxy, serve):
     assert proxy.log.read_text().count("it said goodbye") == 2
 
 
-@pytest.mark.parametrize("family", ["llama", "gdn"], ids=["dense", "experts"])
+@pytest.mark.parametrize("family", ["llama", "mla"], ids=["dense", "experts"])
 def test_a_headless_rank_stays_while_its_api_server_has_work(proxy, serve, family):
     flags = "--data-parallel-size", "2", "--data-parallel-size-local", "1"
     flags += "--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", str(free_port())
@@ -86,7 +86,7 @@ def test_a_headless_rank_stays_while_its_api_server_has_work(proxy, serve, famil
     stream = head.send(COMPLETE, LONG).getresponse()
     stop(headless)
     assert not eventually(lambda: "sending SIGTERM" in headless.process.log.read_text(), timeout_s=2)
-    if family == "gdn":  # its ranks step together, so the first cannot go on alone
+    if family == "mla":  # its ranks step together, so the first cannot go on alone
         assert eventually(lambda: state_of(head, proxy) != "serving")
     stop(head)
     assert count_tokens(stream) == 800
