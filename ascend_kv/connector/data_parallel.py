@@ -17,7 +17,8 @@ def peers_of(core: EngineCoreAccess, parallel: Any) -> Peers | None:
     if core.steps_with_others:
         return _SteppingRanks(core.add_to_shared_count, parallel)
     has_own_server = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
-    is_headless = not has_own_server and parallel.data_parallel_rank_local != parallel.data_parallel_index
+    is_on_first_host = parallel.data_parallel_rank_local in (None, parallel.data_parallel_index)
+    is_headless = not (has_own_server or is_on_first_host)
     return _ApiServer(address) if is_headless and (address := core.api_server) else None
 
 

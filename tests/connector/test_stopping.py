@@ -76,7 +76,9 @@ def test_a_stream_and_an_unpulled_lease_outlast_the_signal(proxy, serve):
 
 @pytest.mark.parametrize("family", ["llama", "mla"], ids=["dense", "experts"])
 def test_a_headless_rank_stays_while_its_api_server_has_work(proxy, serve, family):
-    flags = "--data-parallel-size", "2", "--data-parallel-size-local", "1"
+    """vLLM cannot spread experts over CPUs. It steps "mla" as if it did, although each layer is dense."""
+    flags = "--block-size", "16" if family == "mla" else "32"
+    flags += "--data-parallel-size", "2", "--data-parallel-size-local", "1"
     flags += "--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", str(free_port())
     head = serve("kv_both", *flags, "--api-server-count", "1", family=family)
     headless = serve("kv_both", *flags, "--headless", "--data-parallel-start-rank", "1", family=family)
@@ -87,7 +89,7 @@ def test_a_headless_rank_stays_while_its_api_server_has_work(proxy, serve, famil
     stop(headless)
     assert not eventually(lambda: "sending SIGTERM" in headless.process.log.read_text(), timeout_s=2)
     if family == "mla":  # its ranks step together, so the first cannot go on alone
-        assert eventually(lambda: state_of(head, proxy) != "serving")
+        assert eventually(lambda: state_of(head, proxy) in ("draining", "drained"))
     stop(head)
     assert count_tokens(stream) == 800
     for server in (head, headless):
