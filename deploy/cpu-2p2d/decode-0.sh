@@ -23,7 +23,7 @@ export VLLM_NO_USAGE_STATS=1
 serve() {
   local port=$1
   shift 1
-  exec vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
+  exec ascend-kv supervise --timeout 120 -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
     --host "$VLLM_HOST_IP" \
     --port "$port" \
     --tensor-parallel-size 1 \

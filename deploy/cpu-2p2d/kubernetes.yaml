@@ -16,6 +16,23 @@ spec:
   - name: register
     port: 8001
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: cpu-2p2d-register
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: cpu-2p2d
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/instance: cpu-2p2d
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: register
+    port: 8001
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +42,12 @@ metadata:
     app.kubernetes.io/instance: cpu-2p2d
 spec:
   replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  minReadySeconds: 30
   selector:
     matchLabels:
       app.kubernetes.io/instance: cpu-2p2d
@@ -35,6 +58,7 @@ spec:
         app.kubernetes.io/instance: cpu-2p2d
         app.kubernetes.io/component: proxy
     spec:
+      terminationGracePeriodSeconds: 40
       enableServiceLinks: false
       containers:
       - name: proxy
@@ -60,9 +84,9 @@ spec:
           containerPort: 8001
         readinessProbe:
           httpGet:
-            path: /health
+            path: /readiness
             port: 8000
-          periodSeconds: 10
+          periodSeconds: 2
           timeoutSeconds: 5
           failureThreshold: 3
         livenessProbe:
@@ -72,6 +96,12 @@ spec:
           periodSeconds: 10
           timeoutSeconds: 5
           failureThreshold: 6
+        lifecycle:
+          preStop:
+            exec:
+              command:
+              - sleep
+              - "10"
         volumeMounts:
         - name: secret
           mountPath: /etc/ascend-kv/secret
@@ -80,6 +110,14 @@ spec:
       - name: secret
         secret:
           secretName: cpu-2p2d
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/instance: cpu-2p2d
+            app.kubernetes.io/component: proxy
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -95,6 +133,8 @@ data:
     # One pod of cpu-2p2d's prefill side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=lo
     export VLLM_TARGET_DEVICE=cpu
@@ -107,7 +147,7 @@ data:
     serve() {
       local port=$1
       shift 1
-      exec vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
+      exec ascend-kv supervise --timeout 120 -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --tensor-parallel-size 1 \
@@ -118,7 +158,7 @@ data:
         --max-num-seqs 8 \
         --kv-cache-memory-bytes 268435456 \
         --generation-config vllm \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -133,6 +173,11 @@ metadata:
     app.kubernetes.io/instance: cpu-2p2d
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -142,10 +187,11 @@ spec:
           app.kubernetes.io/instance: cpu-2p2d
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: "9b59092f640a9460aacd48be66ecbc37a9cfa018a3eae6de30f5b9d911360b67"
+          ascend-kv/script-sha256: "0d078495f1f8ba34f930cbdba9f9e287b58013025315e384c71fa153fa81a05c"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -221,6 +267,8 @@ data:
     # One pod of cpu-2p2d's prefill side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=lo
     export VLLM_TARGET_DEVICE=cpu
@@ -233,7 +281,7 @@ data:
     serve() {
       local port=$1
       shift 1
-      exec vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
+      exec ascend-kv supervise --timeout 120 -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --tensor-parallel-size 1 \
@@ -244,7 +292,7 @@ data:
         --max-num-seqs 8 \
         --kv-cache-memory-bytes 268435456 \
         --generation-config vllm \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -259,6 +307,11 @@ metadata:
     app.kubernetes.io/instance: cpu-2p2d
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -268,10 +321,11 @@ spec:
           app.kubernetes.io/instance: cpu-2p2d
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: "42aba69538d4507dfa18a5b90b1bbfb285bacb367f7a0d44d9a112866486d827"
+          ascend-kv/script-sha256: "96926c075e6e815e4548ccb11c540687f535abd164caa859e5d4f445685773b1"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -347,6 +401,8 @@ data:
     # One pod of cpu-2p2d's decode side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=lo
     export VLLM_TARGET_DEVICE=cpu
@@ -359,7 +415,7 @@ data:
     serve() {
       local port=$1
       shift 1
-      exec vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
+      exec ascend-kv supervise --timeout 120 -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --tensor-parallel-size 1 \
@@ -370,7 +426,7 @@ data:
         --max-num-seqs 8 \
         --kv-cache-memory-bytes 268435456 \
         --generation-config vllm \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -385,6 +441,11 @@ metadata:
     app.kubernetes.io/instance: cpu-2p2d
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -394,10 +455,11 @@ spec:
           app.kubernetes.io/instance: cpu-2p2d
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "51196da862d75ee78dde83bd01a3ddb1f1042cd5fed0196609e504cf464f7b17"
+          ascend-kv/script-sha256: "37bbec8abce47804572eb29d6dac1cff58ae02f1ccff2f7c9cc76d5e5a4a06f4"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -473,6 +535,8 @@ data:
     # One pod of cpu-2p2d's decode side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=lo
     export VLLM_TARGET_DEVICE=cpu
@@ -485,7 +549,7 @@ data:
     serve() {
       local port=$1
       shift 1
-      exec vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
+      exec ascend-kv supervise --timeout 120 -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --tensor-parallel-size 1 \
@@ -496,7 +560,7 @@ data:
         --max-num-seqs 8 \
         --kv-cache-memory-bytes 268435456 \
         --generation-config vllm \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"proxy_ip": "cpu-2p2d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -511,6 +575,11 @@ metadata:
     app.kubernetes.io/instance: cpu-2p2d
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -520,10 +589,11 @@ spec:
           app.kubernetes.io/instance: cpu-2p2d
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "44e63bd574145b379f988fc36d86d6db7452d3c8132316cdf1359f03b2ddfca5"
+          ascend-kv/script-sha256: f1f9fbe356a30c015f8fd76764673c09d5a62adb704454df6a9461f86084b712
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -584,3 +654,48 @@ spec:
         - name: secret
           secret:
             secretName: cpu-2p2d
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: cpu-2p2d-proxy
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: cpu-2p2d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: cpu-2p2d
+      app.kubernetes.io/component: proxy
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: cpu-2p2d-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: cpu-2p2d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: cpu-2p2d
+      app.kubernetes.io/component: prefill
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: cpu-2p2d-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: cpu-2p2d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: cpu-2p2d
+      app.kubernetes.io/component: decode

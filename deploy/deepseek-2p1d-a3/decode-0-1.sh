@@ -52,22 +52,28 @@ serve() {
     "$@"
 }
 
-# The ranks step together, so when one ends the others are stopped.
-trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-serve 7200 16 0 "$@" &
-serve 7201 17 1 "$@" &
-serve 7202 18 2 "$@" &
-serve 7203 19 3 "$@" &
-serve 7204 20 4 "$@" &
-serve 7205 21 5 "$@" &
-serve 7206 22 6 "$@" &
-serve 7207 23 7 "$@" &
-serve 7208 24 8 "$@" &
-serve 7209 25 9 "$@" &
-serve 7210 26 10 "$@" &
-serve 7211 27 11 "$@" &
-serve 7212 28 12 "$@" &
-serve 7213 29 13 "$@" &
-serve 7214 30 14 "$@" &
-serve 7215 31 15 "$@" &
-wait -n
+# The ranks step together, so when one ends the others are stopped. They share one
+# supervisor, which on SIGTERM stops none of them until all have finished their work.
+ranks() {
+  trap 'exit 0' TERM
+  trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+  serve 7200 16 0 "$@" &
+  serve 7201 17 1 "$@" &
+  serve 7202 18 2 "$@" &
+  serve 7203 19 3 "$@" &
+  serve 7204 20 4 "$@" &
+  serve 7205 21 5 "$@" &
+  serve 7206 22 6 "$@" &
+  serve 7207 23 7 "$@" &
+  serve 7208 24 8 "$@" &
+  serve 7209 25 9 "$@" &
+  serve 7210 26 10 "$@" &
+  serve 7211 27 11 "$@" &
+  serve 7212 28 12 "$@" &
+  serve 7213 29 13 "$@" &
+  serve 7214 30 14 "$@" &
+  serve 7215 31 15 "$@" &
+  wait -n
+}
+
+exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"

@@ -16,6 +16,23 @@ spec:
   - name: register
     port: 8001
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: deepseek-2p1d-register
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-2p1d
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/instance: deepseek-2p1d
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: register
+    port: 8001
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +42,12 @@ metadata:
     app.kubernetes.io/instance: deepseek-2p1d
 spec:
   replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  minReadySeconds: 30
   selector:
     matchLabels:
       app.kubernetes.io/instance: deepseek-2p1d
@@ -35,6 +58,7 @@ spec:
         app.kubernetes.io/instance: deepseek-2p1d
         app.kubernetes.io/component: proxy
     spec:
+      terminationGracePeriodSeconds: 40
       enableServiceLinks: false
       containers:
       - name: proxy
@@ -60,9 +84,9 @@ spec:
           containerPort: 8001
         readinessProbe:
           httpGet:
-            path: /health
+            path: /readiness
             port: 8000
-          periodSeconds: 10
+          periodSeconds: 2
           timeoutSeconds: 5
           failureThreshold: 3
         livenessProbe:
@@ -72,6 +96,12 @@ spec:
           periodSeconds: 10
           timeoutSeconds: 5
           failureThreshold: 6
+        lifecycle:
+          preStop:
+            exec:
+              command:
+              - sleep
+              - "10"
         volumeMounts:
         - name: secret
           mountPath: /etc/ascend-kv/secret
@@ -80,6 +110,14 @@ spec:
       - name: secret
         secret:
           secretName: deepseek-2p1d
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/instance: deepseek-2p1d
+            app.kubernetes.io/component: proxy
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -94,6 +132,8 @@ data:
     # Written by `ascend-kv deploy`. Change the topology file, not this one.
     # One pod of deepseek-2p1d's prefill side.
     set -euo pipefail
+
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
 
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
@@ -137,15 +177,21 @@ data:
         --max-num-seqs 8 \
         --gpu-memory-utilization 0.9 \
         --additional-config '{"enable_shared_expert_dp": true}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-2p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-2p1d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
-    # The ranks step together, so when one ends the others are stopped.
-    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-    serve 7100 0 0,1,2,3,4,5,6,7 "$@" &
-    serve 7101 1 8,9,10,11,12,13,14,15 "$@" &
-    wait -n
+    # The ranks step together, so when one ends the others are stopped. They share one
+    # supervisor, which on SIGTERM stops none of them until all have finished their work.
+    ranks() {
+      trap 'exit 0' TERM
+      trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+      serve 7100 0 0,1,2,3,4,5,6,7 "$@" &
+      serve 7101 1 8,9,10,11,12,13,14,15 "$@" &
+      wait -n
+    }
+
+    exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -156,6 +202,11 @@ metadata:
     app.kubernetes.io/instance: deepseek-2p1d
 spec:
   replicas: 2
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -165,10 +216,11 @@ spec:
           app.kubernetes.io/instance: deepseek-2p1d
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: ad32feb42356f0abd563f27e66f241c40d048eef3d95ef139f6b5f99596dc46c
+          ascend-kv/script-sha256: d9bac6a068a0e971542edbcd2457427827a20ddf6af08e86a4a34286e187c605
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -303,6 +355,8 @@ data:
     # One pod of deepseek-2p1d's decode side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
     source /usr/local/Ascend/nnal/atb/set_env.sh
@@ -313,7 +367,7 @@ data:
       read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
       sleep 1
     done
-    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+    export leader=${leader:?cannot resolve $LWS_LEADER_ADDRESS}
 
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=eth0
@@ -352,29 +406,35 @@ data:
         --gpu-memory-utilization 0.94 \
         --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
         --additional-config '{"recompute_scheduler_enable": true, "multistream_overlap_shared_expert": true, "finegrained_tp_config": {"lmhead_tensor_parallel_size": 16}}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-2p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-2p1d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
-    # The ranks step together, so when one ends the others are stopped.
-    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-    serve 7200 $((LWS_WORKER_INDEX * 16 + 0)) 0 "$@" &
-    serve 7201 $((LWS_WORKER_INDEX * 16 + 1)) 1 "$@" &
-    serve 7202 $((LWS_WORKER_INDEX * 16 + 2)) 2 "$@" &
-    serve 7203 $((LWS_WORKER_INDEX * 16 + 3)) 3 "$@" &
-    serve 7204 $((LWS_WORKER_INDEX * 16 + 4)) 4 "$@" &
-    serve 7205 $((LWS_WORKER_INDEX * 16 + 5)) 5 "$@" &
-    serve 7206 $((LWS_WORKER_INDEX * 16 + 6)) 6 "$@" &
-    serve 7207 $((LWS_WORKER_INDEX * 16 + 7)) 7 "$@" &
-    serve 7208 $((LWS_WORKER_INDEX * 16 + 8)) 8 "$@" &
-    serve 7209 $((LWS_WORKER_INDEX * 16 + 9)) 9 "$@" &
-    serve 7210 $((LWS_WORKER_INDEX * 16 + 10)) 10 "$@" &
-    serve 7211 $((LWS_WORKER_INDEX * 16 + 11)) 11 "$@" &
-    serve 7212 $((LWS_WORKER_INDEX * 16 + 12)) 12 "$@" &
-    serve 7213 $((LWS_WORKER_INDEX * 16 + 13)) 13 "$@" &
-    serve 7214 $((LWS_WORKER_INDEX * 16 + 14)) 14 "$@" &
-    serve 7215 $((LWS_WORKER_INDEX * 16 + 15)) 15 "$@" &
-    wait -n
+    # The ranks step together, so when one ends the others are stopped. They share one
+    # supervisor, which on SIGTERM stops none of them until all have finished their work.
+    ranks() {
+      trap 'exit 0' TERM
+      trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+      serve 7200 $((LWS_WORKER_INDEX * 16 + 0)) 0 "$@" &
+      serve 7201 $((LWS_WORKER_INDEX * 16 + 1)) 1 "$@" &
+      serve 7202 $((LWS_WORKER_INDEX * 16 + 2)) 2 "$@" &
+      serve 7203 $((LWS_WORKER_INDEX * 16 + 3)) 3 "$@" &
+      serve 7204 $((LWS_WORKER_INDEX * 16 + 4)) 4 "$@" &
+      serve 7205 $((LWS_WORKER_INDEX * 16 + 5)) 5 "$@" &
+      serve 7206 $((LWS_WORKER_INDEX * 16 + 6)) 6 "$@" &
+      serve 7207 $((LWS_WORKER_INDEX * 16 + 7)) 7 "$@" &
+      serve 7208 $((LWS_WORKER_INDEX * 16 + 8)) 8 "$@" &
+      serve 7209 $((LWS_WORKER_INDEX * 16 + 9)) 9 "$@" &
+      serve 7210 $((LWS_WORKER_INDEX * 16 + 10)) 10 "$@" &
+      serve 7211 $((LWS_WORKER_INDEX * 16 + 11)) 11 "$@" &
+      serve 7212 $((LWS_WORKER_INDEX * 16 + 12)) 12 "$@" &
+      serve 7213 $((LWS_WORKER_INDEX * 16 + 13)) 13 "$@" &
+      serve 7214 $((LWS_WORKER_INDEX * 16 + 14)) 14 "$@" &
+      serve 7215 $((LWS_WORKER_INDEX * 16 + 15)) 15 "$@" &
+      wait -n
+    }
+
+    exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -385,6 +445,11 @@ metadata:
     app.kubernetes.io/instance: deepseek-2p1d
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -394,10 +459,11 @@ spec:
           app.kubernetes.io/instance: deepseek-2p1d
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "0f6733cd2bc3aa18a8365028bf2c4fc57dbf6c32ac4f52a55471843a3cea54c4"
+          ascend-kv/script-sha256: "5b29b90f77fa46536b5fa15eab0088cd4fa976ed0949786692acf91ecce9ad53"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -517,3 +583,48 @@ spec:
         - name: secret
           secret:
             secretName: deepseek-2p1d
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: deepseek-2p1d-proxy
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-2p1d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: deepseek-2p1d
+      app.kubernetes.io/component: proxy
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: deepseek-2p1d-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-2p1d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: deepseek-2p1d
+      app.kubernetes.io/component: prefill
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: deepseek-2p1d-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-2p1d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: deepseek-2p1d
+      app.kubernetes.io/component: decode

@@ -65,14 +65,20 @@ serve() {
     "$@"
 }
 
-# The ranks step together, so when one ends the others are stopped.
-trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-serve 7200 0 0 "$@" &
-serve 7201 1 1 "$@" &
-serve 7202 2 2 "$@" &
-serve 7203 3 3 "$@" &
-serve 7204 4 4 "$@" &
-serve 7205 5 5 "$@" &
-serve 7206 6 6 "$@" &
-serve 7207 7 7 "$@" &
-wait -n
+# The ranks step together, so when one ends the others are stopped. They share one
+# supervisor, which on SIGTERM stops none of them until all have finished their work.
+ranks() {
+  trap 'exit 0' TERM
+  trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+  serve 7200 0 0 "$@" &
+  serve 7201 1 1 "$@" &
+  serve 7202 2 2 "$@" &
+  serve 7203 3 3 "$@" &
+  serve 7204 4 4 "$@" &
+  serve 7205 5 5 "$@" &
+  serve 7206 6 6 "$@" &
+  serve 7207 7 7 "$@" &
+  wait -n
+}
+
+exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"

@@ -65,14 +65,20 @@ serve() {
     "$@"
 }
 
-# The ranks step together, so when one ends the others are stopped.
-trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-serve 7200 8 0 "$@" &
-serve 7201 9 1 "$@" &
-serve 7202 10 2 "$@" &
-serve 7203 11 3 "$@" &
-serve 7204 12 4 "$@" &
-serve 7205 13 5 "$@" &
-serve 7206 14 6 "$@" &
-serve 7207 15 7 "$@" &
-wait -n
+# The ranks step together, so when one ends the others are stopped. They share one
+# supervisor, which on SIGTERM stops none of them until all have finished their work.
+ranks() {
+  trap 'exit 0' TERM
+  trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+  serve 7200 8 0 "$@" &
+  serve 7201 9 1 "$@" &
+  serve 7202 10 2 "$@" &
+  serve 7203 11 3 "$@" &
+  serve 7204 12 4 "$@" &
+  serve 7205 13 5 "$@" &
+  serve 7206 14 6 "$@" &
+  serve 7207 15 7 "$@" &
+  wait -n
+}
+
+exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"

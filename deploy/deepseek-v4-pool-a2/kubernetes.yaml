@@ -16,6 +16,23 @@ spec:
   - name: register
     port: 8001
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: deepseek-v4-register
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-v4
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/instance: deepseek-v4
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: register
+    port: 8001
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +42,12 @@ metadata:
     app.kubernetes.io/instance: deepseek-v4
 spec:
   replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  minReadySeconds: 30
   selector:
     matchLabels:
       app.kubernetes.io/instance: deepseek-v4
@@ -35,6 +58,7 @@ spec:
         app.kubernetes.io/instance: deepseek-v4
         app.kubernetes.io/component: proxy
     spec:
+      terminationGracePeriodSeconds: 40
       enableServiceLinks: false
       containers:
       - name: proxy
@@ -60,9 +84,9 @@ spec:
           containerPort: 8001
         readinessProbe:
           httpGet:
-            path: /health
+            path: /readiness
             port: 8000
-          periodSeconds: 10
+          periodSeconds: 2
           timeoutSeconds: 5
           failureThreshold: 3
         livenessProbe:
@@ -72,6 +96,12 @@ spec:
           periodSeconds: 10
           timeoutSeconds: 5
           failureThreshold: 6
+        lifecycle:
+          preStop:
+            exec:
+              command:
+              - sleep
+              - "10"
         volumeMounts:
         - name: secret
           mountPath: /etc/ascend-kv/secret
@@ -80,6 +110,14 @@ spec:
       - name: secret
         secret:
           secretName: deepseek-v4
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/instance: deepseek-v4
+            app.kubernetes.io/component: proxy
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -95,6 +133,8 @@ data:
     # One pod of deepseek-v4's prefill side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
     source /usr/local/Ascend/nnal/atb/set_env.sh
@@ -105,7 +145,7 @@ data:
       read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
       sleep 1
     done
-    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+    export leader=${leader:?cannot resolve $LWS_LEADER_ADDRESS}
 
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=eth0
@@ -129,7 +169,7 @@ data:
       local port=$1 rank=$2 devices=$3
       shift 3
       export ASCEND_RT_VISIBLE_DEVICES=$devices
-      exec vllm serve /models/DeepSeek-V4-Flash-0731-w8a8 \
+      exec ascend-kv supervise --timeout 120 -- vllm serve /models/DeepSeek-V4-Flash-0731-w8a8 \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --data-parallel-size 2 \
@@ -158,7 +198,7 @@ data:
         --max-num-seqs 16 \
         --speculative-config '{"method": "dspark", "num_speculative_tokens": 5, "enforce_eager": true}' \
         --additional-config '{"enable_cpu_binding": true}' \
-        --kv-transfer-config '{"kv_connector": "MultiConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"connectors": [{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-v4.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}, {"kv_connector": "AscendStoreConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"backend": "memcache", "use_layerwise": false, "lookup_rpc_port": '"$port"'}}]}, "kv_load_failure_policy": "fail"}' \
+        --kv-transfer-config '{"kv_connector": "MultiConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"connectors": [{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-v4-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}, {"kv_connector": "AscendStoreConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"backend": "memcache", "use_layerwise": false, "lookup_rpc_port": '"$port"'}}]}, "kv_load_failure_policy": "fail"}' \
         "$@"
     }
 
@@ -173,6 +213,11 @@ metadata:
     app.kubernetes.io/instance: deepseek-v4
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -182,10 +227,11 @@ spec:
           app.kubernetes.io/instance: deepseek-v4
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: f806600a35d3d4a2fbf9269f034e76a4ceed81b320480ef7f7af97965bcc0d8e
+          ascend-kv/script-sha256: "46a27d970b662ac72ded5ab28035c09bc0347db0db0b5cd219efd1f04e71078e"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -320,6 +366,8 @@ data:
     # One pod of deepseek-v4's decode side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
     source /usr/local/Ascend/nnal/atb/set_env.sh
@@ -330,7 +378,7 @@ data:
       read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
       sleep 1
     done
-    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+    export leader=${leader:?cannot resolve $LWS_LEADER_ADDRESS}
 
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=eth0
@@ -382,21 +430,27 @@ data:
         --speculative-config '{"method": "dspark", "num_speculative_tokens": 5}' \
         --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
         --additional-config '{"enable_cpu_binding": true, "multistream_overlap_shared_expert": true, "scheduler_config": {"recompute_scheduler_enable": true}}' \
-        --kv-transfer-config '{"kv_connector": "MultiConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"connectors": [{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-v4.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}, {"kv_connector": "AscendStoreConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"backend": "memcache", "use_layerwise": false, "enable_lookup": true, "lookup_rpc_port": '"$port"'}}]}, "kv_load_failure_policy": "fail"}' \
+        --kv-transfer-config '{"kv_connector": "MultiConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"connectors": [{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "deepseek-v4-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}, {"kv_connector": "AscendStoreConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"backend": "memcache", "use_layerwise": false, "enable_lookup": true, "lookup_rpc_port": '"$port"'}}]}, "kv_load_failure_policy": "fail"}' \
         "$@"
     }
 
-    # The ranks step together, so when one ends the others are stopped.
-    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-    serve 7200 $((LWS_WORKER_INDEX * 8 + 0)) 0 "$@" &
-    serve 7201 $((LWS_WORKER_INDEX * 8 + 1)) 1 "$@" &
-    serve 7202 $((LWS_WORKER_INDEX * 8 + 2)) 2 "$@" &
-    serve 7203 $((LWS_WORKER_INDEX * 8 + 3)) 3 "$@" &
-    serve 7204 $((LWS_WORKER_INDEX * 8 + 4)) 4 "$@" &
-    serve 7205 $((LWS_WORKER_INDEX * 8 + 5)) 5 "$@" &
-    serve 7206 $((LWS_WORKER_INDEX * 8 + 6)) 6 "$@" &
-    serve 7207 $((LWS_WORKER_INDEX * 8 + 7)) 7 "$@" &
-    wait -n
+    # The ranks step together, so when one ends the others are stopped. They share one
+    # supervisor, which on SIGTERM stops none of them until all have finished their work.
+    ranks() {
+      trap 'exit 0' TERM
+      trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+      serve 7200 $((LWS_WORKER_INDEX * 8 + 0)) 0 "$@" &
+      serve 7201 $((LWS_WORKER_INDEX * 8 + 1)) 1 "$@" &
+      serve 7202 $((LWS_WORKER_INDEX * 8 + 2)) 2 "$@" &
+      serve 7203 $((LWS_WORKER_INDEX * 8 + 3)) 3 "$@" &
+      serve 7204 $((LWS_WORKER_INDEX * 8 + 4)) 4 "$@" &
+      serve 7205 $((LWS_WORKER_INDEX * 8 + 5)) 5 "$@" &
+      serve 7206 $((LWS_WORKER_INDEX * 8 + 6)) 6 "$@" &
+      serve 7207 $((LWS_WORKER_INDEX * 8 + 7)) 7 "$@" &
+      wait -n
+    }
+
+    exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -407,6 +461,11 @@ metadata:
     app.kubernetes.io/instance: deepseek-v4
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -416,10 +475,11 @@ spec:
           app.kubernetes.io/instance: deepseek-v4
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "6cd4426347cd57ae758e49d9ebf89301594834894c80136ea3f02733ee91975a"
+          ascend-kv/script-sha256: a799c72d889260fdcd7952cfcf1efdf625dc8ac9ba2166a49f63368deeb1393c
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -539,3 +599,48 @@ spec:
         - name: secret
           secret:
             secretName: deepseek-v4
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: deepseek-v4-proxy
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-v4
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: deepseek-v4
+      app.kubernetes.io/component: proxy
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: deepseek-v4-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-v4
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: deepseek-v4
+      app.kubernetes.io/component: prefill
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: deepseek-v4-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: deepseek-v4
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: deepseek-v4
+      app.kubernetes.io/component: decode

@@ -33,7 +33,7 @@ serve() {
   local port=$1 rank=$2 devices=$3
   shift 3
   export ASCEND_RT_VISIBLE_DEVICES=$devices
-  exec vllm serve /models/DeepSeek-V4-Flash-0731-w8a8 \
+  exec ascend-kv supervise --timeout 120 -- vllm serve /models/DeepSeek-V4-Flash-0731-w8a8 \
     --host "$VLLM_HOST_IP" \
     --port "$port" \
     --data-parallel-size 2 \

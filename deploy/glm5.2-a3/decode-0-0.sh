@@ -66,8 +66,14 @@ serve() {
     "$@"
 }
 
-# The ranks step together, so when one ends the others are stopped.
-trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-serve 7200 0 0,1,2,3,4,5,6,7 "$@" &
-serve 7201 1 8,9,10,11,12,13,14,15 "$@" &
-wait -n
+# The ranks step together, so when one ends the others are stopped. They share one
+# supervisor, which on SIGTERM stops none of them until all have finished their work.
+ranks() {
+  trap 'exit 0' TERM
+  trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+  serve 7200 0 0,1,2,3,4,5,6,7 "$@" &
+  serve 7201 1 8,9,10,11,12,13,14,15 "$@" &
+  wait -n
+}
+
+exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"

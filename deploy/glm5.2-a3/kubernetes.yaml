@@ -16,6 +16,23 @@ spec:
   - name: register
     port: 8001
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: glm5-register
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/instance: glm5
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: register
+    port: 8001
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +42,12 @@ metadata:
     app.kubernetes.io/instance: glm5
 spec:
   replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  minReadySeconds: 30
   selector:
     matchLabels:
       app.kubernetes.io/instance: glm5
@@ -35,6 +58,7 @@ spec:
         app.kubernetes.io/instance: glm5
         app.kubernetes.io/component: proxy
     spec:
+      terminationGracePeriodSeconds: 40
       enableServiceLinks: false
       containers:
       - name: proxy
@@ -60,9 +84,9 @@ spec:
           containerPort: 8001
         readinessProbe:
           httpGet:
-            path: /health
+            path: /readiness
             port: 8000
-          periodSeconds: 10
+          periodSeconds: 2
           timeoutSeconds: 5
           failureThreshold: 3
         livenessProbe:
@@ -72,6 +96,12 @@ spec:
           periodSeconds: 10
           timeoutSeconds: 5
           failureThreshold: 6
+        lifecycle:
+          preStop:
+            exec:
+              command:
+              - sleep
+              - "10"
         volumeMounts:
         - name: secret
           mountPath: /etc/ascend-kv/secret
@@ -80,6 +110,14 @@ spec:
       - name: secret
         secret:
           secretName: glm5
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/instance: glm5
+            app.kubernetes.io/component: proxy
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -95,6 +133,8 @@ data:
     # One pod of glm5's prefill side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
     source /usr/local/Ascend/nnal/atb/set_env.sh
@@ -105,7 +145,7 @@ data:
       read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
       sleep 1
     done
-    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+    export leader=${leader:?cannot resolve $LWS_LEADER_ADDRESS}
 
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=eth0
@@ -129,7 +169,7 @@ data:
       local port=$1 rank=$2 devices=$3
       shift 3
       export ASCEND_RT_VISIBLE_DEVICES=$devices
-      exec vllm serve /models/GLM-5.2-w8a8c8 \
+      exec ascend-kv supervise --timeout 120 -- vllm serve /models/GLM-5.2-w8a8c8 \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --data-parallel-size 2 \
@@ -158,7 +198,7 @@ data:
         --max-num-seqs 64 \
         --speculative-config '{"method": "mtp", "num_speculative_tokens": 1, "enforce_eager": true}' \
         --additional-config '{"enable_fused_mc2": 2, "enable_flashcomm1": true, "enable_shared_expert_dp": true}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "glm5.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "glm5-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -173,6 +213,11 @@ metadata:
     app.kubernetes.io/instance: glm5
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -182,10 +227,11 @@ spec:
           app.kubernetes.io/instance: glm5
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: "671a11e715c0a1004e00376a1f07758263703f9fcf9ec9a16cdcb36248c4ba8d"
+          ascend-kv/script-sha256: b321d935d8c81e450997f91d1dd665809889adcf1bc4c9701f602d81b47d48cf
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -320,6 +366,8 @@ data:
     # One pod of glm5's decode side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
     source /usr/local/Ascend/nnal/atb/set_env.sh
@@ -330,7 +378,7 @@ data:
       read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
       sleep 1
     done
-    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+    export leader=${leader:?cannot resolve $LWS_LEADER_ADDRESS}
 
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=eth0
@@ -383,15 +431,21 @@ data:
         --speculative-config '{"method": "mtp", "num_speculative_tokens": 5, "enforce_eager": true}' \
         --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
         --additional-config '{"enable_fused_mc2": 2, "enable_shared_expert_dp": true, "scheduler_config": {"recompute_scheduler_enable": true}}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "glm5.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "glm5-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
-    # The ranks step together, so when one ends the others are stopped.
-    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-    serve 7200 $((LWS_WORKER_INDEX * 2 + 0)) 0,1,2,3,4,5,6,7 "$@" &
-    serve 7201 $((LWS_WORKER_INDEX * 2 + 1)) 8,9,10,11,12,13,14,15 "$@" &
-    wait -n
+    # The ranks step together, so when one ends the others are stopped. They share one
+    # supervisor, which on SIGTERM stops none of them until all have finished their work.
+    ranks() {
+      trap 'exit 0' TERM
+      trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+      serve 7200 $((LWS_WORKER_INDEX * 2 + 0)) 0,1,2,3,4,5,6,7 "$@" &
+      serve 7201 $((LWS_WORKER_INDEX * 2 + 1)) 8,9,10,11,12,13,14,15 "$@" &
+      wait -n
+    }
+
+    exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -402,6 +456,11 @@ metadata:
     app.kubernetes.io/instance: glm5
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -411,10 +470,11 @@ spec:
           app.kubernetes.io/instance: glm5
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "0673249a18c1c92e58b6fb99dd490ed99721258d3a8f350732d34bc57b937ddb"
+          ascend-kv/script-sha256: ad0697f63bf4f7915123d17f55bdc170bcbd561a293eada3a84982c3ea0d221e
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -534,3 +594,48 @@ spec:
         - name: secret
           secret:
             secretName: glm5
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: glm5-proxy
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: glm5
+      app.kubernetes.io/component: proxy
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: glm5-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: glm5
+      app.kubernetes.io/component: prefill
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: glm5-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: glm5
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: glm5
+      app.kubernetes.io/component: decode

@@ -26,7 +26,7 @@ serve() {
   local port=$1 devices=$2
   shift 2
   export ASCEND_RT_VISIBLE_DEVICES=$devices
-  exec vllm serve /models/DeepSeek-R1-Distill-Qwen-1.5B \
+  exec ascend-kv supervise --timeout 120 -- vllm serve /models/DeepSeek-R1-Distill-Qwen-1.5B \
     --host "$VLLM_HOST_IP" \
     --port "$port" \
     --tensor-parallel-size 2 \

@@ -16,6 +16,23 @@ spec:
   - name: register
     port: 8001
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: qwen-1p1d-register
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen-1p1d
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/instance: qwen-1p1d
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: register
+    port: 8001
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +42,12 @@ metadata:
     app.kubernetes.io/instance: qwen-1p1d
 spec:
   replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  minReadySeconds: 30
   selector:
     matchLabels:
       app.kubernetes.io/instance: qwen-1p1d
@@ -35,6 +58,7 @@ spec:
         app.kubernetes.io/instance: qwen-1p1d
         app.kubernetes.io/component: proxy
     spec:
+      terminationGracePeriodSeconds: 40
       enableServiceLinks: false
       containers:
       - name: proxy
@@ -60,9 +84,9 @@ spec:
           containerPort: 8001
         readinessProbe:
           httpGet:
-            path: /health
+            path: /readiness
             port: 8000
-          periodSeconds: 10
+          periodSeconds: 2
           timeoutSeconds: 5
           failureThreshold: 3
         livenessProbe:
@@ -72,6 +96,12 @@ spec:
           periodSeconds: 10
           timeoutSeconds: 5
           failureThreshold: 6
+        lifecycle:
+          preStop:
+            exec:
+              command:
+              - sleep
+              - "10"
         volumeMounts:
         - name: secret
           mountPath: /etc/ascend-kv/secret
@@ -80,6 +110,14 @@ spec:
       - name: secret
         secret:
           secretName: qwen-1p1d
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/instance: qwen-1p1d
+            app.kubernetes.io/component: proxy
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -94,6 +132,8 @@ data:
     # Written by `ascend-kv deploy`. Change the topology file, not this one.
     # One pod of qwen-1p1d's prefill side.
     set -euo pipefail
+
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
 
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
@@ -114,7 +154,7 @@ data:
       local port=$1 devices=$2
       shift 2
       export ASCEND_RT_VISIBLE_DEVICES=$devices
-      exec vllm serve /models/Qwen2.5-7B-Instruct \
+      exec ascend-kv supervise --timeout 120 -- vllm serve /models/Qwen2.5-7B-Instruct \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --tensor-parallel-size 1 \
@@ -122,7 +162,7 @@ data:
         --max-model-len 32768 \
         --gpu-memory-utilization 0.9 \
         --seed 1024 \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen-1p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen-1p1d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -137,6 +177,11 @@ metadata:
     app.kubernetes.io/instance: qwen-1p1d
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -146,10 +191,11 @@ spec:
           app.kubernetes.io/instance: qwen-1p1d
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: "18e02147ef79495517b5ccf527e5449417134619cb2ad6326f571ce1ec0bf473"
+          ascend-kv/script-sha256: b253f9cff7205cbe7b4a2fa60bf920a2f8e99f4bfc11e8ef6e3b67a46c2978aa
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -284,6 +330,8 @@ data:
     # One pod of qwen-1p1d's decode side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
     source /usr/local/Ascend/nnal/atb/set_env.sh
@@ -303,7 +351,7 @@ data:
       local port=$1 devices=$2
       shift 2
       export ASCEND_RT_VISIBLE_DEVICES=$devices
-      exec vllm serve /models/Qwen2.5-7B-Instruct \
+      exec ascend-kv supervise --timeout 120 -- vllm serve /models/Qwen2.5-7B-Instruct \
         --host "$VLLM_HOST_IP" \
         --port "$port" \
         --tensor-parallel-size 1 \
@@ -311,7 +359,7 @@ data:
         --max-model-len 32768 \
         --gpu-memory-utilization 0.9 \
         --seed 1024 \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen-1p1d.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen-1p1d-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
@@ -326,6 +374,11 @@ metadata:
     app.kubernetes.io/instance: qwen-1p1d
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -335,10 +388,11 @@ spec:
           app.kubernetes.io/instance: qwen-1p1d
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "305c4ee94f08cea98a38e68df6cb1f2637f2134948c38def6e16e0c25dc39f07"
+          ascend-kv/script-sha256: "2a0375a39e0d800c4c4835bec740a744ffff4f480a0eb13470db0ab610c6183f"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -458,3 +512,48 @@ spec:
         - name: secret
           secret:
             secretName: qwen-1p1d
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: qwen-1p1d-proxy
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen-1p1d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: qwen-1p1d
+      app.kubernetes.io/component: proxy
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: qwen-1p1d-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen-1p1d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: qwen-1p1d
+      app.kubernetes.io/component: prefill
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: qwen-1p1d-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen-1p1d
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: qwen-1p1d
+      app.kubernetes.io/component: decode

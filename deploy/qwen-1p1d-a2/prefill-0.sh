@@ -25,7 +25,7 @@ serve() {
   local port=$1 devices=$2
   shift 2
   export ASCEND_RT_VISIBLE_DEVICES=$devices
-  exec vllm serve /models/Qwen2.5-7B-Instruct \
+  exec ascend-kv supervise --timeout 120 -- vllm serve /models/Qwen2.5-7B-Instruct \
     --host "$VLLM_HOST_IP" \
     --port "$port" \
     --tensor-parallel-size 1 \

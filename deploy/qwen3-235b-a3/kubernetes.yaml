@@ -16,6 +16,23 @@ spec:
   - name: register
     port: 8001
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: qwen3-235b-register
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen3-235b
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/instance: qwen3-235b
+    app.kubernetes.io/component: proxy
+  ports:
+  - name: register
+    port: 8001
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +42,12 @@ metadata:
     app.kubernetes.io/instance: qwen3-235b
 spec:
   replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  minReadySeconds: 30
   selector:
     matchLabels:
       app.kubernetes.io/instance: qwen3-235b
@@ -35,6 +58,7 @@ spec:
         app.kubernetes.io/instance: qwen3-235b
         app.kubernetes.io/component: proxy
     spec:
+      terminationGracePeriodSeconds: 40
       enableServiceLinks: false
       containers:
       - name: proxy
@@ -60,9 +84,9 @@ spec:
           containerPort: 8001
         readinessProbe:
           httpGet:
-            path: /health
+            path: /readiness
             port: 8000
-          periodSeconds: 10
+          periodSeconds: 2
           timeoutSeconds: 5
           failureThreshold: 3
         livenessProbe:
@@ -72,6 +96,12 @@ spec:
           periodSeconds: 10
           timeoutSeconds: 5
           failureThreshold: 6
+        lifecycle:
+          preStop:
+            exec:
+              command:
+              - sleep
+              - "10"
         volumeMounts:
         - name: secret
           mountPath: /etc/ascend-kv/secret
@@ -80,6 +110,14 @@ spec:
       - name: secret
         secret:
           secretName: qwen3-235b
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/instance: qwen3-235b
+            app.kubernetes.io/component: proxy
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -94,6 +132,8 @@ data:
     # Written by `ascend-kv deploy`. Change the topology file, not this one.
     # One pod of qwen3-235b's prefill side.
     set -euo pipefail
+
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
 
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
@@ -134,15 +174,21 @@ data:
         --max-num-batched-tokens 16384 \
         --max-num-seqs 24 \
         --additional-config '{"enable_flashcomm1": true, "enable_fused_mc2": 1}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen3-235b.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_producer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen3-235b-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
-    # The ranks step together, so when one ends the others are stopped.
-    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-    serve 7100 0 0,1,2,3,4,5,6,7 "$@" &
-    serve 7101 1 8,9,10,11,12,13,14,15 "$@" &
-    wait -n
+    # The ranks step together, so when one ends the others are stopped. They share one
+    # supervisor, which on SIGTERM stops none of them until all have finished their work.
+    ranks() {
+      trap 'exit 0' TERM
+      trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+      serve 7100 0 0,1,2,3,4,5,6,7 "$@" &
+      serve 7101 1 8,9,10,11,12,13,14,15 "$@" &
+      wait -n
+    }
+
+    exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -153,6 +199,11 @@ metadata:
     app.kubernetes.io/instance: qwen3-235b
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 1
     restartPolicy: RecreateGroupOnPodRestart
@@ -162,10 +213,11 @@ spec:
           app.kubernetes.io/instance: qwen3-235b
           app.kubernetes.io/component: prefill
         annotations:
-          ascend-kv/script-sha256: b19bf65af198baf5d2afc5c1c28e61722e3d2dd16c235f65a4897077e3706fb6
+          ascend-kv/script-sha256: acf3df33bf32e35a1f6290859b08d255faf6e127fab185fa19dfe24f8dba3d5d
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -300,6 +352,8 @@ data:
     # One pod of qwen3-235b's decode side.
     set -euo pipefail
 
+    trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle
+
     set +eu
     source /usr/local/Ascend/ascend-toolkit/set_env.sh
     source /usr/local/Ascend/nnal/atb/set_env.sh
@@ -310,7 +364,7 @@ data:
       read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
       sleep 1
     done
-    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}"
+    export leader=${leader:?cannot resolve $LWS_LEADER_ADDRESS}
 
     export VLLM_HOST_IP="$HOST_IP"
     export GLOO_SOCKET_IFNAME=eth0
@@ -347,17 +401,23 @@ data:
         --max-num-seqs 128 \
         --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}' \
         --additional-config '{"enable_flashcomm1": true, "enable_fused_mc2": 2, "recompute_scheduler_enable": true}' \
-        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen3-235b.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
+        --kv-transfer-config '{"kv_connector": "AscendKVConnector", "kv_role": "kv_consumer", "kv_connector_extra_config": {"datadist_mode": "auto", "proxy_ip": "qwen3-235b-register.default.svc", "proxy_port": 8001, "port_range": "7300-7499", "http_port": '"$port"'}}' \
         "$@"
     }
 
-    # The ranks step together, so when one ends the others are stopped.
-    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
-    serve 7200 $((LWS_WORKER_INDEX * 4 + 0)) 0,1,2,3 "$@" &
-    serve 7201 $((LWS_WORKER_INDEX * 4 + 1)) 4,5,6,7 "$@" &
-    serve 7202 $((LWS_WORKER_INDEX * 4 + 2)) 8,9,10,11 "$@" &
-    serve 7203 $((LWS_WORKER_INDEX * 4 + 3)) 12,13,14,15 "$@" &
-    wait -n
+    # The ranks step together, so when one ends the others are stopped. They share one
+    # supervisor, which on SIGTERM stops none of them until all have finished their work.
+    ranks() {
+      trap 'exit 0' TERM
+      trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT
+      serve 7200 $((LWS_WORKER_INDEX * 4 + 0)) 0,1,2,3 "$@" &
+      serve 7201 $((LWS_WORKER_INDEX * 4 + 1)) 4,5,6,7 "$@" &
+      serve 7202 $((LWS_WORKER_INDEX * 4 + 2)) 8,9,10,11 "$@" &
+      serve 7203 $((LWS_WORKER_INDEX * 4 + 3)) 12,13,14,15 "$@" &
+      wait -n
+    }
+
+    exec ascend-kv supervise --timeout 120 -- bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"
 ---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
@@ -368,6 +428,11 @@ metadata:
     app.kubernetes.io/instance: qwen3-235b
 spec:
   replicas: 1
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      maxSurge: 0
+      maxUnavailable: 1
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -377,10 +442,11 @@ spec:
           app.kubernetes.io/instance: qwen3-235b
           app.kubernetes.io/component: decode
         annotations:
-          ascend-kv/script-sha256: "8fcd1c39318953d938de42dae41f0bda4edfde5914b335935f60ce5513ad6c7c"
+          ascend-kv/script-sha256: "0ef1c7249314d9861cc12abe46c55bc1c6df03bd34a64ed296bbc0e974486ece"
       spec:
         hostNetwork: true
         dnsPolicy: ClusterFirstWithHostNet
+        terminationGracePeriodSeconds: 180
         enableServiceLinks: false
         containers:
         - name: vllm
@@ -500,3 +566,48 @@ spec:
         - name: secret
           secret:
             secretName: qwen3-235b
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: qwen3-235b-proxy
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen3-235b
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: qwen3-235b
+      app.kubernetes.io/component: proxy
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: qwen3-235b-prefill
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen3-235b
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: qwen3-235b
+      app.kubernetes.io/component: prefill
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: qwen3-235b-decode
+  namespace: default
+  labels:
+    app.kubernetes.io/instance: qwen3-235b
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: qwen3-235b
+      app.kubernetes.io/component: decode

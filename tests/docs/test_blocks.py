@@ -18,6 +18,7 @@ for module in ("docs.test_benchmarks", "docs.test_engines", "install.test_instal
 
 PROFILE = claim("ascend", '"segment_bytes"')
 OTHER_CONNECTORS = claim("deployment", "other_connectors:")
+PROXIES, PODS = claim("deployment", "replicas:"), claim("kubernetes", "secret_env:")
 # These need CANN or its image, an index that the tests do not use, or no interpreter.
 claim("benchmarks", "set_env.sh")
 claim("deployment", "docker build")
@@ -51,6 +52,13 @@ def test_the_other_connectors_deploy(tmp_path):
     cli.main(["deploy", str(tmp_path / "fleet.yaml")])
     scripts = [(tmp_path / "fleet" / f"{side}-0.sh").read_text() for side in ("prefill", "decode")]
     assert ["AscendStoreConnector" in script for script in scripts] == [True, False]
+
+
+def test_the_proxies_and_the_pods_settings_deploy(tmp_path):
+    (tmp_path / "fleet.yaml").write_text(claim("deployment", "version: 1") + PROXIES + PODS)
+    cli.main(["deploy", str(tmp_path / "fleet.yaml")])
+    assert "--host 192.0.2.2 --port 8000" in (tmp_path / "fleet/proxy-1.sh").read_text()
+    assert "secretKeyRef" in (tmp_path / "fleet/kubernetes.yaml").read_text()
 
 
 def _prose(page):

@@ -1,82 +1,24 @@
 """deploy/cpu-2p2d.yaml from its own scripts: real vLLM engines behind our proxy, and behind vllm-router."""
 
 import random
-import sys
 import threading
-import time
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import openai
 import pytest
 
-from ascend_kv.tools.deploy.placement import load
 from tests.cli.test_cli import cli
 from tests.connector import environments
-from tests.connector.processes import Program, variables_for
+from tests.connector.processes import Program
 from tests.connector.servers import MODEL, Server
 from tests.connector.test_http import RECIPE, STORY
 from tests.connector.trio import LOADED
 from tests.proxy.proxies import RouterClient
 from tests.support import eventually, free_port
-from tests.tools.deploy.fleets import deployed, edited, free_ports
+
+from .fleets import PROMPTS, Fleet, client_of, complete
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500), pytest.mark.filterwarnings("ignore:deprecated")]
-
-PROMPTS = STORY, RECIPE, "One, two, three, four, five, six, seven, eight, nine, ten, eleven, twelve,"
-
-
-class Fleet:
-    """The processes of deploy/cpu-2p2d.yaml, started from its scripts, and clients for them."""
-
-    def __init__(self, folder, stack):
-        path = edited("cpu-2p2d", folder, **free_ports())
-        placement, self._scripts, self._stack = load(path), deployed(path), stack
-        self.secret_file = self._scripts / "secret"
-        self.proxy = RouterClient(placement.topology.proxy.port, self.secret_file.read_text().strip())
-        self.engines = {group.name: RouterClient(group.ports.http[0]) for group in placement.groups}
-        self.programs = {}
-        vllm = folder / "vllm"
-        python = environments.environment(environments.CURRENT).python
-        vllm.write_text(f'#!/bin/sh\nexec {python} -m vllm.entrypoints.cli.main "$@"\n')
-        vllm.chmod(0o755)
-        self._variables = variables_for(environments.CURRENT)
-        self._variables["PATH"] = f"{folder}:{Path(sys.executable).parent}:/usr/bin:/bin"
-
-    def start(self, *names):
-        for name in names:
-            log = self._scripts.parent / f"{name}-{time.monotonic_ns()}.log"
-            self.programs[name] = Program([self._scripts / f"{name}.sh"], log, **self._variables)
-            self._stack.callback(self.programs[name].kill)
-        for name in names:
-            self.programs[name].await_ready(lambda n=name: self.engines.get(n, self.proxy).answers("/health"))
-        for name in set(names) - {"proxy"}:
-            assert eventually(lambda name=name: self.state(name) == "serving", timeout_s=5)
-
-    def address(self, name):
-        return f"127.0.0.1:{self.engines[name].port}"
-
-    def state(self, name):
-        return self.proxy.states().get(self.address(name))
-
-    def counted(self, name, metric):
-        return sum(n for key, n in self.engines[name].metrics().items() if key.startswith(f"vllm:{metric}"))
-
-    def await_work(self, name):
-        before = self.counted(name, "request_success:")
-        assert eventually(lambda: self.counted(name, "request_success:") > before, timeout_s=120)
-
-
-def _client(router):
-    return openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0, timeout=120)
-
-
-def _complete(client, prompt, *, stream=False):
-    salt = {"cache_salt": str(random.random())}  # so that D never has the prompt already
-    answer = client.completions.create(
-        model=MODEL, prompt=prompt, max_tokens=6, temperature=0, stream=stream, extra_body=salt
-    )
-    return "".join(chunk.choices[0].text for chunk in (answer if stream else [answer]))
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +26,8 @@ def fleet(tmp_path_factory):
     with ExitStack() as stack:
         fleet = Fleet(tmp_path_factory.mktemp("fleet"), stack)
         fleet.start("proxy", "prefill-0", "prefill-1", "decode-0")
-        alone = _client(fleet.engines["prefill-0"])
-        fleet.expected = {prompt: _complete(alone, prompt) for prompt in PROMPTS}
+        alone = client_of(fleet.engines["prefill-0"])
+        fleet.expected = {prompt: complete(alone, prompt) for prompt in PROMPTS}
         yield fleet
 
 
@@ -95,11 +37,11 @@ def under_load(fleet):
     outcomes, stop = [], threading.Event()
 
     def work(stream):
-        client = _client(fleet.proxy)
+        client = client_of(fleet.proxy)
         while not stop.is_set():
             prompt = random.choice(PROMPTS)
             try:
-                outcomes.append(_complete(client, prompt, stream=stream) == fleet.expected[prompt])
+                outcomes.append(complete(client, prompt, stream=stream) == fleet.expected[prompt])
             except openai.OpenAIError as error:
                 outcomes.append(repr(error))
 
@@ -127,7 +69,7 @@ def test_a_decoder_joins_under_load(fleet):
 
 def test_chat_models_and_status(fleet):
     question = {"model": MODEL, "messages": [{"role": "user", "content": STORY}], "max_tokens": 8}
-    ours, alone = (_client(router) for router in (fleet.proxy, fleet.engines["prefill-0"]))
+    ours, alone = (client_of(router) for router in (fleet.proxy, fleet.engines["prefill-0"]))
     chunks = ours.chat.completions.create(**question, temperature=0, stream=True)
     expected = alone.chat.completions.create(**question, temperature=0).choices[0].message.content
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
@@ -166,13 +108,13 @@ def test_a_restarted_proxy_serves_within_one_heartbeat(fleet):
     fleet.programs["proxy"].kill()
     fleet.start("proxy")
     assert eventually(lambda: fleet.proxy.answers("/readiness"), timeout_s=1)
-    assert _complete(_client(fleet.proxy), STORY) == fleet.expected[STORY]
+    assert complete(client_of(fleet.proxy), STORY) == fleet.expected[STORY]
 
 
 def test_a_killed_decoder_fails_only_its_own_streams(fleet):
     def begin():
         request = {"model": MODEL, "prompt": RECIPE, "max_tokens": 120, "extra_body": {"ignore_eos": True}}
-        stream = _client(fleet.proxy).completions.create(**request, stream=True)
+        stream = client_of(fleet.proxy).completions.create(**request, stream=True)
         next(stream)
         return stream
 
@@ -214,6 +156,6 @@ def test_behind_vllm_router(tmp_path):
             server.process.await_ready(server.is_up)
         for stream in (False, True):
             before = d.metrics()[LOADED]
-            assert _complete(_client(router), STORY, stream=stream) == _complete(_client(p), STORY)
+            assert complete(client_of(router), STORY, stream=stream) == complete(client_of(p), STORY)
             assert d.metrics()[LOADED] - before > 60
         assert eventually(lambda: not p.metrics()["ascend_kv_leases"])

@@ -5,22 +5,14 @@ from typing import Any
 
 import yaml
 
-from ascend_kv.tools.deploy import scripts
+from ascend_kv.tools.deploy import pods, scripts
 from ascend_kv.tools.deploy.placement import EngineGroup, Placement
+from ascend_kv.tools.deploy.pods import Manifest
+from ascend_kv.tools.deploy.ports import GroupPorts
 from ascend_kv.tools.deploy.topology import Topology
+from ascend_kv.tools.deploy.written import MARK
 
-Manifest = dict[str, Any]
-
-_SCRIPTS, _SECRET = "/etc/ascend-kv/scripts", "/etc/ascend-kv/secret"
-_DRIVER_PATHS = {
-    "hccn-conf": ("/etc/hccn.conf", "File"),
-    "install-info": ("/etc/ascend_install.info", "File"),
-    "dcmi": ("/usr/local/dcmi", "Directory"),
-    "npu-smi": ("/usr/local/bin/npu-smi", "File"),
-    "driver-libraries": ("/usr/local/Ascend/driver/lib64", "Directory"),
-    "driver-version": ("/usr/local/Ascend/driver/version.info", "File"),
-    "hccn-tool": ("/usr/local/Ascend/driver/tools/hccn_tool", "File"),
-}
+_DNS_CACHE_S = 30  # CoreDNS, as kubeadm sets it up
 
 
 class _Dumper(yaml.SafeDumper):
@@ -47,18 +39,19 @@ def files(placement: Placement) -> dict[str, str]:
     topology = placement.topology
     if topology.uses_pipe:
         return {}
-    objects = [_proxy_service(topology), _proxy_deployment(topology)]
+    registration = _registration_service(topology)
+    proxy_ip = "{name}.{namespace}.svc".format_map(registration["metadata"])
+    objects = [_proxy_service(topology), registration, _proxy_deployment(topology)]
     for name, leaders in _sets(placement).items():
-        script = scripts.for_pod(
-            placement, leaders[0], f"{topology.name}.{topology.kubernetes.namespace}.svc"
-        )
+        script = scripts.for_pod(placement, leaders[0], proxy_ip)
         objects.append(_object(topology, "v1", "ConfigMap", name) | {"data": {"serve.sh": script}})
         objects.append(_leader_worker_set(topology, name, leaders, script))
+    objects += [_disruption_budget(topology, component) for component in ("proxy", *topology.sides)]
     return {"kubernetes.yaml": _dump(objects), "kustomization.yaml": _dump([_kustomization(topology)])}
 
 
 def _dump(objects: list[Manifest]) -> str:
-    return f"{scripts.MARK}\n" + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False)
+    return f"{MARK}\n" + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False)
 
 
 def _sets(placement: Placement) -> dict[str, list[EngineGroup]]:
@@ -68,10 +61,10 @@ def _sets(placement: Placement) -> dict[str, list[EngineGroup]]:
     """
     sets = {}
     for side in placement.topology.sides:
-        alike: dict[int, list[EngineGroup]] = {}
+        alike: dict[GroupPorts, list[EngineGroup]] = {}
         for group in placement.groups:
             if group.side == side and group.host_rank == 0:
-                alike.setdefault(group.ports.http.start, []).append(group)
+                alike.setdefault(group.ports, []).append(group)
         for index, leaders in enumerate(alike.values()):
             sets[f"{placement.topology.name}-{side}" + (f"-s{index}" if index else "")] = leaders
     return sets
@@ -98,56 +91,45 @@ def _kustomization(topology: Topology) -> Manifest:
     } | ({"secretGenerator": [secret]} if topology.secret else {})
 
 
-def _pod(topology: Topology, container: Manifest, volumes: dict[str, tuple[str, Manifest]]) -> Manifest:
-    """Builds the spec of a pod with one container. `volumes` has each volume's mount path and source."""
-    if topology.secret:
-        volumes = volumes | {"secret": (_SECRET, {"secret": {"secretName": topology.name}})}
-        container["env"].append({"name": "ASCEND_KV_SECRET_FILE", "value": f"{_SECRET}/secret"})
-    container["volumeMounts"] = [
-        {"name": name, "mountPath": path, "readOnly": "emptyDir" not in source}
-        for name, (path, source) in volumes.items()
-    ]
-    return {
-        "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT to a URL
-        "containers": [container],
-        "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
-    }
-
-
-def _image(topology: Topology) -> str:
-    tags = {"a2": f"v{topology.release}", "a3": f"v{topology.release}-a3", "cpu": "cpu"}
-    return topology.kubernetes.image or f"ascend-kv:{tags[topology.hardware]}"
-
-
-def _health(port: int, failures: int) -> Manifest:
-    request = {"path": "/health", "port": port}
-    return {"httpGet": request, "periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": failures}
-
-
-def _proxy_ports(topology: Topology) -> dict[str, int]:
-    return {"http": topology.proxy.port, "register": topology.proxy.register_port}
-
-
 def _proxy_service(topology: Topology) -> Manifest:
-    ports = [{"name": name, "port": port} for name, port in _proxy_ports(topology).items()]
+    # Engines from older manifests register here, and go on doing so while the fleet is upgraded.
+    ports = [{"name": "http", "port": topology.proxy.port}, _register_port(topology)]
     spec = {"selector": _pod_labels(topology, "proxy"), "ports": ports}
     return _object(topology, "v1", "Service", topology.name) | {"spec": spec}
 
 
-def _proxy_deployment(topology: Topology) -> Manifest:
-    container = {
-        "name": "proxy",
-        "image": _image(topology),
-        "command": scripts.proxy_command(topology, "0.0.0.0"),
-        "env": [{"name": "TORCH_DEVICE_BACKEND_AUTOLOAD", "value": "0"}],  # its node may have no driver
-        "ports": [{"name": name, "containerPort": port} for name, port in _proxy_ports(topology).items()],
-        # Not the proxy's own readiness, which waits for engines that register through the Service.
-        "readinessProbe": _health(topology.proxy.port, 3),
-        "livenessProbe": _health(topology.proxy.port, 6),
+def _registration_service(topology: Topology) -> Manifest:
+    """Builds a name for every proxy's address, ready or not: none is ready until engines have registered."""
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": _pod_labels(topology, "proxy"),
+        "ports": [_register_port(topology)],
     }
+    return _object(topology, "v1", "Service", f"{topology.name}-register") | {"spec": spec}
+
+
+def _register_port(topology: Topology) -> Manifest:
+    return {"name": "register", "port": topology.proxy.register_port}
+
+
+def _proxy_deployment(topology: Topology) -> Manifest:
     labels = _pod_labels(topology, "proxy")
-    template = {"metadata": {"labels": labels}, "spec": _pod(topology, container, {})}
-    spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": labels},
+    }
+    pod = pods.for_proxy(topology) | {"topologySpreadConstraints": [spread]}
+    spec = {
+        "replicas": len(topology.proxy_hosts),
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": _one_at_a_time(surge=True)},
+        # One P and one D make a proxy ready. The other engines may take this long to learn its address.
+        "minReadySeconds": _DNS_CACHE_S,
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    }
     return _object(topology, "apps/v1", "Deployment", f"{topology.name}-proxy") | {"spec": spec}
 
 
@@ -158,45 +140,30 @@ def _leader_worker_set(topology: Topology, name: str, leaders: list[EngineGroup]
         # A changed ConfigMap alone would restart nothing.
         "annotations": {"ascend-kv/script-sha256": hashlib.sha256(script.encode()).hexdigest()},
     }
-    # LLMDataDist takes pods with different IPs for different machines, and would not use HCCS between them.
-    network = {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
-    pod = network | _pod(topology, _engine_container(topology, group), _engine_volumes(topology, name))
     template = {
         "size": group.num_hosts,
         "restartPolicy": "RecreateGroupOnPodRestart",
-        "workerTemplate": {"metadata": metadata, "spec": pod},
+        "workerTemplate": {"metadata": metadata, "spec": pods.for_engines(topology, group, name)},
     }
-    spec = {"replicas": len(leaders), "leaderWorkerTemplate": template}
+    pace = _one_at_a_time(surge=topology.kubernetes.surge)
+    spec = {
+        "replicas": len(leaders),
+        "rolloutStrategy": {"type": "RollingUpdate", "rollingUpdateConfiguration": pace},
+        "leaderWorkerTemplate": template,
+    }
     return _object(topology, "leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name) | {"spec": spec}
 
 
-def _engine_container(topology: Topology, group: EngineGroup) -> Manifest:
-    http = group.ports.http.start
-    container = {
-        "name": "vllm",
-        "image": _image(topology),
-        "command": ["bash", f"{_SCRIPTS}/serve.sh"],
-        "env": [{"name": "HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}],
-        # On the host's network, this keeps two pods with the same ports off one node.
-        "ports": [{"name": "http", "containerPort": http, "hostPort": http, "protocol": "TCP"}],
-        "startupProbe": _health(http, 360),  # an hour for the weights
-        "readinessProbe": _health(http, 3),
-        "livenessProbe": _health(http, 6),
-    }
-    limits = {topology.kubernetes.npu_resource: len(group.devices)}
-    return container | ({"resources": {"limits": limits}} if group.devices else {})
+def _one_at_a_time(*, surge: bool) -> Manifest:
+    """Builds a rollout's pace. With `surge`, a replica stops only when its successor is ready."""
+    return {"maxSurge": int(surge), "maxUnavailable": int(not surge)}
 
 
-def _engine_volumes(topology: Topology, name: str) -> dict[str, tuple[str, Manifest]]:
-    volumes: dict[str, tuple[str, Manifest]] = {
-        "scripts": (_SCRIPTS, {"configMap": {"name": name}}),
-        "shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
+def _disruption_budget(topology: Topology, component: str) -> Manifest:
+    spec = {
+        "maxUnavailable": 1,  # minAvailable would hold up a node's drain for ever where there is one replica
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        "selector": {"matchLabels": _pod_labels(topology, component)},
     }
-    on_host = dict(_DRIVER_PATHS) if topology.on_npus else {}
-    if claim := topology.kubernetes.model_claim:
-        volumes["model"] = topology.model, {"persistentVolumeClaim": {"claimName": claim}}
-    elif topology.model.startswith("/"):
-        on_host["model"] = topology.model, "Directory"
-    for volume, (path, kind) in on_host.items():
-        volumes[volume] = path, {"hostPath": {"path": path, "type": kind}}
-    return volumes
+    name = f"{topology.name}-{component}"
+    return _object(topology, "policy/v1", "PodDisruptionBudget", name) | {"spec": spec}

@@ -1,62 +1,52 @@
 """Writes `deploy`'s output folder. It replaces and removes only files that it wrote, and keeps the secret."""
 
 import os
-import re
 import secrets
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from ascend_kv.errors import ConfigError
-from ascend_kv.tools.deploy import manifests, scripts
+from ascend_kv.tools.deploy import manifests, proxies, scripts, written
 from ascend_kv.tools.deploy.placement import Placement
 
 SECRET = "secret"
 
-_OUR_NAMES = re.compile(
-    r"(proxy|(prefill|decode)(-\d+){1,2})\.sh|(kubernetes|kustomization)\.yaml|\.gitignore"
-)
-
-
-def default_folder(topology_file: Path) -> Path:
-    return topology_file.with_suffix("" if topology_file.suffix else ".d")
+Status = Literal["new", "changed", "unchanged", "removed"]
 
 
 def files(placement: Placement) -> dict[str, str]:
     """Returns the text of every file but the secret, by name."""
-    found = {"proxy.sh": scripts.for_proxy(placement.topology)}
+    topology = placement.topology
+    found = {f"{each.name}.sh": scripts.for_proxy(topology, each) for each in proxies.replicas(topology)}
     found |= {f"{group.name}.sh": scripts.for_host(placement, group) for group in placement.groups}
-    return found | manifests.files(placement) | {".gitignore": f"{scripts.MARK}\n/{SECRET}\n"}
+    return found | manifests.files(placement) | {".gitignore": f"{written.MARK}\n/{SECRET}\n"}
 
 
-def write(placement: Placement, folder: Path) -> list[str]:
-    """Writes the files and the secret, removes stale files, and returns the names of the current ones."""
-    wanted = files(placement)
+def write(placement: Placement, folder: Path) -> dict[str, Status]:
+    """Writes the files and the secret, removes stale files, and returns what became of each, by name."""
+    wanted, ours = files(placement), written.files(folder)
+    for name in sorted(wanted.keys() - ours.keys()):
+        if os.path.lexists(folder / name):
+            raise ConfigError(f"deploy did not write {folder / name}; move it, or choose another --output")
+    statuses = {name: _status(ours.get(name), wanted.get(name)) for name in wanted | ours}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        ours = {path.name for path in folder.iterdir() if _is_ours(path)}
-        for name in sorted(wanted.keys() - ours):
-            if os.path.lexists(folder / name):
-                raise ConfigError(
-                    f"deploy did not write {folder / name}; move it, or choose another --output"
-                )
         for name, text in wanted.items():
             _replace(folder / name, text)
-        for name in ours - wanted.keys():
+        for name in ours.keys() - wanted.keys():
             (folder / name).unlink()
         if placement.topology.secret:
-            _make_secret(folder / SECRET)
+            statuses[SECRET] = _make_secret(folder / SECRET)
     except OSError as error:
         raise ConfigError(f"cannot write {error.filename or folder}: {error.strerror}") from None
-    return [*wanted, SECRET] if placement.topology.secret else list(wanted)
+    return statuses
 
 
-def _is_ours(path: Path) -> bool:
-    """Whether `deploy` wrote the file. The name counts too, because a user's copy also has the mark."""
-    if not (_OUR_NAMES.fullmatch(path.name) and path.is_file()):
-        return False
-    with path.open("rb") as file:
-        return scripts.MARK.encode() in file.read(256)
+def _status(before: str | None, after: str | None) -> Status:
+    if before is None or after is None:
+        return "new" if before is None else "removed"
+    return "unchanged" if before == after else "changed"
 
 
 def _replace(path: Path, text: str) -> None:
@@ -70,7 +60,11 @@ def _replace(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _make_secret(path: Path) -> None:
+def _make_secret(path: Path) -> Status:
     """Creates the secret file. An existing one is kept, because running engines use it."""
-    with suppress(FileExistsError), open(path, "x", opener=partial(os.open, mode=0o600)) as file:
-        file.write(secrets.token_hex(32) + "\n")
+    try:
+        with open(path, "x", opener=partial(os.open, mode=0o600)) as file:
+            file.write(secrets.token_hex(32) + "\n")
+    except FileExistsError:
+        return "unchanged"
+    return "new"

@@ -1,12 +1,16 @@
 """A fleet's ports. Every host has the same layout, so that one firewall rule serves them all."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ascend_kv.tools.deploy import proxies
 from ascend_kv.tools.deploy.source import FieldError, Location
 from ascend_kv.tools.deploy.topology import Topology
 
-_PER_SIDE = 100
+PER_SIDE = 100
 _FOR_KV = 200
+
+_Use = tuple[Location, str, range]  # the field that sets some ports, who uses them, and the ports
 
 RESERVED = {
     "vllm-ascend's LLMDataDist connector": range(5557, 5573),
@@ -25,34 +29,39 @@ class GroupPorts(NamedTuple):
     pipe: range  # one for each rank of a V0 engine, or none
 
 
-def for_group(topology: Topology, side_name: str, slot: int, engines: int) -> GroupPorts:
-    """Returns the ports of a side's `slot`-th instance on a host. A new instance moves no other's."""
+def for_groups(topology: Topology, side_name: str, engines: int) -> Iterator[GroupPorts]:
+    """Yields the ports that a side's first group on a host would have, then its second's, and so on."""
     side = topology.sides[side_name]
-    start = topology.first_port + (_PER_SIDE if side_name == "decode" else 0)
+    first = topology.first_port + (PER_SIDE if side_name == "decode" else 0)
     sizes = engines, int(side.dp > 1), side.tp if topology.uses_pipe else 0
-    if (slot + 1) * sum(sizes) > _PER_SIDE:
-        raise FieldError((side_name,), f"it needs more than {_PER_SIDE} ports on one host; add hosts")
-    http = _port_range(start + slot * sum(sizes), sizes[0])
-    rpc = _port_range(http.stop, sizes[1])
-    return GroupPorts(http, rpc, _port_range(rpc.stop, sizes[2]))
+    for slot in range(PER_SIDE // sum(sizes)):
+        http = _port_range(first + slot * sum(sizes), sizes[0])
+        rpc = _port_range(http.stop, sizes[1])
+        yield GroupPorts(http, rpc, _port_range(rpc.stop, sizes[2]))
 
 
 def for_kv(topology: Topology) -> range:
     """Returns the range in which all the connectors of a host find free ports."""
-    return _port_range(topology.first_port + 2 * _PER_SIDE, _FOR_KV)
+    return _port_range(topology.first_port + 2 * PER_SIDE, _FOR_KV)
 
 
 def require_no_clash(topology: Topology) -> None:
-    wanted: dict[Location, tuple[str, range]] = {
-        ("first_port",): ("the engines", range(topology.first_port, for_kv(topology).stop)),
-        ("proxy", "port"): ("the proxy's HTTP", _port_range(topology.proxy.port, 1)),
-        ("proxy", "register_port"): (
-            "the proxy's registration",
-            _port_range(topology.proxy.register_port, 1),
-        ),
-    }
+    engines: _Use = ("first_port",), "the engines", range(topology.first_port, for_kv(topology).stop)
+    for host in dict.fromkeys(topology.proxy_hosts):
+        _require_apart([engines, *_used_by_proxies(topology, host)])
+
+
+def _used_by_proxies(topology: Topology, host: str) -> Iterator[_Use]:
+    for replica in proxies.replicas(topology):
+        if replica.host == host:
+            whose = "the proxy's" if replica.name == "proxy" else f"{replica.name}'s"
+            yield ("proxy", "port"), f"{whose} HTTP", _port_range(replica.port, 1)
+            yield ("proxy", "register_port"), f"{whose} registration", _port_range(replica.register_port, 1)
+
+
+def _require_apart(uses: list[_Use]) -> None:
     taken = dict(RESERVED)
-    for location, (user, ports) in wanted.items():
+    for location, user, ports in uses:
         if ports.stop > 65536:
             raise FieldError(location, f"{user} would take {describe(ports)}, past the last port")
         for other, theirs in taken.items():

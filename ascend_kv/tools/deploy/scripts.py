@@ -2,13 +2,12 @@
 
 import json
 from shlex import join, quote
-from textwrap import dedent
+from textwrap import dedent, indent
 
-from ascend_kv.tools.deploy import engines, ports
+from ascend_kv.tools.deploy import engines, ports, proxies
 from ascend_kv.tools.deploy.placement import EngineGroup, Placement
 from ascend_kv.tools.deploy.topology import Topology
-
-MARK = "# Written by `ascend-kv deploy`. Change the topology file, not this one."
+from ascend_kv.tools.deploy.written import MARK
 
 _FIND_SECRET = """\
     if [[ -z ${ASCEND_KV_SECRET:-} ]]; then
@@ -29,23 +28,24 @@ _FIND_LEADER = """\
       read -r leader _ < <(getent ahostsv4 "$LWS_LEADER_ADDRESS") && break
       sleep 1
     done
-    : "${leader:?cannot resolve $LWS_LEADER_ADDRESS}\""""
+    export leader=${leader:?cannot resolve $LWS_LEADER_ADDRESS}"""
 _STOP_TOGETHER = """\
-    # The ranks step together, so when one ends the others are stopped.
+    trap 'exit 0' TERM
     trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait' EXIT"""
+_ABOUT_RANKS = """\
+    # The ranks step together, so when one ends the others are stopped. They share one
+    # supervisor, which on SIGTERM stops none of them until all have finished their work."""
+_RUN_RANKS = r'bash -euc "$(declare -f serve ranks); ranks \"\$@\"" "$0" "$@"'
+_OBEY_SIGTERM = "trap 'exit 0' TERM  # a container's first process ignores a signal that it does not handle"
 
 
-def for_proxy(topology: Topology) -> str:
+def for_proxy(topology: Topology, replica: proxies.Replica) -> str:
+    which = "The" if replica.name == "proxy" else "A further"
     return _script(
-        f"The proxy of {topology.name}. Run it on {topology.proxy_host}.",
+        f"{which} proxy of {topology.name}. Run it on {replica.host}.",
         topology.secret and dedent(_FIND_SECRET),
-        f'exec {join(proxy_command(topology, topology.proxy_host))} "$@"',
+        f'exec {join(proxies.command(topology, replica))} "$@"',
     )
-
-
-def proxy_command(topology: Topology, host: str) -> list[str]:
-    port, register_port = str(topology.proxy.port), str(topology.proxy.register_port)
-    return ["ascend-kv", "proxy", "--host", host, "--port", port, "--register-port", register_port]
 
 
 def for_host(placement: Placement, group: EngineGroup) -> str:
@@ -56,8 +56,8 @@ def for_host(placement: Placement, group: EngineGroup) -> str:
         f"Run it on {group.host.address}.",
         topology.secret and dedent(_FIND_SECRET),
         _exports(topology, group, quote(group.host.address)),
-        _serve(placement, group, topology.proxy_host, quote(group.leader.address)),
-        _launch(group, [str(rank) for rank in group.ranks]),
+        _serve(placement, group, proxies.proxy_ip(topology), quote(group.leader.address)),
+        _launch(topology, group, [str(rank) for rank in group.ranks]),
     )
 
 
@@ -67,12 +67,13 @@ def for_pod(placement: Placement, group: EngineGroup, proxy: str) -> str:
     ranks = [f"$((LWS_WORKER_INDEX * {count} + {n}))" if is_split else str(n) for n in range(count)]
     return _script(
         f"One pod of {topology.name}'s {group.side} side.",
+        _OBEY_SIGTERM,
         topology.on_npus and dedent(_LOAD_CANN),
         is_split and dedent(_FIND_LEADER),
         _exports(topology, group, '"$HOST_IP"'),
         _serve(placement, group, proxy, '"$leader"' if is_split else '"$HOST_IP"'),
         # Whichever devices a pod is given, it numbers them from 0.
-        _launch(group._replace(devices=tuple(range(len(group.devices)))), ranks),
+        _launch(topology, group._replace(devices=tuple(range(len(group.devices)))), ranks),
     )
 
 
@@ -92,7 +93,12 @@ def _exports(topology: Topology, group: EngineGroup, address_code: str) -> str:
 
 def _serve(placement: Placement, group: EngineGroup, proxy: str, leader_code: str) -> str:
     topology = placement.topology
-    lines = [f"exec vllm serve {quote(topology.model)}", '--host "$VLLM_HOST_IP"', '--port "$port"']
+    supervisor = f"{_supervisor(topology)} " if len(group.ranks) == 1 else ""
+    lines = [
+        f"exec {supervisor}vllm serve {quote(topology.model)}",
+        '--host "$VLLM_HOST_IP"',
+        '--port "$port"',
+    ]
     if group.ports.rpc:
         lines += [
             f"--data-parallel-size {topology.sides[group.side].dp}",
@@ -108,6 +114,10 @@ def _serve(placement: Placement, group: EngineGroup, proxy: str, leader_code: st
     if group.devices:
         body.append("export ASCEND_RT_VISIBLE_DEVICES=$devices")
     return "serve() {\n  " + "\n  ".join([*body, " \\\n    ".join(lines)]) + "\n}"
+
+
+def _supervisor(topology: Topology) -> str:
+    return f"ascend-kv supervise --timeout {topology.drain_timeout_s:g} --"
 
 
 def _transfer_config(placement: Placement, group: EngineGroup, proxy: str) -> str:
@@ -128,11 +138,13 @@ def _arguments(group: EngineGroup, engine: int, rank_code: str) -> dict[str, str
     return arguments
 
 
-def _launch(group: EngineGroup, rank_codes: list[str]) -> str:
+def _launch(topology: Topology, group: EngineGroup, rank_codes: list[str]) -> str:
     calls = [
         " ".join(["serve", *_arguments(group, engine, rank).values(), '"$@"'])
         for engine, rank in enumerate(rank_codes)
     ]
     if len(calls) == 1:
         return calls[0]
-    return "\n".join([dedent(_STOP_TOGETHER), *(f"{call} &" for call in calls), "wait -n"])
+    body = "\n".join([dedent(_STOP_TOGETHER), *(f"{call} &" for call in calls), "wait -n"])
+    define = f"{dedent(_ABOUT_RANKS)}\nranks() {{\n{indent(body, '  ')}\n}}"
+    return f"{define}\n\nexec {_supervisor(topology)} {_RUN_RANKS}"

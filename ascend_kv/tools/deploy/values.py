@@ -48,12 +48,21 @@ def typed(value: Any) -> Any:
     return value
 
 
+def is_loopback(address: str) -> bool:
+    return IPv4Address(address).is_loopback
+
+
+def _no_secret(name: str) -> str:
+    if name in _SECRETS:
+        raise ValueError(
+            f"a secret must not be written into scripts; export {_SECRETS[name]} where they run, "
+            "or name a Secret in kubernetes.engines.secret_env"
+        )
+    return name
+
+
 def _unreserved_name(pattern: re.Pattern[str]) -> Callable[[str], str]:
     def check(name: str) -> str:
-        if name in _SECRETS:
-            raise ValueError(
-                f"a secret must not be written into scripts; export {_SECRETS[name]} where they run"
-            )
         if pattern.fullmatch(name):
             raise ValueError("this is worked out from the rest of the topology, so leave it out")
         return name
@@ -134,17 +143,19 @@ Flag = Annotated[
     str,
     AfterValidator(_dashed),
     matching(r"[a-z][-\w.]*", "the long name of a flag of vllm serve"),
+    AfterValidator(_no_secret),
     AfterValidator(_unreserved_name(_OUR_FLAGS)),
 ]
 Flags = Annotated[
     dict[Flag, Annotated[bool | list[Text], BeforeValidator(_flag_value)]],
     BeforeValidator(_require_distinct_flags),
 ]
-Variable = Annotated[
+SecretVariable = Annotated[
     str,
     matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable"),
     AfterValidator(_unreserved_name(_OUR_VARIABLES)),
 ]
+Variable = Annotated[SecretVariable, AfterValidator(_no_secret)]
 Variables = dict[Variable, Text]
 Json = Annotated[dict[str, Any], AfterValidator(typed)]
 # An empty entry would stand for the working directory.

@@ -1,13 +1,14 @@
 """Finds the stores of a running fleet's prefill workers, to which a new instance must be able to link."""
 
-from contextlib import closing
-from typing import NamedTuple
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
 from ascend_kv.base.net import Address
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.discovery.registration import ListStores
 from ascend_kv.errors import KVError
 from ascend_kv.tools import proxy_status
+from ascend_kv.tools.deploy import proxies
 from ascend_kv.tools.deploy.topology import Topology
 from ascend_kv.tools.doctor.findings import Finding, fault, warning
 from ascend_kv.tools.doctor.scope import CheckScope
@@ -22,9 +23,8 @@ class RunningStores(NamedTuple):
 
 def find(scope: CheckScope, topology: Topology) -> RunningStores:
     found = RunningStores({}, [])
-    url = f"http://{topology.proxy_host}:{topology.proxy.port}"
     try:
-        instances = proxy_status.fetch(url, scope.settings.secret_bytes)["instances"]
+        url, instances = _ask_any_proxy(topology, scope.settings.secret_bytes)
     except KVError as error:
         found.findings.append(fault("fleet", str(error), "start proxy.sh, or leave out --instance"))
         return found
@@ -45,3 +45,12 @@ def find(scope: CheckScope, topology: Topology) -> RunningStores:
     if not servers:
         found.findings.append(warning("fleet", f"the proxy at {url} knows no P", "start one, and try again"))
     return found
+
+
+def _ask_any_proxy(topology: Topology, secret: bytes) -> tuple[str, list[dict[str, Any]]]:
+    """Returns the URL of the first proxy that answers, and its instances."""
+    *others, last = (replica.url for replica in proxies.replicas(topology))
+    for url in others:
+        with suppress(KVError):
+            return url, proxy_status.fetch(url, secret)["instances"]
+    return last, proxy_status.fetch(last, secret)["instances"]

@@ -12,7 +12,7 @@ import msgspec
 from ascend_kv.base import config, net
 from ascend_kv.base.settings import Settings
 from ascend_kv.errors import ConfigError
-from ascend_kv.tools.deploy import engines, output, ports
+from ascend_kv.tools.deploy import engines, output, ports, proxies, written
 from ascend_kv.tools.deploy.placement import EngineGroup, Placement, load
 from ascend_kv.tools.deploy.topology import Host, Topology
 from ascend_kv.transports.datadist import devices
@@ -111,7 +111,7 @@ def _by_topology(options: Options, path: Path, given: dict[str, Any], wanted: di
 
     given = topology.connector | given | {"host": host.address}
     given["port_range"] = ports.describe(ports.for_kv(topology))
-    secret = output.default_folder(path) / output.SECRET
+    secret = written.default_folder(path) / output.SECRET
     has_own = os.environ.get("ASCEND_KV_SECRET") or os.environ.get("ASCEND_KV_SECRET_FILE")
     if topology.secret and not has_own and secret.exists():
         given["secret_file"] = secret
@@ -155,9 +155,10 @@ def _new_groups(groups: list[EngineGroup], scripts: Sequence[str], topology: Top
 
 
 def _ports(topology: Topology, host: Host, groups: list[EngineGroup], *, has_proxy: bool) -> dict[int, str]:
-    wanted = {}
-    if has_proxy and host.address == topology.proxy_host:
-        wanted = dict.fromkeys((topology.proxy.port, topology.proxy.register_port), "proxy.sh")
+    wanted: dict[int, str] = {}
+    for replica in proxies.replicas(topology):
+        if has_proxy and replica.host == host.address:
+            wanted |= dict.fromkeys((replica.port, replica.register_port), f"{replica.name}.sh")
     for group in groups:
         coordination = group.ports.rpc if group.host_rank == 0 else ()
         wanted |= dict.fromkeys((*group.ports.http, *coordination, *group.ports.pipe), f"{group.name}.sh")

@@ -14,7 +14,7 @@ import yaml
 
 from ascend_kv.base import net
 from ascend_kv.errors import ConfigError
-from ascend_kv.tools.deploy import output
+from ascend_kv.tools.deploy import output, written
 from ascend_kv.tools.deploy.placement import load
 from tests.support import eventually
 
@@ -26,7 +26,7 @@ def free_ports():
     """Returns topology fields that name free ports. deploy refuses the range that the kernel picks from."""
     for first in random.sample(range(8500, 14000, 500), 11):
         with suppress(ConfigError):
-            for port in range(first, first + 402):
+            for port in range(first, first + 404):
                 net.listen(["127.0.0.1"], [port])[0].close()
             return {"first_port": first, "proxy": {"port": first + 400, "register_port": first + 401}}
     raise AssertionError("no run of free ports")
@@ -41,12 +41,15 @@ def edited(name, folder, /, **fields):
 
 def deployed(path):
     """Runs deploy on a topology, and returns the folder of scripts."""
-    output.write(load(path), folder := output.default_folder(path))
+    output.write(load(path), folder := written.default_folder(path))
     return folder
 
 
 _RECORDER = f"""#!{sys.executable} -S
 import json, os, sys, time
+if sys.argv[1] == "supervise":
+    supervisor = json.dumps([os.getpid(), *sys.argv[2:5]])
+    os.execvpe(sys.argv[5], sys.argv[5:], dict(os.environ, SUPERVISOR=supervisor))
 calls = os.environ["CALLS"]
 with open(f"{{calls}}/{{os.getpid()}}", "w") as record:
     json.dump({{"pid": os.getpid(), "argv": sys.argv[1:], "env": dict(os.environ)}}, record)

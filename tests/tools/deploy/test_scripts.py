@@ -68,8 +68,48 @@ def test_a_lone_process_takes_the_scripts_place_and_has_the_secret(tmp_path, scr
 def test_a_groups_ranks_end_together(tmp_path, victim):
     with running(deployed(edited("qwen3-235b-a3", tmp_path)) / "decode-0-0.sh", 4) as (process, calls):
         os.kill(*((process.pid, signal.SIGTERM) if victim == "script" else (calls[2]["pid"], signal.SIGKILL)))
-        assert process.wait(30) != 0
+        assert (process.wait(30) == 0) == (victim == "script")
         assert not [call for call in calls if psutil.pid_exists(call["pid"])]
+
+
+@pytest.mark.parametrize(("decode", "ranks"), [({}, 1), ({"dp": 3}, 3)])
+def test_one_supervisor_takes_the_scripts_place_and_has_all_its_ranks(tmp_path, decode, ranks):
+    path = edited("cpu-2p2d", tmp_path, decode=decode, drain_timeout_s=7.5, args={"odd": AWKWARD})
+    with running(deployed(path) / "decode-0.sh", ranks, AWKWARD) as (process, calls):
+        for call in calls:
+            assert json.loads(call["env"]["SUPERVISOR"]) == [process.pid, "--timeout", "7.5", "--"]
+            assert flag(call, "--odd") == call["argv"][-1] == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("proxy", "proxy_ip"),
+    [
+        ({"replicas": 1}, "127.0.0.1"),
+        ({"replicas": 2}, "127.0.0.1:8001,127.0.0.1:8003"),
+        ({"hosts": "127.0.0.2, 127.0.0.3, 127.0.0.2"}, "127.0.0.2:8001,127.0.0.3:8001,127.0.0.2:8003"),
+    ],
+)
+def test_engines_register_with_every_proxy(tmp_path, proxy, proxy_ip):
+    folder = deployed(edited("cpu-2p2d", tmp_path, proxy=proxy))
+    proxies = [calls_of(script, 1)[0] for script in folder.glob("proxy*.sh")]
+    (engine,) = calls_of(folder / "decode-0.sh", 1)
+    extra = json.loads(flag(engine, "--kv-transfer-config"))["kv_connector_extra_config"]
+    assert (extra["proxy_ip"], extra["proxy_port"]) == (proxy_ip, 8001)
+    assert {f"{flag(call, '--host')}:{flag(call, '--register-port')}" for call in proxies} == {
+        entry if ":" in entry else f"{entry}:8001" for entry in proxy_ip.split(",")
+    }
+
+
+def test_every_proxy_gets_the_topologys_flags(tmp_path):
+    proxy = {"replicas": 2, "skip_prefill": "Auto", "shutdown_timeout_s": 90}
+    folder = deployed(edited("cpu-2p2d", tmp_path, proxy=proxy))
+    for script, port in ("proxy.sh", "8000"), ("proxy-1.sh", "8002"):
+        (call,) = calls_of(folder / script, 1)
+        assert [flag(call, f"--{name}") for name in ("port", "skip-prefill", "shutdown-timeout")] == [
+            port,
+            "auto",
+            "90",
+        ]
 
 
 def test_a_script_does_not_start_without_its_secret(tmp_path):
@@ -125,5 +165,7 @@ def test_the_command_reports_in_json(tmp_path):
         "host": "192.0.2.2",
         "devices": [0, 1],
         "ports": [7200],
+        "status": "new",
+        "moved_from": None,
     }
     assert "No such file" in cli("deploy", tmp_path / "none.yaml", "--json", status=2)["error"]

@@ -160,6 +160,19 @@ def test_a_driver_that_may_lack_the_quickest_mode_is_a_warning(driver, cause):
     assert len(list(software.check(ours, {"CANN": "9.1.0", "driver": "25.5.0"}))) == 1
 
 
+def test_the_ports_of_each_proxy_on_this_host_are_checked(tmp_path, monkeypatch):
+    monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
+    proxy = {"hosts": ["127.0.0.1", "127.0.0.2", "127.0.0.1"]}
+    path = edited("qwen-1p1d-a2", tmp_path, hosts=["127.0.0.1"], interface="lo", proxy=proxy)
+    wanted = scope.find(scope.Options(path)).ports
+    assert {port: script for port, script in wanted.items() if "proxy" in script} == {
+        8000: "proxy.sh",
+        8001: "proxy.sh",
+        8002: "proxy-2.sh",
+        8003: "proxy-2.sh",
+    }
+
+
 class _RunningPrefiller(NodeHost):
     """A worker on NPU 0, registered with the proxy as an engine would be."""
 
@@ -174,12 +187,13 @@ class _RunningPrefiller(NodeHost):
 @pytest.mark.parametrize("running_mode", ["auto", "listen"])
 def test_a_new_instance_is_vetted_beside_a_running_fleet(tmp_path, spawn, closing, running_mode):
     ports = free_ports()
+    ports["proxy"]["replicas"] = 2  # of which only the second runs
     fields = {"hosts": ["127.0.0.1"], "interface": "lo", "secret": False, **ports}
     folder = deployed(path := edited("qwen-1p1d-a2", tmp_path, **fields))
     path_variable = f"{os.path.dirname(sys.executable)}:{os.defpath}"  # noqa: PTH120
-    closing.callback(Program([folder / "proxy.sh"], tmp_path / "log", PATH=path_variable).kill)
+    closing.callback(Program([folder / "proxy-1.sh"], tmp_path / "log", PATH=path_variable).kill)
     closing.enter_context(socket.create_server(("127.0.0.1", ports["first_port"])))  # the running P's
-    spawn(_RunningPrefiller, emulated(mode=running_mode)).join(ports["proxy"]["register_port"], 1)
+    spawn(_RunningPrefiller, emulated(mode=running_mode)).join(ports["proxy"]["register_port"] + 2, 1)
     assert eventually(lambda: "joined" in (tmp_path / "log").read_text())
     report = doctor(
         path, "--instance", "decode-0.sh", "--emulate", "--json", status=int(running_mode != "auto")
