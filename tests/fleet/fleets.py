@@ -62,7 +62,9 @@ class Fleet:
         return self.proxy.states().get(self.address(name))
 
     def counted(self, name, metric):
-        return sum(n for key, n in self.engines[name].metrics().items() if key.startswith(f"vllm:{metric}"))
+        """Sums an engine's counter over its labels. The `_created` samples beside it are times."""
+        samples = self.engines[name].metrics().items()
+        return sum(n for key, n in samples if key.startswith(f"vllm:{metric}") and "_created" not in key)
 
     def await_work(self, name):
         before = self.counted(name, "request_success:")
