@@ -2,18 +2,45 @@
 
 import os
 import signal
+import socket
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
 
-from ascend_kv.base.net import free_port as free_port
-
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 """A prefix for programs that listen at every address, whatever they are told."""
+PORTS_PER_PROCESS = 500
+_offsets = cycle(range(PORTS_PER_PROCESS))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+
+def free_port():
+    """Finds a port for a program that will listen later.
+
+    It lies below the kernel's own range, from which any connection made meanwhile could take it.
+    """
+    for offset in islice(_offsets, PORTS_PER_PROCESS):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port := 15000 + process_number() * PORTS_PER_PROCESS + offset))
+            return port
+    raise OSError("all of this process's ports are in use")
+
+
+@cache
+def process_number():
+    """A number below 11 that no other running test process has, from which each derives its own ports."""
+    holder = socket.socket(socket.AF_UNIX)
+    for number in range(11):
+        with suppress(OSError):
+            holder.bind(f"\0ascend_kv-tests-{number}")
+            holder.detach()  # it stays open until the process ends
+            return number
+    raise OSError("too many test processes are running")
 
 
 def eventually(condition, timeout_s=15):

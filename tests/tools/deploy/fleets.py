@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from ascend_kv.base import net
 from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import output, written
 from ascend_kv.tools.deploy.placement import load
-from tests.support import eventually
+from tests.support import PORTS_PER_PROCESS, eventually, process_number
 
 READY = Path(__file__).parents[3] / "deploy"
 TOPOLOGIES = sorted(READY.glob("*.yaml"))
@@ -24,7 +23,8 @@ TOPOLOGIES = sorted(READY.glob("*.yaml"))
 
 def free_ports():
     """Returns topology fields that name free ports. deploy refuses the range that the kernel picks from."""
-    for first in random.sample(range(8500, 14000, 500), 11):
+    firsts = range(8500, 14000, PORTS_PER_PROCESS)
+    for first in (firsts[process_number()], *reversed(firsts)):
         with suppress(ConfigError):
             for port in range(first, first + 404):
                 net.listen(["127.0.0.1"], [port])[0].close()
