@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ascend_kv.proxy import routing
+from ascend_kv.proxy import apis, routing
 from ascend_kv.proxy.body import Body
 from ascend_kv.tools.bench import trace
 from ascend_kv.tools.bench.trace import TOKENS_PER_HASH, Prompt
@@ -119,7 +119,7 @@ def _text_of(block: int | str) -> str:
 def _proxy_prompt(request: Prompt) -> routing.Prompt:
     text = "".join(map(_text_of, request.hash_ids))[: request.input_length * _BYTES_PER_TOKEN]
     body = json.dumps({"model": "m", "messages": [{"role": "user", "content": text}]})
-    return routing.Prompt.of(Body.parse(body.encode(), is_chat=True))
+    return routing.Prompt.of(Body.parse(body.encode(), apis.CHAT))
 
 
 def _figures(requests: Sequence[Prompt], cache_tokens: int) -> Iterator[goals.Figure]:

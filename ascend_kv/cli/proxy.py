@@ -1,4 +1,4 @@
-"""Serve the OpenAI API in front of prefill and decode engines that come and go."""
+"""Serve vLLM's API in front of prefill and decode engines that come and go."""
 
 import argparse
 import logging
@@ -43,6 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long running requests may take after SIGTERM (default: 25)",
     )
+    parser.add_argument(
+        "--skip-prefill",
+        choices=("never", "fallback", "auto"),
+        default="never",
+        help="send a request straight to a decoder that can prefill: when no prefill engine serves "
+        "(fallback), or also when little of it is uncached there (auto) (default: never)",
+    )
     add_secret_argument(parser)
 
 
@@ -59,9 +66,12 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError("no pair could ever serve: give --register-port, or both --prefill and --decode")
     from ascend_kv.base import config
     from ascend_kv.base.settings import Settings
+    from ascend_kv.proxy import request_log
     from ascend_kv.proxy.server import Options, serve
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    request_log.log.addHandler(logging.StreamHandler())  # with no prefix, so that each line is JSON
+    request_log.log.propagate = False
     settings = config.parse(Settings, {"secret_file": args.secret_file})
     serve(
         Options(
@@ -72,6 +82,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             args.decode,
             args.timeout,
             args.shutdown_timeout,
+            args.skip_prefill,
             settings,
         )
     )

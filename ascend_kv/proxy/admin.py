@@ -8,9 +8,10 @@ from typing import Any
 from aiohttp import web
 
 from ascend_kv.discovery import access
+from ascend_kv.proxy.instance import Instance
 from ascend_kv.proxy.lease_admin import LeaseAdmin
 from ascend_kv.proxy.listener import Listener
-from ascend_kv.proxy.registry import Instance, InstanceRegistry
+from ascend_kv.proxy.registry import InstanceRegistry
 from ascend_kv.proxy.replies import ReplyError, json_response
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,8 @@ from ascend_kv.discovery.registration import Beat, BeatReply, Prefiller
 from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
 from ascend_kv.proxy import metrics
 from ascend_kv.proxy.drain import Drain
-from ascend_kv.proxy.registry import Instance, InstanceRegistry
+from ascend_kv.proxy.instance import Instance
+from ascend_kv.proxy.registry import InstanceRegistry
 
 log = logging.getLogger(__name__)
 

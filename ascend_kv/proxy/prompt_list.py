@@ -5,7 +5,7 @@ is larger than P's cache could not be handed over whole.
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -13,9 +13,13 @@ from aiohttp import web
 
 from ascend_kv.proxy.body import Body
 from ascend_kv.proxy.completion import Completion, Services
-from ascend_kv.proxy.relay import MAX_ANSWER_BYTES, BufferedRelay
+from ascend_kv.proxy.events import payload_of
+from ascend_kv.proxy.headers import Headers
+from ascend_kv.proxy.relay import BufferedRelay
 from ascend_kv.proxy.replies import BAD_JSON, ReplyError, event_of
+from ascend_kv.proxy.request_log import RequestLog
 from ascend_kv.proxy.streaming import DONE, ClientStream, StreamRelay
+from ascend_kv.proxy.upstream import MAX_ANSWER_BYTES
 
 _PROMPTS_AT_ONCE = 256
 
@@ -23,13 +27,13 @@ _PROMPTS_AT_ONCE = 256
 class PromptListHandler:
     """Runs a Completion for each prompt. The first failure ends them all, as in one engine."""
 
-    def __init__(self, services: Services, request: web.BaseRequest, body: Body) -> None:
+    def __init__(self, services: Services, request: web.BaseRequest, body: Body, record: RequestLog) -> None:
         self._services = services
         self._request = request
         self._body = body
-        self._stream = ClientStream(request) if body.get("stream", bool) else None
+        self._stream = ClientStream(request, body.api, record) if body.get("stream", bool) else None
         self._joined = _Joined(body.samples)
-        self.status: int | None = None
+        self._record = record
 
     async def run(self) -> web.StreamResponse:
         prompts = self._body.split()
@@ -38,26 +42,26 @@ class PromptListHandler:
         try:
             await asyncio.gather(*tasks)
         except ReplyError as error:
-            self.status = error.code
+            self._record.status = error.code
             await _cancel(tasks)
             return await self._stream.end(error) if self._stream else error.as_response()
         finally:
             await _cancel(tasks)
-        self.status = 200
+        self._record.status = 200
         if not self._stream:
             return web.Response(body=msgspec.json.encode(self._joined.answer()), headers=self._joined.headers)
         usage = event_of(self._joined.answer()) if self._joined.usage else b""
-        await self._stream.send_events([usage, DONE], {})
+        await self._stream.send_events([usage, DONE], [])
         return await self._stream.end(None)
 
     async def _serve(self, queue: Iterator[tuple[int, Body]]) -> None:
         for number, body in queue:
             if self._stream:
                 relay = StreamRelay(body, _PromptStream(self._stream, self._joined, number))
-                await Completion(self._services, self._request, relay).serve()
+                await Completion(self._services, self._request, relay, self._record).serve()
             else:
                 buffered = BufferedRelay(body)
-                await Completion(self._services, self._request, buffered).serve()
+                await Completion(self._services, self._request, buffered, self._record).serve()
                 self._joined.add_answer(number, buffered.data, buffered.headers)
 
 
@@ -66,13 +70,13 @@ class _Joined:
 
     def __init__(self, samples: int) -> None:
         self.usage: dict[str, Any] = {}
-        self.headers: Mapping[str, str] = {}
+        self.headers: Headers = []
         self._samples = samples
         self._first: dict[str, Any] = {}
         self._choices: list[dict[str, Any]] = []
         self._size = 0
 
-    def add_answer(self, number: int, data: bytes, headers: Mapping[str, str]) -> None:
+    def add_answer(self, number: int, data: bytes, headers: Headers) -> None:
         self._size += len(data)
         if self._size > MAX_ANSWER_BYTES:
             raise ReplyError.from_message(502, f"the answers are over the limit of {MAX_ANSWER_BYTES} bytes")
@@ -84,7 +88,7 @@ class _Joined:
 
     def edit_event(self, number: int, event: bytes) -> bytes:
         """Returns the event as the client should see it. The usage and the end come once, after all."""
-        payload = event.partition(b"data:")[2]
+        payload = payload_of(event)
         if (output := self._renumbered(number, payload)) is None:
             return b"" if payload.strip() == b"[DONE]" else event
         if output["choices"]:
@@ -114,7 +118,7 @@ class _PromptStream:
         self._stream, self._joined, self._number = stream, joined, number
         self.has_begun = False
 
-    async def send_events(self, events: list[bytes], headers: Mapping[str, str]) -> None:
+    async def send_events(self, events: list[bytes], headers: Headers) -> None:
         self.has_begun = True
         await self._stream.send_events([self._joined.edit_event(self._number, e) for e in events], headers)
 

@@ -2,147 +2,59 @@
 
 import asyncio
 import logging
-import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import get_args
 
 import aiohttp
 
-from ascend_kv.base.net import Address
-from ascend_kv.discovery.registration import Beat, Role
-from ascend_kv.errors import CapacityError, DeadlineError
-from ascend_kv.proxy.drain import Drain
-from ascend_kv.proxy.routing import Load
+from ascend_kv.discovery.registration import Role
+from ascend_kv.errors import CapacityError
+from ascend_kv.proxy import metrics
+from ascend_kv.proxy.instance import ROLE_NAMES, Instance
+from ascend_kv.proxy.metrics import InstanceMetrics
+from ascend_kv.proxy.models import ModelLister
+from ascend_kv.proxy.replies import ReplyError
+from ascend_kv.proxy.stalls import StallDetector
+from ascend_kv.proxy.upstream import describe
 
 log = logging.getLogger(__name__)
 
 MAX_INSTANCES = 4096
-_MAX_LEASE_SERVERS = 512  # per instance, which has one for each data parallel rank
 _EXPIRY_S = 7.0  # other connectors beat every 3 s, so one beat may be lost
 _GRACE_S = 5.0  # how long a request may stay silent once its instance has vanished or frozen
-_PROBE_S, _REPROBE_S = 3.0, 0.25
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=10)
-
-State = Literal["starting", "serving", "unreachable", "draining", "drained", "gone"]
-
-
-@dataclass(eq=False)
-class Instance(Load):
-    """One prefill or decode API server, with its health and load."""
-
-    role: Role
-    address: str
-    url: str
-    is_static: bool = False  # given by a flag, so it never expires
-    beat: Beat | None = None
-    beat_at: float = 0
-    is_gone: bool = False
-    is_up: bool | None = None
-    probe_at: float = 0
-    probe: "asyncio.Task[None] | None" = None
-    frozen_since: float | None = None
-    drain: Drain = field(default_factory=Drain)
-    models: frozenset[str] = frozenset()  # empty while they are unknown
-    recomputes: bool = False
-    prefillers_named: int = 0  # where the list of Ps goes on, in the next reply to this D's heartbeat
-    requests: int = 0  # in progress; on P, a request counts until its KV has been pulled
-    calls: set["UpstreamCall"] = field(default_factory=set)
-    lease_servers: dict[Address, None] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        return f"{self.role} at {self.address}"
-
-    @property
-    def state(self) -> State:
-        if self.is_gone:
-            return "gone"
-        if self.drain.is_on:
-            return "draining" if self.requests or self.drain.is_busy_elsewhere else "drained"
-        return "starting" if self.is_up is None else "serving" if self.is_up else "unreachable"
-
-    @property
-    def prefills(self) -> bool | None:
-        """Whether a D computes a prompt whose KV it lacks. None if it sends no heartbeat to say so."""
-        return self.beat.prefills if self.beat else None
-
-    @property
-    def kv_address(self) -> str:
-        return self.beat.zmq_address if self.beat else self.address
-
-    def note_restart(self) -> None:
-        """Forgets what was true only of the last process at this address."""
-        self.prefixes.clear()
-        self.lease_servers.clear()
-        self.models = frozenset()
-
-    def add_lease_server(self, address: Address) -> None:
-        if len(self.lease_servers) < _MAX_LEASE_SERVERS:
-            self.lease_servers[address] = None
-
-    def note_health(self, problem: str | None) -> None:
-        if problem and self.is_up:
-            log.warning("%s is unreachable: %s", self, problem)
-        elif not problem and not self.is_up:
-            log.info("%s is serving", self)
-        self.is_up = not problem
-        self.probe_at = time.monotonic() + (_REPROBE_S if problem else _PROBE_S)
-
-
-class UpstreamCall:
-    """A context manager around one request to an instance.
-
-    It raises DeadlineError if the registry aborts the request as stalled.
-    """
-
-    def __init__(self, instance: Instance) -> None:
-        self._instance = instance
-        self._task: Any = asyncio.current_task()
-        self._cause = ""
-        self.progress_at = time.monotonic()
-
-    def __enter__(self) -> "UpstreamCall":
-        self._instance.calls.add(self)
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._instance.calls.discard(self)
-        if self._cause and kind is asyncio.CancelledError:
-            if sys.version_info >= (3, 11) and self._task.uncancel():
-                return  # the client has left as well
-            raise DeadlineError(self._cause)
-
-    def note_progress(self) -> None:
-        self.progress_at = time.monotonic()
-
-    def abort(self, cause: str) -> None:
-        if not self._cause:
-            self._cause = cause
-            self._task.cancel()
 
 
 class InstanceRegistry:
     """The known instances, by role. It probes their health and drops those whose heartbeats stop."""
 
-    def __init__(self, session: aiohttp.ClientSession, timeout_s: float) -> None:
+    def __init__(self, session: aiohttp.ClientSession, timeout_s: float, *, may_skip_prefill: bool) -> None:
         self._session = session
         self._timeout_s = timeout_s
+        self._may_skip_prefill = may_skip_prefill
         self._instances: dict[Role, dict[str, Instance]] = {"P": {}, "D": {}}
+        self.stalls = StallDetector()
+        self.models = ModelLister(session)
 
     def __iter__(self) -> Iterator[Instance]:
         return iter([instance for role in self._instances.values() for instance in role.values()])
 
-    def live(self, role: Role) -> list[Instance]:
-        """Lists the instances that can take a request.
-
-        That includes one not yet probed, because a refused connection costs only a retry.
-        """
-        return [each for each in self._instances[role].values() if each.state in ("serving", "starting")]
+    def live(self, role: Role, model: str | None = None) -> list[Instance]:
+        """Lists the instances that can take a request, for `model` if it is given."""
+        live = [each for each in self._instances[role].values() if each.is_live]
+        if not model or (found := [each for each in live if model in each.models or not each.models]):
+            return found if model else live
+        # It may be an adapter that was loaded a moment ago. If nobody has it, an engine will say so.
+        having = [each for each in self if model in each.models]
+        return [each for each in live if not having or any(map(each.shares_model_with, having))]
 
     def missing_roles(self) -> list[Role]:
-        serving = {instance.role for instance in self if instance.state == "serving"}
-        return [role for role in get_args(Role) if role not in serving]
+        """The roles for want of which no request can be served."""
+        up = [instance for instance in self if instance.is_live and instance.is_up]
+        if self._may_skip_prefill and any(each.role == "D" and each.may_skip_prefill for each in up):
+            return []
+        return [role for role in get_args(Role) if not any(each.role == role for each in up)]
 
     def find(self, role: Role, address: str) -> Instance | None:
         return self._instances[role].get(address)
@@ -151,8 +63,9 @@ class InstanceRegistry:
         if sum(map(len, self._instances.values())) >= MAX_INSTANCES:
             raise CapacityError(f"the fleet has {MAX_INSTANCES} instances, which is the limit")
         self._instances[instance.role][instance.address] = instance
+        instance.metrics = InstanceMetrics(instance.role, instance.address)
         log.info("%s joined", instance)
-        self._start_probe(instance)
+        self.probe(instance)
         return instance
 
     def mark_gone(self, instance: Instance, cause: str) -> None:
@@ -161,22 +74,48 @@ class InstanceRegistry:
             instance.is_gone = True
             log.info("%s left: %s", instance, cause)
 
+    def probe(self, instance: Instance) -> None:
+        """Asks for its /health in the background, unless that is under way."""
+        if not (instance.probe or instance.is_gone):
+            instance.probe = asyncio.create_task(self._probe(instance))
+
     def sweep(self) -> None:
         """Expires instances, starts due probes and aborts stalled calls. Call it several times a second."""
+        if stall_s := self.stalls.tick():
+            self._discount(stall_s)
         now = time.monotonic()
         for instance in self:
             if now - instance.beat_at > _EXPIRY_S:
                 self.mark_gone(instance, f"no heartbeat for {_EXPIRY_S:g} s")
             if instance.is_gone and not instance.requests:
                 del self._instances[instance.role][instance.address]
-            elif now >= instance.probe_at and not (instance.probe or instance.is_gone):
-                self._start_probe(instance)
+                instance.metrics.remove()
+            elif now >= instance.probe_at:
+                self.probe(instance)
+            if instance.rest.is_on and not self._has_peer_awake(instance):
+                instance.rest.is_on = False
             self._abort_stalled_calls(instance, now)
 
     def close(self) -> None:
+        self.models.close()
         for instance in self:
             if instance.probe:
                 instance.probe.cancel()
+
+    def _has_peer_awake(self, instance: Instance) -> bool:
+        peers = self._instances[instance.role].values()
+        return any(peer.state == "serving" and peer.shares_model_with(instance) for peer in peers)
+
+    def _discount(self, stall_s: float) -> None:
+        """Takes a stall of our own out of every engine's silence."""
+        log.warning("this process did not run for %.1f s", stall_s)
+        metrics.stalled_seconds.inc(stall_s)
+        now = time.monotonic()
+        for instance in self:
+            instance.beat_at = min(instance.beat_at + stall_s, now)
+            instance.frozen_since = instance.frozen_since and instance.frozen_since + stall_s
+            for call in instance.calls:
+                call.progress_at = min(call.progress_at + stall_s, now)
 
     def _abort_stalled_calls(self, instance: Instance, now: float) -> None:
         vanished = instance.is_gone and not (instance.beat and instance.beat.leaving)
@@ -187,31 +126,28 @@ class InstanceRegistry:
             elif now - call.progress_at > self._timeout_s:
                 call.abort(f"no byte moved for {self._timeout_s:g} s")
 
-    def _start_probe(self, instance: Instance) -> None:
-        instance.probe = asyncio.create_task(self._probe(instance))
-
     async def _probe(self, instance: Instance) -> None:
+        began_at = time.monotonic()
         try:
             url = f"{instance.url}/health"
             async with self._session.get(url, timeout=_PROBE_TIMEOUT, allow_redirects=False) as response:
                 status = response.status
+        except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
+            if self.stalls.has_stalled_since(began_at):
+                return  # it is still due
+            if is_frozen := isinstance(error, asyncio.TimeoutError):
+                instance.frozen_since = instance.frozen_since or time.monotonic()
+            instance.note_health("/health does not answer" if is_frozen else describe(error))
+        else:
             instance.frozen_since = None
             instance.note_health(f"/health answers {status}" if status >= 500 else None)
-        except asyncio.TimeoutError:
-            instance.frozen_since = instance.frozen_since or time.monotonic()
-            instance.note_health("/health does not answer")
-        except (aiohttp.ClientError, ValueError) as error:
-            instance.note_health(describe(error))
+            if instance.is_up and not instance.needs_key:
+                self.models.refresh([instance], [])
         finally:
             instance.probe = None
 
 
-def is_refusal(error: Exception) -> bool:
-    return isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-
-
-def describe(error: Exception) -> str:
-    """Describes a connection error. aiohttp's own message may quote what was sent or received."""
-    if is_refusal(error):
-        return "the connection was refused or is unreachable"
-    return f"the connection broke ({type(error).__name__})"
+def unavailable(role: Role, model: str | None = None) -> ReplyError:
+    return ReplyError.from_message(
+        503, f"no {ROLE_NAMES[role]} instance is serving" + (f" the model {model!r:.200}" if model else "")
+    )

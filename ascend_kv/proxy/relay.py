@@ -3,53 +3,26 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-from aiohttp import ClientResponse, web
+from aiohttp import web
 
-from ascend_kv.errors import CapacityError, PeerError
+from ascend_kv.errors import PeerError
 from ascend_kv.proxy import metrics, segments
 from ascend_kv.proxy.body import Body
-from ascend_kv.proxy.registry import UpstreamCall
+from ascend_kv.proxy.headers import Headers
 from ascend_kv.proxy.replies import ReplyError
 from ascend_kv.proxy.segments import RECOMPUTED, Segment
+from ascend_kv.proxy.upstream import Upstream
+from ascend_kv.proxy.usage import PrefillUsage
 
-MAX_ANSWER_BYTES = 256 << 20  # of one event, or of an answer that is not streamed
 _MAX_RESTARTS = 16
-_RELAYED_HEADERS = "Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate", "X-Request-Id"
+_BYTES_PER_TOKEN = 4
+_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens":\s*(\d{1,9})')
 _TICKET_TOKEN = re.compile(r"[0-9a-f]{32}")
 # Inside a JSON string the quotes would be escaped, so this finds only keys.
 _TOKEN_IDS = re.compile(rb'(?<=[{,])(\s*"(?:prompt_)?token_ids":\s*)\[[\d,\s]*\]')
-
-
-class Upstream(NamedTuple):
-    """An engine's response, of which only the status and headers have been read."""
-
-    response: ClientResponse
-    call: UpstreamCall
-
-    @property
-    def headers(self) -> dict[str, str]:
-        given = self.response.headers
-        return {name: given[name] for name in _RELAYED_HEADERS if name in given}
-
-    async def read_some(self) -> bytes:
-        data = await self.response.content.readany()
-        self.call.note_progress()
-        return data
-
-    async def read_all(self) -> bytes:
-        """Reads the whole body. Raises it as a ReplyError if the status is not 200."""
-        data = bytearray()
-        while more := await self.read_some():
-            data += more
-            require_bounded(data)
-        if self.response.status != 200:
-            raise ReplyError(self.response.status, bytes(data), self.headers)
-        if not data:
-            raise PeerError("its answer is empty")
-        return bytes(data)
 
 
 class Relay(ABC):
@@ -59,23 +32,38 @@ class Relay(ABC):
         self.segments = [Segment(body)]  # still to be served
         self.can_retry = True
         self.is_segment_complete = False
+        self.usage = PrefillUsage(body.api)
+        self.answer_tokens = 0  # of this segment; an estimate, for routing
         self._body = body
+        self._addresses = b""
         self._hides_ids = False
         self._ticket_tokens: list[bytes] = []
         self._prompt_tokens: int | None = None
         self._earlier_tokens = 0
         self._restarts = 0
 
+    @property
+    def is_complete(self) -> bool:
+        return self.is_segment_complete and not self.segments
+
+    @property
+    def answer_size(self) -> int:
+        return self.answer_tokens * _BYTES_PER_TOKEN
+
+    def hide(self, addresses: str) -> None:
+        """Names the part of the engines' request id that the client must not see."""
+        self._addresses = addresses.encode()
+
     def begin(self, segment: Segment, ticket: Mapping[str, Any], *, may_recompute: bool) -> Body:
         """Starts an attempt, and returns the body to send to D.
 
         It asks for token ids only if a continuation is likely, because they make one exact but cost time.
         """
-        self.is_segment_complete = False
+        self.is_segment_complete, self.answer_tokens = False, 0
         self._ticket_tokens = [
             v.encode() for v in ticket.values() if isinstance(v, str) and _TICKET_TOKEN.fullmatch(v)
         ]
-        wants_ids = may_recompute or segment.index is not None
+        wants_ids = segment.can_be_continued and (may_recompute or segment.index is not None)
         self._hides_ids = wants_ids and not any(
             self._body.get(key, bool) for key in ("return_token_ids", "echo")
         )
@@ -86,16 +74,19 @@ class Relay(ABC):
         """Reads D's response to one segment, and queues a continuation for each unfinished choice."""
 
     def redact(self, data: bytes) -> bytes:
-        """Hides the ticket and the token ids that the proxy added to the request.
+        """Hides the addresses, the ticket and the token ids that the proxy added to the request.
 
         vLLM's error quotes the whole of a request that it cannot parse.
         """
+        if self._addresses:
+            data = data.replace(self._addresses, b"")
         for token in self._ticket_tokens:
             data = data.replace(token, b"<hidden>")
         return _TOKEN_IDS.sub(rb"\1null", data) if self._hides_ids else data
 
     def _queue_continuation(self, continuation: Segment, *, is_restart: bool) -> None:
         metrics.recomputed.inc()
+        self.usage.is_final = True
         self._restarts += is_restart
         if self._restarts > _MAX_RESTARTS:
             self.can_retry = False
@@ -110,9 +101,9 @@ class Relay(ABC):
 
     def _rewrite(self, segment: Segment, data: bytes) -> dict[str, Any]:
         """Decodes an event or response, removes its "recomputed" stop and adds earlier segments' usage."""
-        output: dict[str, Any] = msgspec.json.decode(self.redact(data))
+        output: dict[str, Any] = msgspec.json.decode(self.usage.corrected(self.redact(data)))
         for choice in output.get("choices", ()):
-            if choice.get("stop_reason") == RECOMPUTED:
+            if choice.get("stop_reason") == RECOMPUTED and segment.may_be_recomputed:
                 goes_on = choice.get("index", 0) in segment.recomputed_choices
                 choice.update(finish_reason=None if goes_on else "length", stop_reason=None)
         if usage := output.get("usage"):
@@ -130,15 +121,20 @@ class BufferedRelay(Relay):
     def __init__(self, body: Body) -> None:
         super().__init__(body)
         self.data = b""
-        self.headers: dict[str, str] = {}
+        self.headers: Headers = []
 
     async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
         data = await upstream.read_all()
         self.headers = upstream.headers
-        if segment.index is None and not _was_recomputed(data):
-            self.data = self.redact(data)
-        else:
+        on_output()
+        if counted := _OUTPUT_TOKENS.search(data, max(data.rfind(b'"usage"'), 0)):
+            self.answer_tokens = int(counted[1])
+        if segment.index is None and not (segment.may_be_recomputed and _was_recomputed(data)):
+            self.data = self.usage.corrected(self.redact(data))
+        elif segment.can_be_continued:
             self._join(segment, data)
+        else:
+            self._queue_continuation(Segment(self._body), is_restart=True)
         self.is_segment_complete = True
 
     async def end(self, error: ReplyError | None) -> web.StreamResponse:
@@ -155,7 +151,7 @@ class BufferedRelay(Relay):
         self._count(segment)
         if not segment.recomputed_choices:
             return
-        has_logprobs = self._body.raw("logprobs") not in (b"", b"null", b"false")
+        has_logprobs = self._body.has("logprobs") and bytes(self._body.raw("logprobs")) != b"false"
         continuation = segment.continuation(0) if self._body.samples == 1 and not has_logprobs else None
         if continuation and not continuation.required_prompt:
             self._queue_continuation(continuation, is_restart=not segment.has_written(0))
@@ -164,14 +160,9 @@ class BufferedRelay(Relay):
             self._queue_continuation(Segment(self._body), is_restart=True)
 
 
-def require_bounded(data: bytes | bytearray) -> None:
-    if len(data) > MAX_ANSWER_BYTES:
-        raise CapacityError(f"it sent more than {MAX_ANSWER_BYTES} bytes in one piece")
-
-
 def _was_recomputed(data: bytes) -> bool:
     output = segments.read(data) if RECOMPUTED.encode() in data else None
-    return bool(output and any(choice.stop_reason == RECOMPUTED for choice in output.choices))
+    return bool(output and RECOMPUTED in (output.stop_sequence, *(c.stop_reason for c in output.choices)))
 
 
 def _prepend(earlier: dict[str, Any], answer: dict[str, Any]) -> None:

@@ -1,14 +1,16 @@
 """Error responses, and helpers that encode JSON responses and events."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from ascend_kv.proxy.headers import Headers
+
 BAD_JSON = msgspec.DecodeError, UnicodeError, RecursionError
-_JSON = {"Content-Type": "application/json"}
+_JSON = [("Content-Type", "application/json")]
+_RETRY_AFTER = ("Retry-After", "1")
 _QUOTED_BYTES = 2000
 
 
@@ -19,7 +21,7 @@ class ClientLeftError(Exception):
 class ReplyError(Exception):
     """An error response for the client, from an engine or from the proxy."""
 
-    def __init__(self, status: int, body: bytes, headers: Mapping[str, str], code: int = 0) -> None:
+    def __init__(self, status: int, body: bytes, headers: Headers, code: int = 0) -> None:
         self.status, self.body, self.headers = status, body, headers
         self.code = code or status  # an error event has a code of its own, under status 200
 
@@ -28,20 +30,24 @@ class ReplyError(Exception):
         return cls(status, msgspec.json.encode(_error(status, message)), _JSON)
 
     def as_response(self) -> web.Response:
-        return web.Response(status=self.status, body=self.body, headers=self.headers)
+        response = web.Response(status=self.status, body=self.body, headers=self.headers)
+        if self.status in (429, 503):
+            response.headers.setdefault(*_RETRY_AFTER)
+        return response
 
-    def as_event(self) -> bytes:
+    def as_event(self, *, is_named: bool) -> bytes:
         """Encodes the error as a server-sent event, for a stream whose status has already been sent."""
         if self.status == 200:
             return self.body
+        document = _error(self.status, self.body[:_QUOTED_BYTES].decode(errors="replace"))
         with suppress(*BAD_JSON):
-            if (document := msgspec.json.decode(self.body, type=dict)).get("error"):
-                return event_of(document)
-        return event_of(_error(self.status, self.body[:_QUOTED_BYTES].decode(errors="replace")))
+            if (given := msgspec.json.decode(self.body, type=dict)).get("error"):
+                document = given
+        return b"event: error\n" + event_of(document | {"type": "error"}) if is_named else event_of(document)
 
 
-def json_response(document: object, status: int = 200) -> web.Response:
-    return web.Response(status=status, body=msgspec.json.encode(document), headers=_JSON)
+def json_response(document: object, headers: Headers = _JSON) -> web.Response:
+    return web.Response(body=msgspec.json.encode(document), headers=headers)
 
 
 def event_of(document: object) -> bytes:

@@ -1,11 +1,13 @@
 """Chooses the P and the D for a request. Sizes are bytes of JSON, which stand in for tokens."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple, TypeVar
+
+from xxhash import xxh3_64_intdigest
 
 from ascend_kv.proxy.body import Body
 
@@ -19,6 +21,8 @@ _HISTORY_WEIGHT = 0.1
 _HISTORY_REQUESTS = 64  # for each P
 _MAX_OVER_MEAN = 1.1
 _SLACK_REQUESTS = 3
+_MAX_DECODER_OVER_MEAN = 1.25
+_SLACK_STREAMS = 2
 _STREAM_BYTES = 16 << 10  # one more stream loads D as much as this many bytes of context
 
 _turns = count(1)
@@ -28,17 +32,33 @@ class Prompt(NamedTuple):
     """A prompt's size and prefix hashes, from which routing estimates cache hits."""
 
     size: int
+    preamble: int  # the size of the tools and the system prompt, where those are fields of their own
+    text: memoryview  # its JSON, without the closing character, so that a later turn's begins with it
+    root: int  # a hash of the preamble, and of what keeps caches apart
     prefixes: list[int]  # a hash of all that comes before each of _PREFIX_ENDS
 
     @classmethod
     def of(cls, body: Body) -> "Prompt":
-        text = body.raw("messages" if body.is_chat else "prompt")
-        digest = hash(tuple(map(body.raw, _CACHE_KEYS)))
-        prefixes, start = [], 0
-        for end in _PREFIX_ENDS[: bisect_left(_PREFIX_ENDS, len(text))]:
-            digest, start = hash((digest, text[start:end])), end
-            prefixes.append(digest)
-        return cls(len(text), prefixes)
+        *preamble, text = map(body.raw, body.api.prompt)
+        digest = 0
+        for part in (*map(body.raw, _CACHE_KEYS), *preamble):
+            digest = xxh3_64_intdigest(part, digest)
+        before = sum(map(len, (body.raw("tools"), *preamble)))
+        prompt, start = cls(before + len(text), before, text[:-1][: _PREFIX_ENDS[-1]], digest, []), 0
+        for end in _PREFIX_ENDS[: bisect_right(_PREFIX_ENDS, len(prompt.text))]:
+            digest, start = xxh3_64_intdigest(text[start:end], digest), end
+            prompt.prefixes.append(digest)
+        return prompt
+
+    def prefix(self, count: int) -> int:
+        """The last of its first `count` prefixes."""
+        return self.prefixes[count - 1] if count else self.root
+
+    def digest(self, count: int, length: int) -> int:
+        """Hashes its first `length` bytes, which reach just past `count` prefixes."""
+        return xxh3_64_intdigest(
+            self.text[_PREFIX_ENDS[count - 1] if count else 0 : length], self.prefix(count)
+        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,10 +75,12 @@ class Load:
     def uncached(self, prompt: Prompt) -> int:
         # A prefix is always more recent than its extensions, so those that are known come first.
         known = bisect_left(prompt.prefixes, True, key=lambda prefix: prefix not in self.prefixes)
-        return prompt.size - (_PREFIX_ENDS[known - 1] if known else 0)
+        if not (known or prompt.root in self.prefixes):
+            return prompt.size
+        return prompt.size - prompt.preamble - (_PREFIX_ENDS[known - 1] if known else 0)
 
     def remember(self, prompt: Prompt) -> None:
-        for prefix in reversed(prompt.prefixes):
+        for prefix in (*reversed(prompt.prefixes), prompt.root):
             self.prefixes[prefix] = None
             self.prefixes.move_to_end(prefix)
         while len(self.prefixes) > _MAX_PREFIXES:
@@ -91,8 +113,19 @@ def choose_prefiller(prompt: Prompt, candidates: Sequence[LoadT]) -> tuple[LoadT
     return _assign(chosen, uncached[chosen])
 
 
-def choose_decoder(prompt: Prompt, candidates: Sequence[LoadT]) -> tuple[LoadT, int]:
-    return _assign(min(candidates, key=lambda d: (d.queued, d.turn)), _STREAM_BYTES + prompt.size)
+def choose_decoder(
+    prompt: Prompt, candidates: Sequence[LoadT], preferred: Sequence[LoadT] = ()
+) -> tuple[LoadT, int]:
+    """Chooses the first `preferred` D that is not overloaded, or else one by cached prefix and load."""
+    size = _STREAM_BYTES + prompt.size
+    most = (
+        _MAX_DECODER_OVER_MEAN * sum(d.queued for d in candidates) / len(candidates) + _SLACK_STREAMS * size
+    )
+    allowed = [d for d in candidates if d.queued <= most]
+    chosen = next((d for d in preferred if d in allowed), None) or min(
+        allowed, key=lambda d: (d.queued + d.uncached(prompt), d.turn)
+    )
+    return _assign(chosen, size)
 
 
 def _assign(chosen: LoadT, size: int) -> tuple[LoadT, int]:

@@ -7,15 +7,20 @@ request is then served in several segments, each with a prefill of its own.
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
+from ascend_kv.proxy.apis import CHAT, COMPLETIONS
 from ascend_kv.proxy.body import Body
 from ascend_kv.proxy.replies import BAD_JSON
 
 RECOMPUTED = "recomputed"
+CANNOT_CONTINUE = (
+    "the decode engine ran out of KV blocks, and this answer cannot be taken up where it stopped"
+)
 _MAX_TEXT_BYTES = 8 << 20
 _NULL = Raw(b"null")
 # A continuation would restart the grammar of these, so a constrained choice cannot be continued.
@@ -57,6 +62,7 @@ class Output(Struct):
     choices: list[Choice] = []
     usage: Usage | None = None
     prompt_token_ids: Raw = _NULL
+    stop_sequence: str | None = None  # where /v1/messages has its stop reason
     error: Any = None
 
 
@@ -96,6 +102,20 @@ class Segment:
         self._prefilled: int | None = None
         self._uncounted_after: int | None = None  # see `note_prefill`
 
+    @property
+    def can_be_continued(self) -> bool:
+        """Whether we know how to add an answer to this API's prompt. Otherwise it can only start anew."""
+        return self.body.api in (CHAT, COMPLETIONS)
+
+    @cached_property
+    def may_be_recomputed(self) -> bool:
+        """False if the client stops at that very word, which vLLM then reports in the same way."""
+        return not self.body.stops_at(RECOMPUTED)
+
+    @property
+    def events(self) -> int:
+        return sum(progress.events for progress in self._progress.values())
+
     def has_written(self, index: int) -> bool:
         return bool(self._progress[index].events)
 
@@ -108,14 +128,16 @@ class Segment:
             return True
         return bool(msgspec.json.decode(output.prompt_token_ids) == self.required_prompt)
 
-    def note_prefill(self, prompt_tokens: int | None) -> None:
+    def note_prefill(self, prompt_tokens: object) -> None:
         """Records P's count of the prompt's tokens, and corrects the token limit with it.
 
         If D did not count the previous segment's tokens, each event was taken for one, but it may carry
         several.
         """
+        if not isinstance(prompt_tokens, int):
+            return
         self._prefilled = prompt_tokens
-        if prompt_tokens and self._uncounted_after and prompt_tokens > self._uncounted_after:
+        if self._uncounted_after and prompt_tokens > self._uncounted_after:
             self.body = _reduce_limits(self.body, prompt_tokens - self._uncounted_after)
             self._uncounted_after = None
 
@@ -128,12 +150,18 @@ class Segment:
                 self._prompt = choice.prompt_token_ids.copy()
             if _advance(self._progress[choice.index], choice) or choice.finish_reason:
                 self.has_output = True
-            if choice.stop_reason == RECOMPUTED and not self._is_at_limit(choice.index):
+            if (
+                choice.stop_reason == RECOMPUTED
+                and self.may_be_recomputed
+                and not self._is_at_limit(choice.index)
+            ):
                 self.recomputed_choices.append(choice.index)
 
     def continuation(self, index: int) -> "Segment | None":
         """Builds the segment that continues a choice. Returns None if no engine could resume it."""
         progress, target = self._progress[index], index if self.index is None else self.index
+        if not self.can_be_continued:
+            return None if progress.events or self.body.samples > 1 else Segment(self.body, target)
         prompt_ids: list[int] | None = msgspec.json.decode(self._prompt)
         ids = prompt_ids + progress.tokens.tolist() if prompt_ids and self._has_tokens(index) else None
         needs_ids = progress.has_reasoned or self.required_prompt is not None
@@ -186,9 +214,9 @@ def _advance(progress: _Progress, choice: Choice) -> bool:
 
 def _is_constrained(body: Body) -> bool:
     return (
-        any(body.raw(key) not in (b"", b"null") for key in _CONSTRAINTS)
+        any(map(body.has, _CONSTRAINTS))
         or (body.get("response_format", dict) or {}).get("type", "text") != "text"
-        or body.raw("tool_choice") not in (b"", b"null", b'"none"', b'"auto"')
+        or bytes(body.raw("tool_choice")) not in (b"", b"null", b'"none"', b'"auto"')
         or body.get("include_reasoning", bool) is False  # so we have not seen all that it wrote
         or bool(body.get("echo", bool))
     )

@@ -20,9 +20,11 @@ from ascend_kv.base.settings import Settings
 from ascend_kv.discovery.registration import Role
 from ascend_kv.errors import ConfigError, PeerError
 from ascend_kv.proxy.completion import Services
+from ascend_kv.proxy.dispatch import Dispatcher, SkipPrefill
 from ascend_kv.proxy.heartbeats import HeartbeatServer
+from ascend_kv.proxy.instance import Instance
 from ascend_kv.proxy.lease_admin import LeaseAdmin
-from ascend_kv.proxy.registry import Instance, InstanceRegistry
+from ascend_kv.proxy.registry import InstanceRegistry
 from ascend_kv.proxy.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class Options(NamedTuple):
     decode_urls: Sequence[str]
     timeout_s: float
     shutdown_timeout_s: float
+    skip_prefill: SkipPrefill
     settings: Settings
 
 
@@ -82,9 +85,10 @@ async def _serve(options: Options, ip: str) -> None:
                 for sweep in sweeps:
                     sweep()
         log.info("stopping once %d requests have ended", routes.listener.busy)
+        routes.listener.is_stopping = True
         deadline = time.monotonic() + options.shutdown_timeout_s
-        while routes.listener.busy and time.monotonic() < deadline and not await _is_signalled(signals):
-            pass
+        while routes.listener.has_work and time.monotonic() < deadline and not await _is_signalled(signals):
+            routes.listener.sweep()
 
 
 async def _open_services(options: Options, stack: AsyncExitStack) -> Services:
@@ -96,14 +100,15 @@ async def _open_services(options: Options, stack: AsyncExitStack) -> Services:
         read_bufsize=1 << 16,
     )
     await stack.enter_async_context(session)
-    registry, lease_admin = InstanceRegistry(session, options.timeout_s), LeaseAdmin(options.settings)
+    registry = InstanceRegistry(session, options.timeout_s, may_skip_prefill=options.skip_prefill != "never")
+    lease_admin = LeaseAdmin(options.settings)
     stack.callback(registry.close)
     stack.push_async_callback(lease_admin.close)
     for url in options.prefill_urls:
         registry.add(_static_instance("P", url))
     for url in options.decode_urls:
         registry.add(_static_instance("D", url))
-    return Services(session, registry, lease_admin)
+    return Services(session, registry, lease_admin, Dispatcher(registry, options.skip_prefill))
 
 
 def _static_instance(role: Role, url: str) -> Instance:

@@ -130,7 +130,7 @@ def test_a_killed_decoder_fails_only_its_own_streams(fleet):
     with under_load(fleet):
         finished, failed = sorted(map(ending, streams), key=len)
     assert finished == "length"
-    assert f"the decode instance at {fleet.address('decode-1')} failed" in failed
+    assert "the decode instance failed" in failed
 
 
 def test_behind_vllm_router(tmp_path):

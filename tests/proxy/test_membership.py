@@ -140,7 +140,7 @@ def test_flags_need_no_heartbeat_and_sigterm_lets_requests_finish(own_proxy, eng
     d.script = [waiting]
     client = proxy.send(COMPLETE, ASK)
     assert eventually(lambda: d.seen)
-    assert d.seen[0][0]["X-Request-Id"].startswith(f"___prefill_addr_{p.address}___decode_addr_{d.address}_")
+    assert "addr" not in d.seen[0][0]["X-Request-Id"]
     proxy.process.send_signal(signal.SIGTERM)
     assert eventually(lambda: not proxy.answers("/health"))
     d.gate.set()

@@ -32,11 +32,11 @@ def test_the_client_gets_ds_bytes_and_d_gets_ps_ticket(proxy, fleet, path, body,
     params = for_p.pop("kv_transfer_params")
     assert {key: value for key, value in params.items() if value} == {"do_remote_decode": True}
     del body["stream_options"]
-    assert for_p == body | {"stream": False, "max_tokens": 1, "min_tokens": 1, "max_completion_tokens": 1}
+    limits = {"max_tokens": 1, "min_tokens": 1, "max_completion_tokens": 1 if path == CHAT else 9}
+    assert for_p == body | limits | {"stream": False}
     assert p_headers["Authorization"] == d_headers["Authorization"] == "Bearer key"
     assert p_headers["X-Request-Id"] == d_headers["X-Request-Id"]
-    legacy = f"___prefill_addr_{p.kv_address}___decode_addr_{d.kv_address}_[0-9a-f]{{32}}"
-    assert re.fullmatch(legacy, d_headers["X-Request-Id"])
+    assert re.fullmatch("---prefill-addr-192-0-2-1-1----[0-9a-f]{32}", d_headers["X-Request-Id"])
 
 
 def test_a_clients_params_are_dropped_even_if_p_has_none(proxy, fleet):
