@@ -1,4 +1,4 @@
-"""Our statistics, as vLLM's log lines and Prometheus metrics. docs/operations.md lists the names."""
+"""Our statistics, as vLLM's log lines and Prometheus metrics. docs/monitoring.md lists the names."""
 
 from collections import Counter
 from dataclasses import dataclass
