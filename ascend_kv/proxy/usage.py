@@ -42,9 +42,17 @@ class PrefillUsage:
                 is_same = after is before
             else:
                 usage = msgspec.json.decode(fields["usage"], type=dict)
-                is_same = all(usage.get(key) == self._counts.get(key) for key in self._keys)
+                counts = {key: _shaped_like(usage.get(key), value) for key, value in self._counts.items()}
+                is_same = all(usage.get(key) == counts.get(key) for key in self._keys)
                 kept = {key: value for key, value in usage.items() if key not in self._keys}
-                key, after = "usage", msgspec.json.encode(kept | self._counts)
+                key, after = "usage", msgspec.json.encode(kept | counts)
         except (*BAD_JSON, KeyError):
             return data
         return data if is_same else msgspec.json.encode(fields | {key: Raw(after)})
+
+
+def _shaped_like(model: object, counts: object) -> object:
+    """Drops the nulls that `model` lacks. vLLM leaves them out of a stream, and P's answer was none."""
+    if not (isinstance(model, dict) and isinstance(counts, dict)):
+        return counts
+    return {key: value for key, value in counts.items() if value is not None or key in model}

@@ -44,10 +44,10 @@ def engine(closing):
 def fleet(proxy, engine):
     """`fleet("PDD")` gives engines that are serving behind `proxy`, or behind `at`."""
 
-    def start(roles, at=proxy, recomputes=False, prefills=True, **options):
+    def start(roles, at=proxy, recomputes=False, prefills=True, beat=None, **options):
         engines = [engine(role, secret=at.secret, **options) for role in roles]
         for each in engines:
-            each.join(at.register_port, recomputes=recomputes, prefills=prefills)
+            each.join(at.register_port, recomputes=recomputes, prefills=prefills, **beat or {})
             assert eventually(lambda each=each: at.states().get(each.address) == "serving")
         return engines
 

@@ -66,9 +66,11 @@ class Engine:
     `script` holds async functions of (engine, request, body), each of which answers one request.
     """
 
-    def __init__(self, role, port=0, secret=None, *, merges=False, takes_ids=True):
+    def __init__(self, role, port=0, secret=None, *, merges=False, takes_ids=True, model="toy", key=None):
         self.role, self.merges, self.takes_ids = role, merges, takes_ids
         self.script, self.seen, self.sent, self.leases = [], [], [], []
+        self.model, self.key = model, key
+        self.default = answer  # the step for each request beyond the script
         self.cancelled = 0
         self.gate = threading.Event()
         self.is_frozen = False
@@ -120,12 +122,17 @@ class Engine:
     async def _handle(self, request):
         if self.is_frozen:
             await self.pass_gate()
+        given_key = request.headers.get("Authorization")
+        if self.key and request.path.startswith("/v1/") and given_key != f"Bearer {self.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
         if request.method == "GET":
-            return web.json_response({"data": [{"id": "toy"}], "key": request.headers.get("Authorization")})
+            return web.json_response({"data": [{"id": self.model}], "key": given_key})
         body = json.loads(await request.content.read())
+        if body.get("model", self.model) != self.model:
+            return web.json_response({"error": {"message": "no such model"}}, status=404)
         self.seen.append((request.headers, body))
         try:
-            return await (self.script.pop(0) if self.script else answer)(self, request, body)
+            return await (self.script.pop(0) if self.script else self.default)(self, request, body)
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
@@ -176,9 +183,8 @@ def _prefill(engine, body):
     engine.leases.append(lease := engine.lease_server.offer([np.arange(3)]))
     engine.lease_server.ready(lease.ticket["id"], 0, b"metadata")
     params = lease.ticket | {"do_remote_prefill": True, "of_another_connector": [1 << 70, None]}
-    return web.json_response(
-        {"kv_transfer_params": params, "usage": {"prompt_tokens": sum(map(len, tokens_of(body)))}}
-    )
+    length = sum(map(len, tokens_of(body))) if {"prompt", "messages"} & body.keys() else 0
+    return web.json_response({"kv_transfer_params": params, "usage": {"prompt_tokens": length}})
 
 
 def _whole(engine, body, stop_after=None, field="content"):

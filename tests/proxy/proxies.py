@@ -73,6 +73,9 @@ class Proxy(RouterClient):
         assert eventually(lambda: self.process.poll() is not None or self.answers("/health"), timeout_s=60)
         assert self.process.poll() is None, self.log.read_text()
 
+    def request_lines(self):
+        return [json.loads(line) for line in self.log.read_text().splitlines() if line.startswith("{")]
+
     def kill(self):
         self.process.kill()
         self.process.wait()
