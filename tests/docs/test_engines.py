@@ -23,7 +23,8 @@ slow, engine = pytest.mark.slow, pytest.mark.engine
 
 README = claim("README", "vllm serve")
 PAIR, ROUTER = claim("vllm", "vllm serve"), claim("vllm", "import requests")
-PROXIES, HEARTBEAT, DRAIN = (claim("proxy", words) for words in ("ascend-kv proxy", "zmq_address", "/drain"))
+PROXIES = claim("proxy", "ascend-kv proxy")
+HEARTBEAT, DRAIN = claim("membership", "zmq_address"), claim("membership", "/drain")
 TOPOLOGY, DEPLOY, DOCTOR, START, ASK = (
     claim("deployment", words) for words in ("version: 1", "kv deploy", "doctor", "proxy.sh", "kv status")
 )

@@ -60,6 +60,7 @@ def fleet(tmp_path_factory):
             keys = {"proxy_ip": "127.0.0.1", "proxy_port": proxy.register_port, "http_port": free_port()}
             config = {"kv_connector": "AscendKVConnector", "kv_role": role, "kv_connector_extra_config": keys}
             flags = "--enable-prompt-tokens-details", "--api-key", KEY, "--enable-scale-out"
+            flags += "--allowed-origins", '["*"]'
             storing = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
             servers.append(Server(config, logs / role, *flags, port=keys["http_port"], **storing))
             stack.callback(servers[-1].process.kill)
