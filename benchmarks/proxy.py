@@ -119,7 +119,7 @@ def _figures(stack: ExitStack, router: Path, rounds: int) -> Iterator[goals.Figu
 
     ours, theirs, no_router = medians("first_token_ms")
     basis = f"vllm-router adds {theirs - no_router:.3g} ms to {no_router:.3g} ms"
-    yield goals.Figure("added time to first token, p50", ours - no_router, " ms", basis, at_most=2)
+    yield goals.Figure("added time to first token, p50", ours - no_router, " ms", basis, at_most=1)
     ours, theirs, no_router = medians("chunks_per_ms")
     yield goals.ratio(
         "streamed chunks, over vllm-router", ours, theirs, f"thousand a second (direct: {no_router:.3g})"
