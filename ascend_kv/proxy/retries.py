@@ -61,7 +61,8 @@ class Retries:
             failure.assignment.sent_at
         )
         is_second_try, dispatch.same_decoder = dispatch.same_decoder is instance, None
-        self._count(failure)
+        if not is_ours:
+            self._count(failure)
         if failure.cause == "refused" or (is_ours and failure.cause == "broken"):
             if not is_ours:
                 instance.note_health(failure.problem)

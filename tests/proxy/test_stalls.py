@@ -39,7 +39,8 @@ def test_a_frozen_proxy_blames_no_engine(own_proxy, fleet, seconds):
     with frozen(proxy.process):
         time.sleep(seconds)
     assert Counter(connection.recv(12)[-3:] for connection in connections) == {b"200": 400}
-    assert (set(proxy.states().values()), "unreachable" in proxy.log.read_text()) == ({"serving"}, False)
+    assert (set(proxy.states().values()), "is unreachable: " in proxy.log.read_text()) == ({"serving"}, False)
+    assert not any(count for name, count in proxy.metrics().items() if name.startswith("failed_attempts:"))
     for connection in connections:
         connection.close()
 
