@@ -1,6 +1,7 @@
 """The JSON body of a request, which is kept once and never parsed further than needed."""
 
 import re
+from codecs import BOM_UTF8
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 _MAX_KEYS = 1024
 _MAX_DECODED_BYTES = 64 << 10  # of a setting, such as `stop`
-_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+_SEVERAL_PROMPTS = re.compile(rb'\[\s{0,4096}["\[]')
 _NULL, _EMPTY_LIST = Raw(b"null"), Raw(b"[]")
 _PROMPT_KEYS = "prompt_embeds", "prompt"
 _MAX_PROMPTS = 1 << 16
@@ -38,7 +39,12 @@ class Body:
     @classmethod
     def parse(cls, data: bytes | bytearray, api: Api) -> "Body":
         try:
-            body = cls(bounded_json.fields_of(data, _MAX_KEYS), api)
+            body = cls(
+                bounded_json.fields_of(
+                    memoryview(data)[len(BOM_UTF8) * data.startswith(BOM_UTF8) :], _MAX_KEYS
+                ),
+                api,
+            )
         except BAD_JSON as error:
             raise ReplyError.from_message(400, f"the body is not a JSON object: {error}") from None
         if api.sampling and len(body.raw(api.sampling)) > _MAX_SAMPLING_BYTES:
@@ -116,6 +122,10 @@ class Body:
         if not 0 < len(prompts) <= _MAX_PROMPTS or any(_is_list(prompt) for _, prompt in prompts):
             raise ReplyError.from_message(400, refusal)
         return prompts
+
+    @property
+    def size_without_prompts(self) -> int:
+        return sum(len(value) for key, value in self.fields.items() if key not in _PROMPT_KEYS)
 
     def with_only(self, prompt: tuple[str, Raw]) -> "Body":
         return Body(self.edited(*_PROMPT_KEYS).fields | dict([prompt]), self.api)

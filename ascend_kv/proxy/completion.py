@@ -31,6 +31,7 @@ from ascend_kv.proxy.upstream import Upstream
 SKIPPED_PREFILL = {"skip_prefill": True}
 """The `kv_transfer_params` of a request that goes straight to D, which then counts no miss."""
 
+_IMPATIENT_S = 0.5  # a client that leaves sooner says nothing about its engine
 _DECODERS_HEADER = "x-data-parallel-rank"  # P may have fewer ranks
 
 
@@ -105,7 +106,7 @@ class Completion:
                 return
             except AttemptError as failure:
                 self.record.failures.append(f"{failure.instance}: {failure.problem}")
-                if failure.reply.status == 404 and not failure.instance.models:
+                if failure.reply.status == 404:
                     await self._learn_models()
                 if not (retries.note_failure(failure, attempt.p) and self.relay.can_retry):
                     raise retries.give_up(failure) from None
@@ -113,7 +114,7 @@ class Completion:
 
     async def _learn_models(self) -> None:
         registry = self.services.registry
-        if tasks := registry.models.refresh(registry, self._key):
+        if tasks := registry.models.refresh(registry, self._key, is_doubted=True):
             await asyncio.wait(tasks)
 
 
@@ -188,6 +189,10 @@ class _Attempt:
             async with self._post(self._d, body.for_engine(self._id, params)) as response:
                 await self._relay.forward(segment, response, self._note_output)
             self._dispatch.note_answered(d, self._relay.answer_size)
+        except AttemptError:
+            if self._output_at and not segment.recomputed_choices:
+                self._retries.note_unanswered(self._d)
+            raise
         finally:
             d.recomputes |= bool(segment.recomputed_choices)
             if self._output_at:
@@ -218,6 +223,11 @@ class _Attempt:
                 completion.services.session, instance.calls, "POST", url, sent, pieces
             ) as response:
                 yield response
+            instance.rest.note_answered()
+        except asyncio.CancelledError:
+            if not self._output_at and time.monotonic() - assignment.sent_at > _IMPATIENT_S:
+                self._retries.note_unanswered(assignment)
+            raise
         except ReplyError as reply:
             reply.body = self._relay.redact(reply.body)
             raise AttemptError(assignment, "status", f"it answered {reply.code}", reply) from None

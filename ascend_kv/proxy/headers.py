@@ -25,7 +25,7 @@ def end_to_end(headers: Mapping[str, str]) -> Headers:
     return [
         (name, value)
         for name, value in headers.items()
-        if (lower := name.lower()) not in _DROPPED and lower not in named and _is_plain(value)
+        if (lower := name.lower()) not in _DROPPED and lower not in named and value.isprintable()
     ]
 
 
@@ -39,7 +39,7 @@ class RequestId:
     """A request's id for its caller, and for the engines in each attempt."""
 
     def __init__(self, given: str) -> None:
-        given = given[:_MAX_ID_LENGTH] if _is_plain(given) else ""
+        given = given[:_MAX_ID_LENGTH] if given.isascii() and given.isprintable() else ""
         self._random = secrets.token_hex(12)  # two callers may give the same id
         self._attempts = count()
         self._label = f"{_UNSAFE.sub('-', given[:_MAX_ENGINE_ID_LENGTH])}-" if given else ""
@@ -49,7 +49,3 @@ class RequestId:
         """Gives the engines' id, and the 32 hex digits at its end, which no other attempt has."""
         unique = f"{self._random}{next(self._attempts):08x}"
         return self._label + unique, unique
-
-
-def _is_plain(value: str) -> bool:
-    return value.isascii() and value.isprintable()

@@ -16,6 +16,7 @@ from ascend_kv.proxy.replies import BAD_JSON, ReplyError
 
 _RELIST_S = 30.0  # adapters come and go
 _RETRY_S = 3.0
+_DOUBT_S = 1.0
 _TIMEOUT_S = 2.0
 
 
@@ -32,6 +33,7 @@ class ModelLister:
 
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
+        self._doubted_at = 0.0
         self._tasks: dict[Instance, asyncio.Task[None]] = {}
 
     async def fetch(self, instance: Instance, headers: Headers) -> tuple[dict[str, Any], Headers]:
@@ -41,11 +43,18 @@ class ModelLister:
         except (*upstream.CONNECTION_ERRORS, asyncio.TimeoutError, KVError, ValueError):
             raise ReplyError.from_message(502, "an instance did not list its models") from None
 
-    def refresh(self, instances: Iterable[Instance], headers: Headers) -> "list[asyncio.Task[None]]":
-        """Lists, in the background, those that are due. Returns the tasks that are under way for them."""
+    def refresh(
+        self, instances: Iterable[Instance], headers: Headers, *, is_doubted: bool = False
+    ) -> "list[asyncio.Task[None]]":
+        """Lists, in the background, those that are due. Returns the tasks that are under way for them.
+
+        If the lists are doubted all are due, but at most once a second.
+        """
         now, tasks = time.monotonic(), []
+        if are_all_due := is_doubted and now > self._doubted_at + _DOUBT_S:
+            self._doubted_at = now
         for instance in instances:
-            if now >= instance.list_models_at and instance not in self._tasks:
+            if (are_all_due or now >= instance.list_models_at) and instance not in self._tasks:
                 self._tasks[instance] = asyncio.create_task(self._refresh(instance, headers))
             if instance in self._tasks:
                 tasks.append(self._tasks[instance])

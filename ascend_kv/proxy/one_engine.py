@@ -1,6 +1,7 @@
 """Serves the routes that need no prefill, by passing each request to one engine."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,7 +23,9 @@ _WORTH_A_PEER = 401, 403, 404, 429  # besides 5xx
 def any_engine(services: Services, model: str | None) -> list[Instance]:
     """The few engines to ask in turn: those with the model, the healthy and idle first."""
     live = [each for role in ("D", "P") for each in services.registry.live(role, model)]
-    return sorted(live, key=lambda each: (each.rest.is_on, each.requests))[:_MAX_ATTEMPTS]
+    return sorted(live, key=lambda each: (each.rest.is_on, each.rest.unanswered, each.requests))[
+        :_MAX_ATTEMPTS
+    ]
 
 
 async def forward(
@@ -38,6 +41,7 @@ async def forward(
     method = "GET" if request.method == "HEAD" else request.method
     for instance in instances:
         instance.requests += 1
+        sent_at = time.monotonic()
         try:
             url = instance.url + request.raw_path
             async with upstream.send(services.session, instance.calls, method, url, sent, body) as answer:
@@ -47,6 +51,10 @@ async def forward(
                 response.headers.extend([*answer.headers, *own_headers])
                 await _copy(answer, request, response)
                 return response
+        except asyncio.CancelledError:
+            if not response.prepared:
+                instance.rest.note_unanswered(sent_at)
+            raise
         except ReplyError as reply:
             failure = reply
         except (*upstream.CONNECTION_ERRORS, KVError):

@@ -22,6 +22,7 @@ from ascend_kv.proxy.streaming import DONE, ClientStream, StreamRelay
 from ascend_kv.proxy.upstream import MAX_ANSWER_BYTES
 
 _PROMPTS_AT_ONCE = 256
+_SHARED_BYTES_AT_ONCE = 16 << 20  # the other fields are sent with each prompt
 
 
 class PromptListHandler:
@@ -38,7 +39,8 @@ class PromptListHandler:
     async def run(self) -> web.StreamResponse:
         prompts = self._body.split()
         queue = enumerate(map(self._body.with_only, prompts))
-        tasks = [asyncio.create_task(self._serve(queue)) for _ in prompts[:_PROMPTS_AT_ONCE]]
+        at_once = min(_PROMPTS_AT_ONCE, 1 + _SHARED_BYTES_AT_ONCE // (1 + self._body.size_without_prompts))
+        tasks = [asyncio.create_task(self._serve(queue)) for _ in prompts[:at_once]]
         try:
             await asyncio.gather(*tasks)
         except ReplyError as error:

@@ -20,6 +20,7 @@ from ascend_kv.proxy.usage import PrefillUsage
 _MAX_RESTARTS = 16
 _BYTES_PER_TOKEN = 4
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens":\s*(\d{1,9})')
+_OBJECT = re.compile(rb"\s{0,64}\{")
 _TICKET_TOKEN = re.compile(r"[0-9a-f]{32}")
 # Inside a JSON string the quotes would be escaped, so this finds only keys.
 _TOKEN_IDS = re.compile(rb'(?<=[{,])(\s*"(?:prompt_)?token_ids":\s*)\[[\d,\s]*\]')
@@ -125,6 +126,8 @@ class BufferedRelay(Relay):
 
     async def forward(self, segment: Segment, upstream: Upstream, on_output: Callable[[], None]) -> None:
         data = await upstream.read_all()
+        if not _OBJECT.match(data):
+            raise PeerError("its answer is not a JSON object")
         self.headers = upstream.headers
         on_output()
         if counted := _OUTPUT_TOKENS.search(data, max(data.rfind(b'"usage"'), 0)):

@@ -19,6 +19,9 @@ class Rest:
 
     is_on: bool = False
     is_probed: bool = False
+    answered_at: float = -math.inf  # its last whole answer
+    unanswered: int = 0  # requests since then that it cut short, or kept waiting until their clients left
+    unanswered_since: float = 0
     _has_served: bool = False
     _suspect_until: float = 0
     _began_at: float = -math.inf
@@ -53,6 +56,14 @@ class Rest:
         self._length_s = min(2 * self._length_s, _LONGEST_REST_S) if is_repeat else _FIRST_REST_S
         self.is_on, self._began_at = True, now
         return self._length_s
+
+    def note_answered(self) -> None:
+        self.answered_at, self.unanswered = time.monotonic(), 0
+
+    def note_unanswered(self, sent_at: float) -> None:
+        if sent_at > self.answered_at:
+            self.unanswered_since = self.unanswered_since if self.unanswered else sent_at
+            self.unanswered += 1
 
     def note_served(self, sent_at: float) -> None:
         if sent_at > self._began_at:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _MAX_ATTEMPTS = 4
 _MAX_REFUSALS = 64  # counted apart from attempts, because all the ranks of a data parallel group die together
 _NO_SKIPPING_S = 60.0
-_INVALID = 400, 413, 415, 422  # nearly always the request's fault
+_MAX_UNANSWERED = 3
 
 
 @dataclass(eq=False)
@@ -52,6 +52,7 @@ class Retries:
         self._body = body
         self._attempts = self._refusals = self._rejections = 0
         self._unsettled: list[tuple[AttemptError, Instance | None]] = []  # each with the P that it relied on
+        self._unable: list[Instance] = []  # the Ds that failed it without a prefill
         self._trusted_rejection: ReplyError | None = None
 
     def note_failure(self, failure: AttemptError, prefill: Assignment | None) -> bool:
@@ -90,17 +91,23 @@ class Retries:
         served.metrics.seconds.observe(time.monotonic() - assignment.sent_at)
         served.rest.note_served(assignment.sent_at)
         for failure, p in self._unsettled:
-            failed = failure.instance
-            is_peer = failed is not served and failed.role == served.role and failed.shares_model_with(served)
-            if (
-                is_peer
-                and not (p and p.is_up is False)
-                and (seconds := failed.rest.begin(failure.assignment.sent_at))
-            ):
-                failed.metrics.rests.inc()
-                log.warning(
-                    "%s rests for %g s, since a peer served where %s", failed, seconds, failure.problem
-                )
+            if _are_peers(failure.instance, served) and not (p and p.is_up is False):
+                _rest(failure.assignment, f"a peer served where {failure.problem}")
+        for d in self._unable if served.role == "D" else ():
+            d.skips_prefill_at = time.monotonic() + _NO_SKIPPING_S
+
+    def note_unanswered(self, assignment: Assignment) -> None:
+        """Takes a stream that was cut, or a request whose client left before any output.
+
+        No peer can be given either. So it takes several in a row, while a peer has answered others.
+        """
+        instance, rest = assignment.instance, assignment.instance.rest
+        rest.note_unanswered(assignment.sent_at)
+        if rest.unanswered >= _MAX_UNANSWERED and any(
+            _are_peers(instance, peer) and peer.rest.answered_at > rest.unanswered_since
+            for peer in self._registry
+        ):
+            _rest(assignment, f"it left {rest.unanswered} requests in a row unanswered")
 
     def give_up(self, last: AttemptError) -> ReplyError:
         """Gives the reply for the client."""
@@ -124,10 +131,11 @@ class Retries:
         is_trusted = rest.is_trusted
         if is_trusted:
             self._trusted_rejection = failure.reply
-        if failure.reply.code not in _INVALID:
-            rest.suspect()
         self._rejections += 1
-        self._unsettled.append((failure, None))
+        listed, model = failure.instance.models, self._body.model
+        if not (listed and model and model not in listed):  # or it never claimed to have that adapter
+            rest.suspect()
+            self._unsettled.append((failure, None))
         return not (is_trusted and self._rejections > 1) and self._dispatch.has_untried(failure.instance)
 
     def _note_possible_miss(self, failure: AttemptError, p: Instance | None) -> bool:
@@ -136,8 +144,8 @@ class Retries:
         if self._body.needs_prefill:
             return dispatch.has_untried(d)
         if not p:
-            d.skips_prefill_at = time.monotonic() + _NO_SKIPPING_S
-            return True
+            self._unable.append(d)
+            return dispatch.has_untried(d) or bool(self._registry.live("P", self._body.model))
         if not d.rest.is_suspect or not dispatch.has_untried(d):  # or another request is finding out
             dispatch.same_decoder = d
         d.rest.suspect()
@@ -156,3 +164,13 @@ class Retries:
         if failure.cause == "broken":  # perhaps only an idle connection had been closed
             return True
         return any(map(dispatch.has_untried, filter(None, (instance, supplier))))
+
+
+def _are_peers(one: Instance, other: Instance) -> bool:
+    return one is not other and one.role == other.role and one.shares_model_with(other)
+
+
+def _rest(failed: Assignment, reason: str) -> None:
+    if seconds := failed.instance.rest.begin(failed.sent_at):
+        failed.instance.metrics.rests.inc()
+        log.warning("%s rests for %g s, since %s", failed.instance, seconds, reason)

@@ -115,3 +115,4 @@ async def _slices(pieces: Sequence[bytes | memoryview]) -> AsyncIterator[bytes]:
     for piece in pieces:
         for start in range(0, len(piece), _WRITE_BYTES):
             yield bytes(piece[start : start + _WRITE_BYTES])
+            await asyncio.sleep(0)  # a quick reader would never make us wait

@@ -69,7 +69,7 @@ class Engine:
     def __init__(self, role, port=0, secret=None, *, merges=False, takes_ids=True, model="toy", key=None):
         self.role, self.merges, self.takes_ids = role, merges, takes_ids
         self.script, self.seen, self.sent, self.leases = [], [], [], []
-        self.model, self.key = model, key
+        self.model, self.adapters, self.key = model, [], key
         self.default = answer  # the step for each request beyond the script
         self.cancelled = 0
         self.gate = threading.Event()
@@ -126,9 +126,11 @@ class Engine:
         if self.key and request.path.startswith("/v1/") and given_key != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.method == "GET":
-            return web.json_response({"data": [{"id": self.model}], "key": given_key})
+            return web.json_response(
+                {"data": [{"id": name} for name in (self.model, *self.adapters)], "key": given_key}
+            )
         body = json.loads(await request.content.read())
-        if body.get("model", self.model) != self.model:
+        if body.get("model", self.model) not in (self.model, *self.adapters):
             return web.json_response({"error": {"message": "no such model"}}, status=404)
         self.seen.append((request.headers, body))
         try:

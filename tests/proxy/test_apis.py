@@ -236,3 +236,9 @@ def test_a_request_explains_its_time(proxy, fleet, body):
     assert (
         sum(line[f"{stage}_ms"] for stage in {*stages, "decode"}) <= line["total_ms"] + 0.5
     )  # each is rounded
+
+
+def test_a_body_from_a_file_with_a_byte_order_mark(proxy, fleet):
+    _, d = fleet("PD")
+    _, data = proxy.fetch(COMPLETE, json.dumps(ASK).encode("utf-8-sig"), {"X-User": "José".encode()})
+    assert (text_in(data), d.seen[0][0]["X-User"]) == (EXPECTED, "José")

@@ -1,5 +1,7 @@
 """An engine that fails what its peers serve is rested."""
 
+import select
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,9 +10,9 @@ import pytest
 from ascend_kv.proxy import resting
 from tests.support import eventually
 
-from .engines import answer, replying, waiting
-from .proxies import COMPLETE
-from .test_faults import ASK, FAILED_LOAD, STREAM
+from .engines import answer, pausing, replying, waiting
+from .proxies import COMPLETE, text_in
+from .test_faults import ASK, EXPECTED, FAILED_LOAD, STREAM
 
 
 def rests(proxy):
@@ -63,6 +65,42 @@ def test_a_bad_request_rests_nobody(proxy, fleet, role, status):
     assert statuses(proxy, 1) == {status: 1}
     assert sum(len(each.seen) for each in engines if each.role == role) == (3 if status == 500 else 2)
     assert (statuses(proxy, 20, clients=4), rests(proxy)) == ({status: 20}, 0)
+
+
+def test_an_engine_whose_clients_keep_giving_up_is_rested(proxy, fleet):
+    _, hung, _ = fleet("PDD")
+    hung.default = waiting
+
+    def give_up_or_be_served():
+        before, client = len(hung.seen), proxy.send(COMPLETE, ASK)
+        if eventually(lambda: len(hung.seen) > before or select.select([client.sock], [], [], 0)[0]) is True:
+            time.sleep(0.6)
+        client.close()
+        assert eventually(lambda: not proxy.metrics()["active_requests"])
+        return proxy.states()[hung.address] == "resting"
+
+    assert (eventually(give_up_or_be_served, timeout_s=60), len(hung.seen)) == (True, 3)
+
+
+def test_an_engine_that_keeps_cutting_its_streams_is_rested(proxy, fleet):
+    _, bad, _ = fleet("PDD")
+    bad.default = pausing(1, then=FAILED_LOAD)
+    bad.gate.set()
+    assert eventually(lambda: statuses(proxy, 1, STREAM) and proxy.states()[bad.address] == "resting")
+    assert len(bad.seen) == 3
+
+
+def test_a_web_page_is_no_answer(proxy, fleet):
+    _, bad, _ = fleet("PDD")
+    bad.default = replying(200, "<html>")
+    assert (text_in(proxy.fetch(COMPLETE, ASK)[1]), proxy.states()[bad.address]) == (EXPECTED, "resting")
+
+
+def test_a_new_adapter_is_found_and_rests_nobody(proxy, fleet):
+    _, p, _, d = fleet("PPDD")
+    assert eventually(lambda: all(each["models"] for each in proxy.instances().values()))
+    p.adapters = d.adapters = ["new"]
+    assert (statuses(proxy, 10, ASK | {"model": "new"}), rests(proxy)) == ({200: 10}, 0)
 
 
 def test_the_last_of_a_role_does_not_rest(proxy, fleet):

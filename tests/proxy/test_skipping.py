@@ -63,6 +63,14 @@ def test_a_d_given_by_a_flag_that_refuses_gets_its_prefill(own_proxy, engine):
     assert ["boot" in body["kv_transfer_params"] for _, body in d.seen] == [False, True, True]
 
 
+def test_a_bad_request_does_not_end_the_fallback(own_proxy, engine):
+    decoders = [engine("D"), engine("D")]
+    proxy = own_proxy("--skip-prefill", "fallback", "--decode", *(d.address for d in decoders))
+    for d in decoders:
+        d.script = [replying(500, "{}")]
+    assert [proxy.fetch(COMPLETE, ASK)[0] for _ in range(3)] == [500, 200, 200]
+
+
 def test_even_short_conversations_stay_on_their_decoders(proxy, fleet):
     _, *decoders = fleet("PDDD")
     histories = [[] for _ in range(4)]

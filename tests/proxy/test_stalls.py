@@ -67,11 +67,11 @@ def test_a_body_is_held_once_however_often_it_is_sent(own_proxy, fleet):
     d.default, size = waiting, 24 << 20
     before = peak_bytes(proxy)
     client = proxy.send(COMPLETE, {"prompt": list("abcd"), "user": "u" * size})
-    assert eventually(lambda: len(d.seen) == 4, timeout_s=60)
+    assert eventually(lambda: d.seen, timeout_s=60)
     assert proxy.metrics()["held_bytes"] == pytest.approx(size, abs=100)
     d.gate.set()
-    assert (finish(client)[0], len(p.seen[0][1]["user"])) == (200, size)
-    assert peak_bytes(proxy) - before < 2.5 * size  # a copy for each send would make it nine times
+    assert (finish(client)[0], [len(body["user"]) for _, body in p.seen]) == (200, [size] * 4)
+    assert peak_bytes(proxy) - before < 1.9 * size
     assert eventually(lambda: not proxy.metrics()["held_bytes"])
 
 

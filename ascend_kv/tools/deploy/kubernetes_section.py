@@ -1,5 +1,6 @@
 """The topology file's `kubernetes` section."""
 
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -83,6 +84,17 @@ class Kubernetes(Section):
     decode: PodSettings = PodSettings()
     proxy: PodSettings = PodSettings()
 
+    @model_validator(mode="after")
+    def _require_requests_within_limits(self) -> "Kubernetes":
+        roles = {"prefill": self.of_side("prefill"), "decode": self.of_side("decode"), "proxy": self.proxy}
+        for role, pod in roles.items():
+            for name, request in pod.resources.requests.items():
+                if _amount(request) > _amount(limit := pod.resources.limits.get(name, request)):
+                    raise ValueError(
+                        f"{role} pods request {request} of {name}, which is over their limit of {limit}"
+                    )
+        return self
+
     @property
     def pods(self) -> dict[str, PodSettings]:
         return {name: value for name, value in self if isinstance(value, PodSettings)}
@@ -99,3 +111,10 @@ class Kubernetes(Section):
                 limits=shared.resources.limits | own.resources.limits,
             ),
         )
+
+
+def _amount(quantity: str) -> Decimal:
+    number = quantity.rstrip("mkKMGTPEi")
+    unit = quantity[len(number) :]
+    power = {"": 0, "m": -1}.get(unit[:1], "KMGTPE".find(unit[:1].upper()) + 1)
+    return Decimal(number) * Decimal(1024 if unit.endswith("i") else 1000) ** power

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from ascend_kv.cli import proxy as proxy_command
+from ascend_kv.errors import ConfigError
 from ascend_kv.tools.deploy import manifests
 from ascend_kv.tools.deploy.placement import load
 
@@ -187,3 +188,17 @@ def test_pods_take_secrets_nodes_and_resources(tmp_path):
 def test_a_name_that_yaml_could_mistake_is_quoted(tmp_path, namespace):
     files = manifests.files(load(edited("cpu-2p2d", tmp_path, kubernetes={"namespace": namespace})))
     assert not [text for text in files.values() if f"namespace: {namespace}\n" in text]
+
+
+@pytest.mark.parametrize(
+    ("less", "more"), [("200Gi", "256Gi"), ("1G", "1Gi"), ("500m", "1"), ("999", "1e3"), ("9k", "1M")]
+)
+def test_a_request_over_its_limit_is_refused(tmp_path, less, more):
+    def with_amounts(request, limit):
+        pods = {"engines": {"resources": {"limits": {"memory": limit}}}}
+        pods["decode"] = {"resources": {"requests": {"memory": request}}}
+        return load(edited("cpu-2p2d", tmp_path, kubernetes=pods))
+
+    with_amounts(less, more)
+    with pytest.raises(ConfigError, match=f"decode pods request {more} of memory"):
+        with_amounts(more, less)
