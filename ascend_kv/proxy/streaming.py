@@ -126,6 +126,7 @@ class StreamRelay(Relay):
         except ReplyError:
             self.can_retry = not segment.has_output
             if segment.has_output:
+                on_output()
                 await self._stream.send_events(shown, upstream.headers)
             raise
         if segment.has_output:

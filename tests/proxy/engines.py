@@ -110,7 +110,7 @@ class Engine:
 
     async def _listen(self):
         self._server = web.Server(self._handle, handler_cancellation=True, access_log=None)
-        self._listener = await _loop().create_server(self._server, "127.0.0.1", self.port)
+        self._listener = await _loop().create_server(self._server, "127.0.0.1", self.port, backlog=1024)
         self.port = self._listener.sockets[0].getsockname()[1]
 
     async def _cut(self):

@@ -17,7 +17,7 @@ def say(text, role="user"):
 
 def take_turn(proxy, history, text, headers=None):
     history.append(say(text))
-    status, data = proxy.fetch(CHAT, {"messages": history, "max_tokens": 1000}, headers)
+    status, data = proxy.fetch(CHAT, {"messages": history, "max_tokens": 400}, headers)
     assert status == 200
     history.append(say(text_in(data), "assistant"))
 
@@ -48,7 +48,7 @@ def test_auto_skips_what_is_mostly_cached_on_d(own_proxy, fleet):
     proxy = own_proxy("--skip-prefill", "auto")
     p, *decoders = fleet("PDD", at=proxy, beat=SAYS_SO)
     history, prefills = [], []
-    for text in "a" * 5000, "Why?", "Go on.", "b" * 9000:
+    for text in "a" * 1500, "Why? " * 150, "Go on.", "b" * 3000:
         take_turn(proxy, history, text)
         prefills.append(len(p.seen))
     assert (prefills, sorted(len(d.seen) for d in decoders)) == ([1, 1, 1, 2], [0, 4])

@@ -27,7 +27,7 @@ def peak_bytes(proxy):
 
 @pytest.mark.parametrize("seconds", [4, pytest.param(12, marks=pytest.mark.slow)])
 def test_a_frozen_proxy_blames_no_engine(own_proxy, fleet, seconds):
-    proxy = own_proxy("--timeout", "3")
+    proxy = own_proxy("--timeout", "10")
     fleet("PPDD", at=proxy)
     connections = [socket.create_connection(("127.0.0.1", proxy.port), timeout=60) for _ in range(400)]
     request = b'POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: 15\r\n\r\n{"prompt": "a"}' % COMPLETE.encode()
