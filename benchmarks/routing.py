@@ -37,9 +37,12 @@ class Cache:
         self._capacity = tokens // TOKENS_PER_HASH
         self._blocks: OrderedDict[int | str, None] = OrderedDict()
 
-    def prefill(self, request: Prompt) -> int:
+    def hit(self, request: Prompt) -> int:
+        return len(list(takewhile(self._blocks.__contains__, request.hash_ids)))
+
+    def prefill(self, request: Prompt, lender: "Cache | None" = None) -> int:
         """Caches a prompt, and returns its uncached tokens. As in vLLM, last blocks are evicted first."""
-        hit = len(list(takewhile(self._blocks.__contains__, request.hash_ids)))
+        hit = max(self.hit(request), lender.hit(request) if lender else 0)
         for block in reversed(request.hash_ids):
             self._blocks[block] = None
             self._blocks.move_to_end(block)
@@ -53,11 +56,16 @@ class Engine(routing.Load):
     """A simulated prefill engine."""
 
     cache: Cache
+    is_sharing: bool = False
     busy_until_s: float = 0
     computed: list[int] = field(default_factory=list)  # by request, since the last engine joined
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.is_sharing
 
-Chooser = Callable[[routing.Prompt, Sequence[Engine]], tuple[Engine, int]]
+
+Chooser = Callable[[routing.Prompt, Sequence[Engine], routing.Lender[Engine] | None], tuple[Engine, int]]
 
 
 class Outcome(NamedTuple):
@@ -68,12 +76,19 @@ class Outcome(NamedTuple):
     most_requests: float
 
 
-def simulate(requests: Sequence[Prompt], choose: Chooser, cache_tokens: int, joins_at: int = 0) -> Outcome:
+def simulate(
+    requests: Sequence[Prompt],
+    choose: Chooser,
+    cache_tokens: int,
+    joins_at: int = 0,
+    *,
+    is_sharing: bool = False,
+) -> Outcome:
     """Replays the requests through `choose`, on engines that are just fast enough for the trace.
 
     The last engine joins before request number `joins_at`.
     """
-    engines = [Engine(Cache(cache_tokens)) for _ in range(ENGINES)]
+    engines = [Engine(Cache(cache_tokens), is_sharing) for _ in range(ENGINES)]
     seconds = (requests[-1].timestamp - requests[0].timestamp) / 1e3
     tokens_per_s = sum(request.input_length for request in requests) / seconds / ENGINES
     shared, ideal, computed = Cache(ENGINES * cache_tokens), 0, 0
@@ -83,8 +98,11 @@ def simulate(requests: Sequence[Prompt], choose: Chooser, cache_tokens: int, joi
         while running and running[0][0] <= now_s:
             *_, engine, queued_cost = heapq.heappop(running)
             engine.queued -= queued_cost
-        engine, queued_cost = choose(_proxy_prompt(request), engines[: None if number >= joins_at else -1])
-        tokens = engine.cache.prefill(request)
+        prompt, live = _proxy_prompt(request), engines[: None if number >= joins_at else -1]
+        lender = routing.choose_lender(prompt, live)
+        engine, queued_cost = choose(prompt, live, lender)
+        lent = next((each.cache for each in live if lender and each is lender.instance), None)
+        tokens = engine.cache.prefill(request, lent)
         engine.busy_until_s = max(engine.busy_until_s, now_s) + tokens / tokens_per_s
         heapq.heappush(running, (engine.busy_until_s, number, engine, queued_cost))
         if number >= joins_at:
@@ -96,7 +114,7 @@ def simulate(requests: Sequence[Prompt], choose: Chooser, cache_tokens: int, joi
 
 def round_robin() -> Chooser:
     turns = count()
-    return lambda _, engines: (engines[next(turns) % len(engines)], 0)
+    return lambda _, engines, __: (engines[next(turns) % len(engines)], 0)
 
 
 def with_a_hot_prefix(requests: Sequence[Prompt]) -> list[Prompt]:
@@ -137,6 +155,10 @@ def _figures(requests: Sequence[Prompt], cache_tokens: int) -> Iterator[goals.Fi
         for figure, value, base, limit in zip(Outcome._fields, ours, baseline, limits, strict=True):
             what = f"caches of {cache_tokens:,} tokens, {name}: {figure.replace('_', ' ')}"
             yield goals.Figure(what, value, "x", f"round robin: {base:.3g}x", at_most=limit)
+    sharing = simulate(requests, routing.choose_prefiller, cache_tokens, is_sharing=True)
+    for figure, value, limit in zip(Outcome._fields, sharing, (1.01, 1.1, None), strict=True):
+        what = f"caches of {cache_tokens:,} tokens, share_prefixes: {figure.replace('_', ' ')}"
+        yield goals.Figure(what, value, "x", "borrows take no time", at_most=limit)
 
 
 def main() -> None:

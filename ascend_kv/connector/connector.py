@@ -21,6 +21,7 @@ from ascend_kv.base.closing import Closer
 from ascend_kv.connector import data_parallel, membership, metrics, misses, params
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.deadlocks import DeadlockBreaker
+from ascend_kv.connector.lender import Lender
 from ascend_kv.connector.lora import LoraDigests
 from ascend_kv.connector.media import MediaHasher
 from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask
@@ -29,9 +30,10 @@ from ascend_kv.connector.producer import Producer
 from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.connector.stats import Entries, StatsBuffer
 from ascend_kv.connector.worker import Worker
+from ascend_kv.discovery import lenders
 from ascend_kv.discovery.supervision import Membership
 from ascend_kv.sharding import tables
-from ascend_kv.vllm_support import ascend, checkpoint, connector_config, internals, weight_version
+from ascend_kv.vllm_support import ascend, block_pool, checkpoint, connector_config, internals, weight_version
 from ascend_kv.vllm_support.multi_connector import require_safe_neighbours
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class ConnectorMetadata(KVConnectorMetadata):  # type: ignore[misc]
 
     serves: list[ServeTask]
     loads: list[LoadTask]
+    batch: int = 0  # see `Lender.take_batch`
 
 
 @dataclass
@@ -79,11 +82,14 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._neighbours = internals.Neighbours(self)
         require_safe_neighbours(self._neighbours.configs)
         self._engine = engine = compat.describe_engine(vllm_config, kv_cache_config)
+        if self._settings.share_prefixes:
+            block_pool.require_reuse_hook()
         self._fails_by_block = not compat.FAILS_BY_REQUEST and len(engine.groups) == 1
         self._weights_can_change = weight_version.is_backend(vllm_config)
         self._stats = StatsBuffer()
         self._producer: Producer | None = None
         self._consumer: Consumer | None = None
+        self._lender: Lender | None = None
         self._worker: Worker | None = None
         self._membership: Membership | None = None
         self._prelinker: Prelinker | None = None
@@ -105,10 +111,14 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         )
         self._provenance = provenance = _track_provenance(self._vllm_config, settings.compatible_fingerprints)
         self._weights = provenance.weights
-        if transfer.is_kv_consumer:
-            expects_tickets = not transfer.is_kv_producer
+        if transfer.is_kv_consumer or settings.share_prefixes:
             self._consumer = Consumer(
-                settings, engine, provenance, self._stats, expects_tickets=expects_tickets
+                settings, engine, provenance, self._stats, expects_tickets=not transfer.is_kv_producer
+            )
+        if settings.share_prefixes:
+            drafts = self._vllm_config.speculative_config
+            self._lender = Lender(
+                settings, engine, provenance, drafts.num_speculative_tokens if drafts else 0
             )
         if transfer.is_kv_producer:
             self._producer = Producer(settings, engine, provenance, self._stats)
@@ -123,6 +133,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             prefills=self._prefills,
             has_work=self._has_work,
             on_prefillers=self._prelinker.on_prefillers if self._prelinker else None,
+            lender=self._lender.name if self._lender else None,
         )
         peers = data_parallel.peers_of(internals.EngineCoreAccess(), self._vllm_config.parallel_config)
         self._membership = Membership(heartbeat, self._has_work, peers)
@@ -136,14 +147,19 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._close()
 
     def _close_parts(self) -> None:
-        parts = self._membership, self._prelinker, self._producer, self._consumer, self._worker
-        self._prelinker = None
+        parts = self._membership, self._prelinker, self._producer, self._consumer, self._lender, self._worker
+        self._prelinker = self._lender = None
         self._membership = self._producer = self._consumer = self._worker = self._deadlocks = None
         for part in parts:
             if part:
                 part.close()
 
     # In the scheduler
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        if self._lender:
+            self._lender.bind(kv_cache_manager)
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         """Limits our neighbours' hits. It is the first hook after MultiConnector has built them all."""
@@ -160,10 +176,23 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._producer.on_new_request(request)
             if not computes_all and self._producer.cut_prompt(request):
                 internals.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
-        if self._consumer:
+        if self._consumer and self._kv_transfer_config.is_kv_consumer:
             self._consumer.on_new_request(request)
+        if self._lender:
+            self._lender.on_new_request(request)
+        if self._consumer and self._may_borrow(request) and not computes_all:
+            self._consumer.borrow(request, self._settings.min_borrow_tokens)
         if computes_all:  # some schedulers do not ask us about such a request
             self._refuse_to_prefill(request, 0)
+
+    def may_load_async(self, request: Any) -> bool:
+        return bool(params.params_of(request).get("do_remote_prefill")) or self._may_borrow(request)
+
+    def _may_borrow(self, request: Any) -> bool:
+        given = params.params_of(request)
+        return bool(
+            self._lender and self._prefills and given.get(lenders.KEY) and not given.get("do_remote_prefill")
+        )
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         """How many tokens we will load. None makes vLLM ask again in the next step."""
@@ -217,15 +246,19 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return ConnectorMetadata(
             self._producer.take_tasks() if self._producer else [],
             self._consumer.take_tasks() if self._consumer else [],
+            self._lender.take_batch() if self._lender else 0,
         )
 
     def update_connector_output(self, connector_output: Any) -> None:
         reported, finished = connector_output.kv_connector_worker_meta, connector_output.finished_recving
-        if reported and self._weights.on_reports(reported.weight_versions) and self._producer:
-            self._producer.end_leases()  # also those of this step, whose tickets name the old version
+        if reported and self._weights.on_reports(reported.weight_versions):
+            self._end_leases()  # also those of this step, whose tickets name the old version
         if self._consumer and (reported or finished):
-            for request in self._consumer.on_reports(reported.reports if reported else (), finished or ()):
-                if not (compat.FAILS_BY_REQUEST or self._fails_by_block):
+            failed = self._consumer.on_reports(reported.reports if reported else (), finished or ())
+            for request, is_borrow in failed:
+                if is_borrow:
+                    self._scheduler.recompute(request)
+                elif not (compat.FAILS_BY_REQUEST or self._fails_by_block):
                     self._apply_failure_policy(request)
 
     def _apply_failure_policy(self, request: Any) -> None:
@@ -241,6 +274,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler.restore_prefix(request)
         if self._consumer:
             self._consumer.finish(request)
+        if self._lender:
+            self._lender.finish(request, block_ids)
         if not self._producer:
             return False, None
         held, transfer = self._producer.finish(request, block_ids)
@@ -249,15 +284,22 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def reset_cache(self) -> bool:
         """Ends every lease. vLLM calls it to flush external caches, as for a weight update."""
         self._weights.is_unknown = self._weights_can_change
+        self._end_leases()
+        return True
+
+    def _end_leases(self) -> None:
         if self._producer:
             self._producer.end_leases()
-        return True
+        if self._lender:
+            self._lender.clear()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, ...], Any]) -> None:
         """Takes the workers' stores, for links ahead of the first request. A lease brings its own."""
         stores = [each.store for _, each in sorted(metadata.items()) if isinstance(each, HandshakeMetadata)]
         if self._producer and len(stores) == self._engine.workers:
             self._producer.stores = stores
+        if self._lender and len(stores) == self._engine.workers:
+            self._lender.set_workers(stores)
         if self._prelinker:
             self._prelinker.set_workers(stores)
 
@@ -281,6 +323,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().bind_connector_metadata(connector_metadata)
         if self._worker and connector_metadata is not self._last_metadata:
             self._last_metadata = connector_metadata
+            if connector_metadata.batch:
+                self._worker.note_batch(connector_metadata.batch)
             for serve in connector_metadata.serves:
                 self._worker.serve(serve)
             for load in connector_metadata.loads:
@@ -337,7 +381,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         for load, report in loads:
             self._reports.append(report)
             loaded.add(load.request_id)
-            if report.failure:
+            if report.failure and not load.is_borrow:
                 failed.add(load.request_id)
                 if self._fails_by_block:
                     self._bad_blocks |= set(load.tables[0].tolist()) - {tables.NULL_BLOCK}

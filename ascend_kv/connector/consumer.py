@@ -1,7 +1,7 @@
-"""D's scheduler: claims each ticket as it arrives, starts the loads, and releases P's leases."""
+"""D's or a borrower's scheduler: claims each lease, starts the loads, and releases the leases."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ascend_kv.base.executor import KeyedExecutor
+from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
-from ascend_kv.connector import media, params
+from ascend_kv.connector import borrower, media, params
 from ascend_kv.connector.metadata import LoadReport, LoadTask, cause_of
 from ascend_kv.connector.params import FindPrompt, PromptInfo, TransferParams
+from ascend_kv.connector.prefixes import Prefixes
 from ascend_kv.connector.provenance import Provenance, ProvenanceTracker
 from ascend_kv.connector.stats import StatsBuffer
 from ascend_kv.control import wire
 from ascend_kv.control.endpoint import Caller
+from ascend_kv.discovery import lenders
 from ascend_kv.errors import DeadlineError, KVError, LeaseError, TicketError
 from ascend_kv.leases.client import ActiveClaim, LeaseClient
 from ascend_kv.leases.ticket import Ticket
@@ -44,6 +47,7 @@ class _Waiting:
     """A request that has a ticket and no blocks yet."""
 
     claim: "Future[_Claimed]"
+    min_borrow: int = 0  # if the lease is a loan, the fewest tokens that are worth a load
     cached: int = 0  # tokens that D had when vLLM last asked
     has_ended: bool = False  # P has ended the lease
 
@@ -58,6 +62,7 @@ class _Loading:
 
     request: Any
     held: ActiveClaim
+    borrowed: int  # tokens
     reports: list[LoadReport] = field(default_factory=list)
 
 
@@ -92,7 +97,7 @@ class Consumer:
     @property
     def has_claims(self) -> bool:
         """Whether a queued request is keeping some lease alive."""
-        return any(waiting.is_claimed for waiting in self._waiting.values())
+        return bool(self._claimed_tickets())
 
     @property
     def is_loading(self) -> bool:
@@ -100,7 +105,7 @@ class Consumer:
 
     def has_ticket(self, request_id: str) -> bool:
         """Whether the request is queued with a ticket that has not proved useless."""
-        return request_id in self._waiting
+        return request_id in self._waiting and not self._waiting[request_id].min_borrow
 
     def has_given_up(self, request_id: str) -> bool:
         return request_id in self._given_up
@@ -118,28 +123,42 @@ class Consumer:
             transfer = TransferParams.parse(given, self._secret)
             self._unused[request.request_id] = transfer.ticket
             if not request.abort_immediately:  # how vLLM passes on the ticket of a request that it rejected
-                claim = self._executor.submit(
-                    transfer.ticket.address, partial(self._claim, request, transfer)
-                )
-                waiting = self._waiting[request.request_id] = _Waiting(claim)
-                self._caller.loop.after(_WATCHED_AFTER_S, partial(self._watch, request.request_id, waiting))
+                self._start_claim(request, transfer.ticket.address, partial(self._claim, request, transfer))
         except KVError as error:
             self._miss(request.request_id, error)
+
+    def borrow(self, request: Any, at_least: int) -> None:
+        """Asks the lender that the request names. If that fails, the request is simply computed."""
+        # The last token must be run in any case.
+        prefixes = Prefixes.of(request, (request.prompt_token_ids or [])[:-1], self._provenance)
+        version = self._provenance.weights.version.name
+
+        def claim(lender: Address) -> _Claimed:
+            held, tokens = borrower.borrow(self._caller, self._lease_client, lender, prefixes, at_least)
+            return _Claimed(held, PromptInfo(tokens, weight_version=version), self._provenance_of(held))
+
+        try:
+            lender = lenders.address_in(params.params_of(request)[lenders.KEY], self._secret)
+            if len(prefixes) >= at_least and not request.abort_immediately:
+                self._start_claim(request, lender, partial(claim, lender), at_least)
+        except KVError as error:
+            self._lose_borrow(request.request_id, error)
 
     def loadable(self, request: Any, cached: int, wanted: int) -> int | None:
         """How many tokens after the `cached` ones can be loaded, up to `wanted`. None until P answers."""
         waiting = self._waiting.get(request.request_id)
         if waiting is None:
             return 0
-        if wanted > cached:
+        fewest = max(waiting.min_borrow, 1)
+        if wanted - cached >= fewest:
             if not waiting.claim.done():
                 return None
             if error := waiting.claim.exception() or self._why_unusable(waiting, request):
                 self._release_unloaded(request.request_id)
-                self._miss(request.request_id, error)
+                (self._lose_borrow if waiting.min_borrow else self._miss)(request.request_id, error)
                 return 0
             offered = waiting.claim.result().prompt.num_tokens
-            if offered > cached and (offered <= wanted or self._engine.can_drop_last_token):
+            if offered - cached >= fewest and (offered <= wanted or self._engine.can_drop_last_token):
                 waiting.cached = cached
                 return min(offered, wanted) - cached
         return 0  # the lease is kept until blocks are allocated, since what is cached may change till then
@@ -154,15 +173,16 @@ class Consumer:
         # A block with a hash is in the prefix cache, where other requests read it.
         writable = [[tables.NULL_BLOCK if b.block_hash else b.block_id for b in group] for group in blocks]
         groups = tables.covering(waiting.cached + count, self._engine.groups, writable)
-        del self._unused[request.request_id]
-        self._loading[request.request_id] = _Loading(request, held)
+        is_borrow = bool(waiting.min_borrow)
+        self._unused.pop(request.request_id, None)
+        self._loading[request.request_id] = _Loading(request, held, count if is_borrow else 0)
         self._tasks.append(
-            LoadTask(request.request_id, held.leased, groups, self._provenance.weights.version)
+            LoadTask(request.request_id, held.leased, groups, self._provenance.weights.version, is_borrow)
         )
 
     def give_up_claims(self) -> None:
         """Releases the leases of all queued requests, which this engine must then compute."""
-        for request_id in [name for name, waiting in self._waiting.items() if waiting.is_claimed]:
+        for request_id in self._claimed_tickets():
             self._release_unloaded(request_id)
             self._given_up.add(request_id)
             self._stats.note("misses", "deadlock")
@@ -174,8 +194,11 @@ class Consumer:
         tasks, self._tasks = self._tasks, []
         return tasks
 
-    def on_reports(self, reports: Iterable[LoadReport], finished: Iterable[str]) -> list[Any]:
-        """Takes the workers' reports, and the loads that all have ended. Returns the failed requests."""
+    def on_reports(self, reports: Iterable[LoadReport], finished: Iterable[str]) -> list[tuple[Any, bool]]:
+        """Takes the workers' reports, and the loads that all have ended.
+
+        Returns each request whose load failed, with whether that was a borrow.
+        """
         for report in reports:
             if loading := self._loading.get(report.request_id):
                 loading.reports.append(report)
@@ -183,8 +206,8 @@ class Consumer:
         for request_id in finished:
             if loading := self._loading.pop(request_id, None):
                 self._lease_client.release(*loading.held.hold)
-                if not self._record_load(request_id, loading.reports) and not loading.request.is_finished():
-                    failed.append(loading.request)
+                if not self._record_load(request_id, loading) and not loading.request.is_finished():
+                    failed.append((loading.request, bool(loading.borrowed)))
         return failed
 
     def finish(self, request: Any) -> None:
@@ -204,6 +227,23 @@ class Consumer:
         self._caller.close()
         self._executor.close()
 
+    def _claimed_tickets(self) -> list[str]:
+        """The queued requests whose leases hold blocks, as loans do not."""
+        return [name for name, each in self._waiting.items() if each.is_claimed and not each.min_borrow]
+
+    def _start_claim(
+        self, request: Any, peer: Address, claim: Callable[[], _Claimed], min_borrow: int = 0
+    ) -> None:
+        waiting = self._waiting[request.request_id] = _Waiting(self._executor.submit(peer, claim), min_borrow)
+        self._caller.loop.after(_WATCHED_AFTER_S, partial(self._watch, request.request_id, waiting))
+
+    def _provenance_of(self, held: ActiveClaim) -> Provenance:
+        try:
+            return wire.decode(held.provenance, Provenance)
+        except KVError:
+            self._lease_client.abandon(*held.hold)
+            raise
+
     def _claim(self, request: Any, transfer: TransferParams) -> _Claimed:
         ticket, prompt = transfer
         _, index = params.place_in_batch(request.request_id)
@@ -212,10 +252,8 @@ class Consumer:
             found, prompt = self._caller.call(ticket.address, question, TransferParams).result()
             ticket = replace(found, host=ticket.host, port=ticket.port)
         held = self._await_claim(ticket, params.prompt_digest(request, prompt))
+        claimed = _Claimed(held, prompt, self._provenance_of(held) if held.provenance else None)
         try:
-            claimed = _Claimed(
-                held, prompt, wire.decode(held.provenance, Provenance) if held.provenance else None
-            )
             # A router may send D the tokens alone.
             if request.mm_features and not self._has_same_media(claimed, request.mm_features):
                 raise TicketError("the ticket is for other images or media")
@@ -280,14 +318,23 @@ class Consumer:
         self._stats.note("misses", cause_of(error))
         log.warning("the KV of request %r cannot be claimed: %s", request_id, error)
 
-    def _record_load(self, request_id: str, reports: list[LoadReport]) -> bool:
+    def _lose_borrow(self, request_id: str, error: BaseException) -> None:
+        self._stats.note(
+            "borrows_lost", "absent" if isinstance(error, borrower.NoMatchError) else cause_of(error)
+        )
+        log.info("request %r borrows nothing: %s", request_id, error)
+
+    def _record_load(self, request_id: str, loading: _Loading) -> bool:
         """Logs a load and notes its statistics. Returns whether every worker reported success."""
+        reports = loading.reports
         causes = [report.failure for report in reports if report.failure]
         if causes or len(reports) != self._engine.workers:
             cause = causes[0] if causes else "internal"
-            self._stats.note("failures", cause)
+            self._stats.note("borrows_lost" if loading.borrowed else "failures", cause)
             log.info("load request=%r outcome=failed cause=%s", request_id, cause)
             return False
+        if loading.borrowed:
+            self._stats.note("borrowed", loading.borrowed)
         size = sum(report.size for report in reports)
         queue_s = max(report.queue_s for report in reports)
         link_s = max(report.link_s for report in reports)

@@ -19,6 +19,7 @@ def join(
     prefills: bool,
     has_work: Callable[[], bool] = lambda: False,
     on_prefillers: Callable[[Sequence[Prefiller]], None] | None = None,
+    lender: str | None = None,
 ) -> Heartbeat | None:
     """Starts the heartbeat, if this rank sends one. An engine that only decodes has no `lease_server`."""
     if not (settings.proxies and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
@@ -42,6 +43,8 @@ def join(
                 links_ahead=bool(on_prefillers),
             )
         )
+    for beat in beats:
+        beat.lender = lender
     return Heartbeat(settings.proxies, beats, settings.secret_bytes, on_prefillers, has_work)
 
 

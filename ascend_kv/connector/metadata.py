@@ -25,6 +25,7 @@ class LoadTask(NamedTuple):
     leased: LeasedBlocks
     tables: Groups  # with null blocks wherever nothing may be written
     weights: Version = Version()  # under which the scheduler accepted the KV
+    is_borrow: bool = False  # so a failure is never the request's
 
 
 class LoadReport(NamedTuple):

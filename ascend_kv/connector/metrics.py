@@ -36,8 +36,10 @@ class Stats(KVConnectorStats):  # type: ignore[misc]
         if sizes := self.data.get("bytes"):
             summary = {"loads": len(sizes), "MiB loaded": round(sum(sizes) / 2**20, 1)}
             summary |= {f"mean {stage} ms": round(1000 * fmean(self.data[stage]), 2) for stage in _STAGES}
-        for entry in ("misses", "failures"):
+        for entry in ("misses", "failures", "borrows_lost"):
             summary |= {f"{entry} ({cause})": n for cause, n in Counter(self.data.get(entry, ())).items()}
+        if "borrowed" in self.data:
+            summary["tokens borrowed"] = sum(self.data["borrowed"])
         if "refused" in self.data:
             summary["refused prefills"] = len(self.data["refused"])
         if "leases" in self.data:
@@ -64,6 +66,7 @@ class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
         self._totals = {
             "bytes": metric(counter, "loaded_bytes", "KV loaded from producers."),
             "refused": metric(counter, "refused_prefills", "Requests failed here instead of being computed."),
+            "borrowed": metric(counter, "borrowed_tokens", "Tokens whose KV was borrowed."),
             "expired": metric(counter, "expired_leases", "Leases that no decoder released."),
         }
         self._seconds = metric(
@@ -72,6 +75,7 @@ class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
         self._by_cause = {
             "misses": metric(counter, "misses", "Requests that came without a usable ticket.", "cause"),
             "failures": metric(counter, "failures", "Loads that failed after their claim.", "cause"),
+            "borrows_lost": metric(counter, "borrows_lost", "Borrows that were computed instead.", "cause"),
         }
         self._leases = metric(gauge, "leases", "Leases that hold blocks.", multiprocess_mode="mostrecent")
         for labels in per_engine_labelvalues.values():  # a series that appears at 1 shows no increase
@@ -81,6 +85,8 @@ class Prometheus(KVConnectorPromMetrics):  # type: ignore[misc]
                 self._seconds.labels(*labels, stage)
             for cause in known_causes():
                 self._by_cause["failures"].labels(*labels, cause)
+            for cause in ("absent", *known_causes()):
+                self._by_cause["borrows_lost"].labels(*labels, cause)
             for cause in ("absent", "deadlock", *known_causes()):
                 self._by_cause["misses"].labels(*labels, cause)
 

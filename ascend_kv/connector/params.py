@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from ascend_kv.control import wire
 from ascend_kv.control.wire import Message
+from ascend_kv.discovery import lenders
 from ascend_kv.errors import TicketError
 from ascend_kv.leases.ticket import Id, Ticket
 
@@ -45,7 +46,7 @@ class TransferParams(NamedTuple):
 
     def as_params(self, request: Any, engine_id: str) -> dict[str, Any]:
         """Makes the answer's `kv_transfer_params`. The ticket lies at the top, for `ascend_kv.release`."""
-        ours = {*Ticket.__struct_fields__, *PromptInfo.__struct_encode_fields__}
+        ours = {lenders.KEY, *Ticket.__struct_fields__, *PromptInfo.__struct_encode_fields__}
         given = params_of(request).items()
         return {
             **{key: value for key, value in given if value is not None and key not in ours},

@@ -3,7 +3,19 @@
 from collections import deque
 from typing import Any, Literal
 
-Entry = Literal["bytes", "queue", "link", "copy", "misses", "failures", "refused", "leases", "expired"]
+Entry = Literal[
+    "bytes",
+    "queue",
+    "link",
+    "copy",
+    "misses",
+    "failures",
+    "refused",
+    "leases",
+    "expired",
+    "borrowed",
+    "borrows_lost",
+]
 Entries = dict[str, list[Any]]
 
 

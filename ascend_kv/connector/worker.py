@@ -3,20 +3,27 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ascend_kv.base.executor import KeyedExecutor
 from ascend_kv.base.settings import Settings
+from ascend_kv.connector.loans import Serve
 from ascend_kv.connector.metadata import LoadReport, LoadTask, ServeTask, cause_of
 from ascend_kv.connector.prelink import LinkTo
 from ascend_kv.control import wire
+from ascend_kv.control.server import NotYet
 from ascend_kv.core.agent import TransferAgent
 from ascend_kv.core.pull import Read
 from ascend_kv.core.store import ReadStats, RemoteStore
-from ascend_kv.errors import KVError, TicketError
+from ascend_kv.errors import DeadlineError, KVError, TicketError
 from ascend_kv.leases.client import LeasedBlocks
+from ascend_kv.leases.ticket import Ticket
+from ascend_kv.memory.plan import Groups
 from ascend_kv.memory.tensors import Memory
 from ascend_kv.sharding.caches import describe, head_bytes
 from ascend_kv.sharding.layout import WorkerLayout
@@ -55,20 +62,26 @@ class Worker:
         settings = settings.model_copy(update={"port": 0})  # kv_port is the scheduler's
         self._agent = TransferAgent(settings, caches, adapter_info=wire.encode(layout))
         self._agent.endpoint.server.handle(LinkTo, self._link_to)
+        self._agent.endpoint.server.handle(Serve, self._serve_loan)
         self.metadata = self._agent.store.metadata
+        self._take_fence = caches.fence
+        self._batch = 0
+        self._written: Callable[[], None] | None = None
+        self._loans = KeyedExecutor("ascend_kv-loan", width=1)
 
     def serve(self, task: ServeTask) -> None:
-        # A pipeline stage may have no layer of some group.
-        ours = [
-            table if count else table[:0]
-            for table, count in zip(task.tables, self._block_counts, strict=False)
-        ]
         try:
-            self._agent.serve(task.ticket, self._rank, ours, partial(self._served.append, task.request_id))
+            self._serve(task.ticket, task.tables, partial(self._served.append, task.request_id))
         except KVError as error:
             # Without this rank the lease stays pending, so nobody can read the blocks that vLLM frees.
             log.error("the KV of request %r cannot be served: %s", task.request_id, error)
             self._served.append(task.request_id)
+
+    def note_batch(self, batch: int) -> None:
+        """Takes the fence after which a lender's new entries are written. Call it on the model's thread."""
+        self._written = self._take_fence()
+        self._batch = batch
+        self._agent.endpoint.server.wake(Serve)
 
     def load(self, task: LoadTask) -> None:
         """Starts a load. Call it on the model's thread, whose queued work may still touch the blocks."""
@@ -96,7 +109,25 @@ class Worker:
         )
 
     def close(self) -> None:
+        self._loans.close()
         self._agent.close()
+
+    def _serve(self, ticket: Ticket, tables: Groups, on_end: Callable[[], object]) -> None:
+        # A pipeline stage may have no layer of some group.
+        ours = [
+            table if count else table[:0] for table, count in zip(tables, self._block_counts, strict=False)
+        ]
+        self._agent.serve(ticket, self._rank, ours, on_end)
+
+    def _serve_loan(self, request: Serve) -> "Future[None] | NotYet":
+        def serve() -> None:
+            if written := self._written:
+                written()
+            self._serve(request.ticket, [np.array(table, np.int64) for table in request.tables], lambda: None)
+
+        if request.batch > self._batch:
+            return NotYet(Serve, DeadlineError("timed out: the engine has not finished writing the blocks"))
+        return self._loans.submit(None, serve)
 
     def _link_to(self, request: LinkTo) -> None:
         stores = tuple(request.stores)

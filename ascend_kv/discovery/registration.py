@@ -47,6 +47,7 @@ class Beat(Struct, omit_defaults=True):
     links_ahead: bool = False  # a P answers ListStores; a D wants to hear of such Ps
     drained: bool | None = None  # no work is left, from any proxy; None if it leaves its drain to the proxy
     stopping: bool = False  # its drain cannot be undone
+    lender: Word | None = None  # its name as one, if it shares prefixes
     signature: Id | None = None
 
 

@@ -153,11 +153,11 @@ class Body:
         limited = self.sampling.edited(**limits)
         return self.edited(**{self.api.sampling: limited.fields}) if self.api.sampling else limited
 
-    def for_prefill(self, request_id: str) -> "Body":
+    def for_prefill(self, request_id: str, params: dict[str, Any]) -> "Body":
         # Some connectors hand over only a request that ended at its limit, hence the minimum.
         switches = dict.fromkeys(("stream", *self.api.storing), False)
         short = self.limited_to(1, at_least=1).edited("stream_options", "return_token_ids", **switches)
-        return short.for_engine(request_id, _TO_PREFILL)
+        return short.for_engine(request_id, _TO_PREFILL | params)
 
     def for_engine(self, request_id: str, params: dict[str, Any]) -> "Body":
         params = params | (self.get("kv_transfer_params", dict) or {})  # the proxy's own, in a continuation

@@ -166,7 +166,7 @@ class _Attempt:
         record.p, record.d = self.p.instance.address if self.p else None, self._d.instance.address
 
     async def _prefill(self, p: Assignment) -> dict[str, Any]:
-        async with self._post(p, self._segment.body.for_prefill(self._id)) as response:
+        async with self._post(p, self._segment.body.for_prefill(self._id, p.params)) as response:
             try:
                 prefilled = msgspec.json.decode(await response.read_all(), type=_PrefillResponse)
             except BAD_JSON:

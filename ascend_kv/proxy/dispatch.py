@@ -6,6 +6,7 @@ from typing import Literal
 
 from xxhash import xxh3_64_intdigest
 
+from ascend_kv.discovery import lenders
 from ascend_kv.proxy import metrics, routing
 from ascend_kv.proxy.body import Body
 from ascend_kv.proxy.conversations import Conversations
@@ -20,6 +21,7 @@ NEEDS_PREFILL = (
     "prompt_logprobs, beam search, and echo in a chat or with logprobs make a decode instance compute the "
     "prompt, and {}. See the connector's setting on_miss"
 )
+_MIN_BORROW_BYTES = 64  # only an estimate is known here; the engine has the real threshold
 _SHORT_PREFILL_BYTES = 1024  # about 256 tokens, which delay a D's other streams by little more than a step
 
 
@@ -29,6 +31,7 @@ class Assignment:
     def __init__(self, instance: Instance, size: int) -> None:
         self.instance = instance
         self.sent_at = time.monotonic()
+        self.params: dict[str, object] = {}  # more `kv_transfer_params`
         self._size = size
         self._is_open = True
         self.is_probe = instance.rest.wants_probe
@@ -85,7 +88,7 @@ class Dispatch:
             metrics.skipped_prefills.labels("cached" if paired else "no_prefiller").inc()
             return None, d
         peers = [p for p in prefillers if p.shares_model_with(d.instance)] or prefillers
-        return Assignment(*routing.choose_prefiller(self._prompt, self._best(peers))), d
+        return self._assign_prefiller(peers, d.instance), d
 
     def reassign(self, d: Assignment, p: Instance) -> Assignment:
         """Replaces a D that has failed or left during the prefill, so that the prefill is not wasted."""
@@ -114,6 +117,34 @@ class Dispatch:
         if (able := [d for d in live if d.prefills is not False]) or not live:
             return able
         raise ReplyError.from_message(400, NEEDS_PREFILL.format("none in this fleet does that"))
+
+    def _assign_prefiller(self, prefillers: list[Instance], d: Instance) -> Assignment:
+        candidates = self._best(prefillers)
+        lender = self._choose_lender(d) if any(p.shares_prefixes for p in candidates) else None
+        if not (lender and lender.instance.beat):
+            return Assignment(*routing.choose_prefiller(self._prompt, candidates))
+        gains = {p: p.uncached(self._prompt) - lender.uncached for p in candidates if p.shares_prefixes}
+        chosen = Assignment(*routing.choose_prefiller(self._prompt, candidates, lender))
+        if (
+            gains.get(chosen.instance, 0) >= _MIN_BORROW_BYTES
+            and chosen.instance.address != lender.instance.address
+        ):
+            chosen.params = {lenders.KEY: lender.instance.beat.lender}
+        return chosen
+
+    def _choose_lender(self, d: Instance) -> routing.Lender[Instance] | None:
+        """One that drains still lends. The last turn's D has its answer too, which no P has."""
+        able = [
+            each
+            for each in self._registry
+            if each.is_up and not each.is_gone and each.shares_model_with(d) and each not in self.tried
+        ]
+        lender = routing.choose_lender(self._prompt, able)
+        if self._turn and (last := self._turn.decoder) in able and last.shares_prefixes:
+            uncached = max(self._uncached(last), 0)
+            if not lender or uncached <= lender.uncached:
+                return routing.Lender(last, uncached)
+        return lender
 
     def _assign_decoder(self, decoders: list[Instance]) -> Assignment:
         candidates = [d for d in decoders if d is self.same_decoder] or self._best(decoders)

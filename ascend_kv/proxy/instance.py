@@ -82,6 +82,10 @@ class Instance(Load):
         return self.beat.prefills and self.beat.links_ahead
 
     @property
+    def shares_prefixes(self) -> bool:
+        return bool(self.beat and self.beat.lender)
+
+    @property
     def may_be_v0(self) -> bool:
         """Whether it registered by the plain frame, or as a D with our pipe, which has a port of its own."""
         if not (beat := self.beat):

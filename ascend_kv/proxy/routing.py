@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
@@ -17,6 +17,7 @@ _MAX_PREFIXES = 1 << 15  # for each P: about 16 million tokens, more than one ho
 _CACHE_KEYS = "model", "cache_salt", "tools"
 
 _UNCACHED_WEIGHT = 8  # a byte computed twice also evicts another, and delays all that queue behind it
+_BORROW_WEIGHT = 0.25  # a byte borrowed takes little time, but evicts another as one computed does
 _HISTORY_WEIGHT = 0.1
 _HISTORY_REQUESTS = 64  # for each P
 _MAX_OVER_MEAN = 1.1
@@ -67,37 +68,67 @@ class Load:
 
     queued: int = 0  # on P, still to be computed; on D, the context of its requests
     turn: int = 0  # when it was last chosen
-    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the least recently used first
+    prefixes: OrderedDict[int, int] = field(
+        default_factory=OrderedDict
+    )  # each with its turn, the oldest first
     # A P's recent load, which decays with each request that the fleet takes:
     recent_requests: float = 0
     recent_computed: float = 0
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return False
+
     def uncached(self, prompt: Prompt) -> int:
-        # A prefix is always more recent than its extensions, so those that are known come first.
-        known = bisect_left(prompt.prefixes, True, key=lambda prefix: prefix not in self.prefixes)
+        known = self._known(prompt)
         if not (known or prompt.root in self.prefixes):
             return prompt.size
         return prompt.size - prompt.preamble - (_PREFIX_ENDS[known - 1] if known else 0)
 
+    def last_sent(self, prompt: Prompt) -> int:
+        """The turn in which it was last sent its longest prefix of the prompt."""
+        return self.prefixes.get(prompt.prefix(self._known(prompt)), 0)
+
     def remember(self, prompt: Prompt) -> None:
+        turn = next(_turns)
         for prefix in (*reversed(prompt.prefixes), prompt.root):
-            self.prefixes[prefix] = None
+            self.prefixes[prefix] = turn
             self.prefixes.move_to_end(prefix)
         while len(self.prefixes) > _MAX_PREFIXES:
             self.prefixes.popitem(last=False)
+
+    def _known(self, prompt: Prompt) -> int:
+        # A prefix is always more recent than its extensions, so those that are known come first.
+        return bisect_left(prompt.prefixes, True, key=lambda prefix: prefix not in self.prefixes)
 
 
 LoadT = TypeVar("LoadT", bound=Load)
 
 
-def choose_prefiller(prompt: Prompt, candidates: Sequence[LoadT]) -> tuple[LoadT, int]:
-    """Chooses a P by cached prefix and load.
+@dataclass
+class Lender(Generic[LoadT]):
+    """The instance that has most of a prompt, and how much it lacks."""
+
+    instance: LoadT
+    uncached: int
+
+
+def choose_lender(prompt: Prompt, candidates: Sequence[LoadT]) -> Lender[LoadT] | None:
+    """Among equals it takes the one that was last sent the prefix, which is likeliest to have it still."""
+    found = [Lender(each, each.uncached(prompt)) for each in candidates if each.shares_prefixes]
+    return min(found, key=lambda each: (each.uncached, -each.instance.last_sent(prompt)), default=None)
+
+
+def choose_prefiller(
+    prompt: Prompt, candidates: Sequence[LoadT], lender: Lender[LoadT] | None = None
+) -> tuple[LoadT, int]:
+    """Chooses a P by what it must compute or borrow, and by load.
 
     Also returns the size added to its `queued`, which the caller subtracts later.
     """
     _seed_new_instances(candidates)
     most = _MAX_OVER_MEAN * sum(p.recent_requests for p in candidates) / len(candidates) + _SLACK_REQUESTS
-    uncached = {p: p.uncached(prompt) for p in candidates if p.recent_requests <= most}
+    uncached = {p: _work(p, prompt, lender) for p in candidates if p.recent_requests <= most}
 
     def cost(p: LoadT) -> tuple[float, int]:
         return _UNCACHED_WEIGHT * uncached[p] + p.queued + _HISTORY_WEIGHT * p.recent_computed, p.turn
@@ -126,6 +157,13 @@ def choose_decoder(
         allowed, key=lambda d: (d.queued + d.uncached(prompt), d.turn)
     )
     return _assign(chosen, size)
+
+
+def _work(p: LoadT, prompt: Prompt, lender: Lender[LoadT] | None) -> int:
+    uncached = p.uncached(prompt)
+    if lender and p.shares_prefixes and lender.uncached < uncached:
+        return lender.uncached + int(_BORROW_WEIGHT * (uncached - lender.uncached))
+    return uncached
 
 
 def _assign(chosen: LoadT, size: int) -> tuple[LoadT, int]:

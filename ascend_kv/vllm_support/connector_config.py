@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PositiveInt
 
 from ascend_kv.base import config
 from ascend_kv.base.config import AnyCase, CommaSeparated, Seconds
@@ -27,6 +27,8 @@ class ConnectorSettings(Settings, Registration):
     """The keys of `kv_connector_extra_config`."""
 
     first_lease_s: Seconds = 60.0
+    share_prefixes: bool = False
+    min_borrow_tokens: PositiveInt = 128
     on_miss: Annotated[OnMiss, AnyCase] = "auto"
     compatible_fingerprints: Annotated[
         tuple[Annotated[str, AnyCase, AfterValidator(_require_fingerprint)], ...], CommaSeparated

@@ -96,6 +96,7 @@ class Engine:
             "tokens": list(output.outputs[0].token_ids),
             "reason": output.outputs[0].finish_reason,
             "params": output.kv_transfer_params,
+            "cached": output.num_cached_tokens,
         }
 
     def generate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -109,9 +110,16 @@ class Engine:
 
     def await_claims(self) -> None:
         """Raises unless every waiting request now holds its lease."""
+        assert [expected.claim.result() for expected in self._connector()._consumer._waiting.values()]
+
+    def lender(self) -> dict[str, str]:
+        """The `kv_transfer_params` that name this engine as the lender."""
+        return {"lender": self._connector()._lender.name}
+
+    def _connector(self) -> AscendKVConnector:
         connectors = getattr(self._scheduler.connector, "_connectors", [self._scheduler.connector])
         (ours,) = (connector for connector in connectors if isinstance(connector, AscendKVConnector))
-        assert [expected.claim.result() for expected in ours._consumer._waiting.values()]
+        return ours
 
     def step_until(self, status: str) -> None:
         while status not in [request.status.name for request in self._scheduler.requests.values()]:

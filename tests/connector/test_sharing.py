@@ -1,0 +1,181 @@
+"""`share_prefixes` on real engines: P borrows the last turn from D, and gives one engine's tokens."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import free_port, frozen
+
+from .environments import CURRENT
+from .trio import COMPUTED, TO_PREFILL, Trio, new_salt, prompt_of
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
+
+BORROWED, LOST = "ascend_kv_borrowed_tokens", "ascend_kv_borrows_lost"
+ANSWER, NEW, BLOCK = 200, 20, 32
+NO_PREFIX_CACHE = {"enable_prefix_caching": False}
+
+
+def sharing(role, **options):
+    transfer = {"kv_role": role, "kv_load_failure_policy": "fail"}
+    return {"transfer": transfer | {"kv_connector_extra_config": {"share_prefixes": True}}, **options}
+
+
+def start(nursery, family="llama", p=None, d=None, **common):
+    p, d = sharing("kv_producer", **p or {}), sharing("kv_consumer", **d or {})
+    return Trio.start(nursery, family, p, d, **common)
+
+
+class Turn(NamedTuple):
+    history: list[int]  # with the answer
+    counted: Counter[str]  # how P's metrics rose
+    cached: int
+
+
+def take_turn(trio, prompt, salt, lender=None, answer=12, meanwhile=None):
+    """Requires the tokens of one engine that is given the same turns, and that no block stays held."""
+    before = trio.p.metrics()
+    trio.p.pause(bool(meanwhile))
+    name = trio.p.submit(prompt, TO_PREFILL | (lender or {}), salt, max_tokens=1)
+    if meanwhile:
+        trio.p.await_claims()
+        meanwhile()
+    prefilled = trio.p.collect(name)
+    tokens = trio.decode(prompt, prefilled["params"], salt, max_tokens=answer).tokens
+    assert tokens == trio.single.generate(prompt, salt=salt, max_tokens=answer)["tokens"]
+    trio.await_empty()
+    return Turn(prompt + tokens, trio.p.metrics() - before, prefilled["cached"])
+
+
+def first_turn(trio):
+    salt = new_salt()
+    return take_turn(trio, prompt_of(70), salt, answer=ANSWER).history + prompt_of(NEW), salt
+
+
+def lost(turn):
+    return {name.rpartition(":")[2]: count for name, count in turn.counted.items() if name.startswith(LOST)}
+
+
+@pytest.fixture(scope="module")
+def trio(nurseries):
+    trio = start(nurseries(CURRENT), d=NO_PREFIX_CACHE | {"num_gpu_blocks_override": 40})
+    yield trio
+    trio.kill()
+
+
+def test_later_turns_compute_only_what_is_new(trio):
+    prompt, salt = first_turn(trio)
+    for _ in range(2):
+        turn = take_turn(trio, prompt, salt, trio.d.lender(), ANSWER)
+        assert turn.counted[COMPUTED] <= NEW + BLOCK
+        assert (turn.cached, turn.counted[BORROWED] > ANSWER - BLOCK) == (
+            len(prompt) - turn.counted[COMPUTED],
+            True,
+        )
+        prompt = turn.history + prompt_of(NEW, 1)
+
+
+def test_an_edited_history_is_borrowed_up_to_the_edit(trio):
+    prompt, salt = first_turn(trio)
+    prompt[230] += 1
+    assert take_turn(trio, prompt, salt, trio.d.lender()).cached == 224
+
+
+def test_another_salt_borrows_nothing(trio):
+    prompt, _ = first_turn(trio)
+    for salt in new_salt(), None:
+        turn = take_turn(trio, prompt, salt, trio.d.lender())
+        assert (turn.cached, lost(turn)) == (0, {"absent": 1})
+
+
+def test_less_than_the_threshold_is_computed(trio):
+    salt = new_salt()
+    history = take_turn(trio, prompt_of(200), salt, answer=60).history
+    turn = take_turn(trio, history + prompt_of(150), salt, trio.d.lender())
+    assert (turn.cached, turn.counted[BORROWED], lost(turn)) == (192, 0, {})
+
+
+def test_a_borrow_that_is_overtaken_is_recomputed_and_caches_nothing(trio):
+    def reuse_every_block():
+        for seed in range(2):
+            trio.d.generate(prompt_of(900, seed), salt=new_salt(), max_tokens=1)
+
+    prompt, salt = first_turn(trio)
+    turn = take_turn(trio, prompt, salt, trio.d.lender(), meanwhile=reuse_every_block)
+    assert (turn.cached, turn.counted[BORROWED], lost(turn)) == (64, 0, {"lease": 1})
+    take_turn(trio, [*prompt, 5], salt)  # from P's own cache
+
+
+def test_a_read_that_fails_is_recomputed_under_the_policy_fail(trio):
+    prompt, salt = first_turn(trio)
+    trio.p.spoil_next_read(0)
+    turn = take_turn(trio, prompt, salt, trio.d.lender())
+    assert (turn.cached, turn.counted[BORROWED], sum(lost(turn).values())) == (64, 0, 1)
+
+
+def test_a_reset_cache_lends_nothing(trio):
+    prompt, salt = first_turn(trio)
+    trio.d.preempt_all()
+    assert lost(take_turn(trio, prompt, salt, trio.d.lender())) == {"absent": 1}
+
+
+@pytest.mark.parametrize("name", ["nobody", "nonsense"])
+def test_a_wrong_lender_costs_nothing_but_the_borrow(trio, name):
+    lender = f"127.0.0.1:{free_port()}" if name == "nobody" else ["?"]
+    assert sum(lost(take_turn(trio, prompt_of(300), new_salt(), {"lender": lender})).values()) == 1
+
+
+def test_a_frozen_lender_is_given_up(trio):
+    (prompt, salt), lender = first_turn(trio), trio.d.lender()
+    with frozen(trio.d):
+        assert (
+            trio.p.generate(prompt, lender, salt)["tokens"]
+            == trio.single.generate(prompt, salt=salt)["tokens"]
+        )
+
+
+def test_a_prefiller_lends_too(trio):
+    prompt, salt = prompt_of(400), new_salt()
+    trio.p.generate(prompt, salt=salt, max_tokens=1)
+    answer = trio.d.generate(prompt, trio.p.lender(), salt)
+    assert (answer["tokens"], answer["cached"]) == (trio.alone(prompt), 384)
+
+
+def test_a_killed_lender_is_done_without(trio):
+    """It comes last, because it kills D."""
+    prompt, salt = first_turn(trio)
+    trio.p.pause()
+    name = trio.p.submit(prompt, trio.d.lender(), salt)
+    trio.p.await_claims()
+    trio.d.kill()
+    assert trio.p.collect(name)["tokens"] == trio.single.generate(prompt, salt=salt)["tokens"]
+
+
+TP2 = {"tensor_parallel_size": 2}
+LAYOUTS = {
+    "unequal-tp": {"d": TP2},
+    "pipeline": {"d": {"pipeline_parallel_size": 2}},
+    "window": {"family": "window"},
+    "window-uncached": {"family": "window", "d": NO_PREFIX_CACHE},
+    "mamba2": {"family": "mamba2", **NO_PREFIX_CACHE},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_layouts(nurseries, closing, layout):
+    trio = start(nurseries(CURRENT), **LAYOUTS[layout])
+    closing.callback(trio.kill)
+    prompt, salt = first_turn(trio)
+    turn = take_turn(trio, prompt, salt, trio.d.lender(), ANSWER)
+    assert (turn.counted[COMPUTED] <= NEW + BLOCK, lost(turn)) == (True, {})
+    edited = turn.history + prompt_of(NEW)
+    edited[-NEW - 2] += 1
+    take_turn(trio, edited, salt, trio.d.lender())
+
+
+@pytest.mark.slow
+def test_a_vllm_without_the_hook_refuses_the_setting(nurseries):
+    with pytest.raises(Exception, match="share_prefixes needs vLLM"):
+        nurseries("0.23.0").engines("llama", sharing("kv_producer"))
