@@ -91,7 +91,10 @@ class Worker:
             return
         try:
             load = self._agent.load(
-                task.leased, partial(self._plan, task), partial(self._succeed, task, time.monotonic())
+                task.leased,
+                partial(self._plan, task),
+                partial(self._succeed, task, time.monotonic()),
+                is_pinned=not task.is_borrow,
             )
         except KVError as error:
             self._fail(task, error)
@@ -112,18 +115,25 @@ class Worker:
         self._loans.close()
         self._agent.close()
 
-    def _serve(self, ticket: Ticket, tables: Groups, on_end: Callable[[], object]) -> None:
+    def _serve(
+        self, ticket: Ticket, tables: Groups, on_end: Callable[[], object], *, is_pinned: bool = True
+    ) -> None:
         # A pipeline stage may have no layer of some group.
         ours = [
             table if count else table[:0] for table, count in zip(tables, self._block_counts, strict=False)
         ]
-        self._agent.serve(ticket, self._rank, ours, on_end)
+        self._agent.serve(ticket, self._rank, ours, on_end, is_pinned=is_pinned)
 
     def _serve_loan(self, request: Serve) -> "Future[None] | NotYet":
         def serve() -> None:
             if written := self._written:
                 written()
-            self._serve(request.ticket, [np.array(table, np.int64) for table in request.tables], lambda: None)
+            self._serve(
+                request.ticket,
+                [np.array(table, np.int64) for table in request.tables],
+                lambda: None,
+                is_pinned=False,
+            )
 
         if request.batch > self._batch:
             return NotYet(Serve, DeadlineError("timed out: the engine has not finished writing the blocks"))

@@ -113,10 +113,19 @@ class TransferAgent:
         self._store.grant_access(transfer_id, groups, report_ready, self.lease_server.table)
         return lease
 
-    def serve(self, ticket: Ticket, rank: int, groups: Groups, on_end: Callable[[], object]) -> None:
+    def serve(
+        self,
+        ticket: Ticket,
+        rank: int,
+        groups: Groups,
+        on_end: Callable[[], object],
+        *,
+        is_pinned: bool = True,
+    ) -> None:
         """Serves blocks as store `rank` of another process's lease.
 
-        They must stay untouched until `on_end`, which runs on the control thread.
+        They must stay untouched until `on_end`, which runs on the control thread. Without
+        `is_pinned` they may change as soon as the lease ends, so only its server can confirm a read.
         """
 
         def ended() -> None:
@@ -126,7 +135,7 @@ class TransferAgent:
         self.store.require_own(groups)
         self._require_in_place()
         report_ready = partial(self._lease_client.report_ready, ticket, rank, self._store.metadata)
-        self._store.grant_access(ticket.id, groups, report_ready)
+        self._store.grant_access(ticket.id, groups, report_ready, is_pinned=is_pinned)
         self._lease_client.await_end(ticket, ended)
 
     def pull(self, ticket: Ticket, planner: Planner, block_count: BlockCount | None = None) -> "Future[None]":
@@ -155,11 +164,16 @@ class TransferAgent:
         return future
 
     def load(
-        self, leased: LeasedBlocks, planner: Planner, on_success: OnSuccess | None = None
+        self,
+        leased: LeasedBlocks,
+        planner: Planner,
+        on_success: OnSuccess | None = None,
+        *,
+        is_pinned: bool = True,
     ) -> "Future[None]":
-        """Reads from a lease that another process has claimed, and will release."""
+        """Reads from a lease that another process has claimed, and will release. See `serve` for `is_pinned`."""
         pull = self._new_pull(leased.ticket, planner, leased)
-        is_known = _peer_of(leased.ticket) in self._peers
+        is_known = is_pinned and _peer_of(leased.ticket) in self._peers
         return self._submit(pull, on_success, pull.prepare(leased) if is_known else [])
 
     def link_ahead(self, stores: Callable[[], Sequence[bytes]]) -> "Future[None]":

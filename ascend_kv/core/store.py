@@ -147,14 +147,17 @@ class Store:
         groups: Groups,
         when_ready: Callable[[], object],
         leases: _native.LeaseTable | None = None,
+        *,
+        is_pinned: bool = True,
     ) -> None:
         """Serves the blocks, and calls `when_ready` once the writes that this thread queued have landed.
 
-        They must stay untouched until `revoke_access`. `leases` has the lease, if its server is beside us.
+        If `is_pinned`, they stay untouched until `revoke_access`, so this store can confirm reads itself.
+        `leases` has the lease, if its server is beside us.
         """
         key, caches, blocks = self._key(transfer_id), self.caches, dict(enumerate(groups))
         self._leased[key] = groups
-        if self._two_sided and caches.stays_allocated:
+        if self._two_sided and caches.stays_allocated and is_pinned:
             self._two_sided.grant_access(key, blocks, self._receipt(transfer_id), leases, transfer_id)
         else:
             self._transport.grant_access(key, blocks)

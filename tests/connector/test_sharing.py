@@ -1,11 +1,13 @@
 """`share_prefixes` on real engines: P borrows the last turn from D, and gives one engine's tokens."""
 
+import signal
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 
-from tests.support import free_port, frozen
+from tests.support import free_port
 
 from .environments import CURRENT
 from .trio import COMPUTED, TO_PREFILL, Trio, new_salt, prompt_of
@@ -53,6 +55,11 @@ def first_turn(trio):
     return take_turn(trio, prompt_of(70), salt, answer=ANSWER).history + prompt_of(NEW), salt
 
 
+def reuse_every_block(trio):
+    for seed in range(2):
+        trio.d.generate(prompt_of(900, seed), salt=new_salt(), max_tokens=1)
+
+
 def lost(turn):
     return {name.rpartition(":")[2]: count for name, count in turn.counted.items() if name.startswith(LOST)}
 
@@ -97,14 +104,21 @@ def test_less_than_the_threshold_is_computed(trio):
 
 
 def test_a_borrow_that_is_overtaken_is_recomputed_and_caches_nothing(trio):
-    def reuse_every_block():
-        for seed in range(2):
-            trio.d.generate(prompt_of(900, seed), salt=new_salt(), max_tokens=1)
-
     prompt, salt = first_turn(trio)
-    turn = take_turn(trio, prompt, salt, trio.d.lender(), meanwhile=reuse_every_block)
+    turn = take_turn(trio, prompt, salt, trio.d.lender(), meanwhile=partial(reuse_every_block, trio))
     assert (turn.cached, turn.counted[BORROWED], lost(turn)) == (64, 0, {"lease": 1})
     take_turn(trio, [*prompt, 5], salt)  # from P's own cache
+
+
+def test_a_store_that_has_yet_to_hear_of_the_reuse_confirms_nothing(trio):
+    """A lender's workers hear of a revocation after its blocks may have changed. Here nobody does."""
+    prompt, salt = first_turn(trio)
+    for engine in trio.p, trio.d:
+        engine.ignore_endings(True)
+    turn = take_turn(trio, prompt, salt, trio.d.lender(), meanwhile=partial(reuse_every_block, trio))
+    for engine in trio.p, trio.d:
+        engine.ignore_endings(False)
+    assert (turn.cached, lost(turn)) == (64, {"lease": 1})
 
 
 def test_a_read_that_fails_is_recomputed_under_the_policy_fail(trio):
@@ -128,11 +142,14 @@ def test_a_wrong_lender_costs_nothing_but_the_borrow(trio, name):
 
 def test_a_frozen_lender_is_given_up(trio):
     (prompt, salt), lender = first_turn(trio), trio.d.lender()
-    with frozen(trio.d):
+    trio.d.signal(signal.SIGSTOP)
+    try:
         assert (
             trio.p.generate(prompt, lender, salt)["tokens"]
             == trio.single.generate(prompt, salt=salt)["tokens"]
         )
+    finally:
+        trio.d.signal(signal.SIGCONT)
 
 
 def test_a_prefiller_lends_too(trio):

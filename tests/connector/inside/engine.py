@@ -13,9 +13,12 @@ from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 
 from ascend_kv.connector import AscendKVConnector
+from ascend_kv.connector.consumer import Consumer
+from ascend_kv.core.store import Store
 
 from .metrics import by_name
 
+_HEEDING_ENDINGS = Store.revoke_access, Consumer._watch
 _DEFAULTS = {
     "dtype": "float32",
     "block_size": 32,
@@ -115,6 +118,10 @@ class Engine:
     def lender(self) -> dict[str, str]:
         """The `kv_transfer_params` that name this engine as the lender."""
         return {"lender": self._connector()._lender.name}
+
+    def ignore_endings(self, is_on: bool) -> None:
+        """Keeps its stores serving, and its queued requests hoping, after their leases have ended."""
+        Store.revoke_access, Consumer._watch = [lambda *_: None] * 2 if is_on else _HEEDING_ENDINGS
 
     def _connector(self) -> AscendKVConnector:
         connectors = getattr(self._scheduler.connector, "_connectors", [self._scheduler.connector])
