@@ -13,7 +13,7 @@ import zmq
 
 import ascend_kv
 from ascend_kv import Node, release
-from ascend_kv.connector import params
+from ascend_kv.connector import loans, params
 from ascend_kv.connector.provenance import Provenance
 from ascend_kv.control import wire
 from ascend_kv.core import mailbox, packed
@@ -54,6 +54,7 @@ KINDS = dict(_kinds(wire.Message))
 ANSWERS = {
     "Announce": int,
     "AwaitEnd": bool,
+    "Borrow": loans.Loan | None,
     "Claim": messages.Granted,
     "DescribeStore": bytes,
     "DescribeWeights": buckets.Manifest,
