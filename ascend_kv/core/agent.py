@@ -171,7 +171,10 @@ class TransferAgent:
         *,
         is_pinned: bool = True,
     ) -> "Future[None]":
-        """Reads from a lease that another process has claimed, and will release. See `serve` for `is_pinned`."""
+        """Reads from a lease that another process has claimed, and will release.
+
+        `is_pinned` is as for `serve`.
+        """
         pull = self._new_pull(leased.ticket, planner, leased)
         is_known = is_pinned and _peer_of(leased.ticket) in self._peers
         return self._submit(pull, on_success, pull.prepare(leased) if is_known else [])

@@ -10,6 +10,7 @@ import pytest
 from tests.support import free_port
 
 from .environments import CURRENT
+from .test_provenance import save_adapter
 from .trio import COMPUTED, TO_PREFILL, Trio, new_salt, prompt_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
@@ -196,3 +197,32 @@ def test_other_layouts(nurseries, closing, layout):
 def test_a_vllm_without_the_hook_refuses_the_setting(nurseries):
     with pytest.raises(Exception, match="share_prefixes needs vLLM"):
         nurseries("0.23.0").engines("llama", sharing("kv_producer"))
+
+
+@pytest.mark.slow
+def test_an_adapter_is_part_of_the_match(nurseries, closing, tmp_path):
+    trio = start(nurseries(CURRENT), enable_lora=True, max_lora_rank=8)
+    closing.callback(trio.kill)
+    for name, seeds in {"same": (1, 1), "differs": (2, 3)}.items():
+        for engine, seed in zip(trio, (*seeds, seeds[0]), strict=True):
+            engine.load_lora(name, save_adapter(tmp_path / new_salt(), seed))
+    for length, (lent_with, asked_with, cached) in enumerate(
+        [("same", "same", 288), ("same", "", 0), ("", "same", 0), ("differs", "differs", 0)], 300
+    ):
+        prompt = prompt_of(length)
+        trio.d.generate(prompt, lora=lent_with, max_tokens=1)
+        answer = trio.p.generate(prompt, trio.d.lender(), lora=asked_with)
+        assert (answer["tokens"], answer["cached"]) == (trio.alone(prompt, lora=asked_with), cached)
+
+
+@pytest.mark.slow
+def test_an_image_is_part_of_the_match(nurseries, closing):
+    trio = start(nurseries(CURRENT), "blip", skip_tokenizer_init=False)
+    closing.callback(trio.kill)
+    for length, (image, uuid, is_lent) in enumerate(
+        [(1, None, True), (2, None, False), (2, "a", False)], 300
+    ):
+        prompt = prompt_of(length)
+        trio.d.generate(prompt, image=1, uuid=uuid, max_tokens=1)
+        answer = trio.p.generate(prompt, trio.d.lender(), image=image, uuid=uuid)
+        assert (answer["tokens"], answer["cached"] > 200) == (trio.alone(prompt, image=image), is_lent)
