@@ -178,8 +178,6 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 internals.shorten_token_history(request, self._vllm_config, self._kv_cache_config)
         if self._consumer and self._kv_transfer_config.is_kv_consumer:
             self._consumer.on_new_request(request)
-        if self._lender:
-            self._lender.on_new_request(request)
         if self._consumer and self._may_borrow(request) and not computes_all:
             self._consumer.borrow(request, self._settings.min_borrow_tokens)
         if computes_all:  # some schedulers do not ask us about such a request
@@ -237,6 +235,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._consumer:
             self._consumer.allocated(request, blocks.blocks, num_external_tokens)
+        if self._lender:
+            self._lender.allocated(request)
 
     def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
         if self._deadlocks:

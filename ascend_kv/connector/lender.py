@@ -58,8 +58,9 @@ class Lender:
     def set_workers(self, stores: Sequence[bytes]) -> None:
         self._workers = [wire.decode(store, StoreMetadata).address for store in stores]
 
-    def on_new_request(self, request: Any) -> None:
-        self._current.add(request)
+    def allocated(self, request: Any) -> None:
+        if not request.num_computed_tokens:  # otherwise a load has just ended
+            self._current.add(request)
 
     def finish(self, request: Any, block_ids: Tables) -> None:
         """Indexes a request's blocks, just before vLLM frees them."""

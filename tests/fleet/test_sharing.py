@@ -31,7 +31,7 @@ class Fleet(NamedTuple):
     single: Server
 
     def take_turn(self, prompt, stream=False):
-        """Requires one engine's tokens. Gives the next prompt, and the tokens that P computed and borrowed."""
+        """Requires one engine's tokens. Gives the next prompt, and what P computed and borrowed."""
         before, body = self.p.metrics(), ASK | {"prompt": prompt}
         options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         status, data = self.proxy.fetch(COMPLETE, body | options)
