@@ -3,6 +3,8 @@
 from contextlib import suppress
 
 from ascend_kv import AscendPipe
+from ascend_kv.connector.loans import Loans
+from ascend_kv.core.agent import TransferAgent
 from ascend_kv.core.pull import Pull
 from ascend_kv.core.store import PreparedRead
 from ascend_kv.errors import GapError, LeaseError
@@ -19,6 +21,17 @@ def lenient(check):
 def remove_the_check_after_the_read(setattr=setattr):  # noqa: A002
     """A pull then succeeds, whether or not the lease has outlasted its read."""
     setattr(Pull, "_check_lease", lenient(Pull._check_lease))
+
+
+def reuse_without_revoking(setattr):  # noqa: A002
+    """A reused block then leaves the index, but the loans of it stay live."""
+    setattr(Loans, "on_reuse", lambda loans, block: loans._index.forget(block))
+
+
+def let_stores_confirm_loans(setattr):  # noqa: A002
+    """A borrower then takes the word of a store, which may not have heard of a revocation yet."""
+    load = TransferAgent.load
+    setattr(TransferAgent, "load", lambda *args, is_pinned: load(*args))
 
 
 def trust_unconfirmed_transfers():
