@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from ascend_kv import KVError
 from benchmarks import goals
-from benchmarks.servers import Server, link_nixl
+from benchmarks.servers import Server, link_nixl, save_model
 
 # A wide KV cache on a narrow model, so that compute time does not hide the transfer time.
 _MODEL = {
@@ -101,14 +101,6 @@ def _prompt(tokens: int) -> list[int]:
     return random.choices(range(1024), k=tokens)
 
 
-def _save_model(folder: Path) -> None:
-    import transformers
-
-    config = transformers.AutoConfig.for_model("llama", **_MODEL)
-    models: Any = transformers.AutoModelForCausalLM
-    models.from_config(config).save_pretrained(folder)
-
-
 def _figures(ours: _Pair, nixl: _Pair, rounds: int) -> Iterator[goals.Figure]:
     basis = f"NixlConnector's take {nixl.idle_step_us():.3g} us"
     yield goals.Figure("our hooks in an idle step", ours.idle_step_us(), " us", basis, at_most=50)
@@ -139,7 +131,7 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         link_nixl(folder)
-        _save_model(folder / "model")
+        save_model(folder, _MODEL)
         start = partial(_Pair, stack, args.python, folder)
         ours = start({"kv_connector": "AscendKVConnector"})
         nixl = start(

@@ -1,4 +1,4 @@
-"""Runs `vllm serve` on the CPU, with a connector and `hook_timer`, for `benchmarks.engines`."""
+"""Runs `vllm serve` on the CPU, with a connector, for `benchmarks.engines` and `benchmarks.prefixes`."""
 
 import json
 import os
@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 _FLAGS = (
     "--host 127.0.0.1 --dtype float32 --enforce-eager --block-size 32 --max-num-seqs 4 --skip-tokenizer-init "
-    "--kv-cache-memory-bytes 134217728 --generation-config vllm --disable-uvicorn-access-log "
-    "--worker-extension-cls benchmarks.hook_timer.Extension"
+    "--kv-cache-memory-bytes 134217728 --generation-config vllm --disable-uvicorn-access-log"
 )
 _ENV = (
     "VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind "
     "VLLM_ENABLE_V1_MULTIPROCESSING=0 OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 GLOO_SOCKET_IFNAME=lo "
     "PYTHONDONTWRITEBYTECODE= UCX_TLS=tcp,sm,self UCX_NET_DEVICES=lo VLLM_NIXL_SIDE_CHANNEL_HOST=127.0.0.1"
 )
+_LENDING = r"lending prefixes at (\S+)"
 _TIMEOUT_S = 400
 
 
@@ -42,10 +42,22 @@ def link_nixl(folder: Path) -> None:
         (folder / entry.name).symlink_to(entry)
 
 
+def save_model(folder: Path, sizes: dict[str, Any]) -> None:
+    """Saves a Llama with random weights, which are the same in every run."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    models: Any = transformers.AutoModelForCausalLM
+    models.from_config(transformers.AutoConfig.for_model("llama", **sizes)).save_pretrained(folder / "model")
+
+
 class Server:
     """A `vllm serve` process, and an HTTP client for it."""
 
-    def __init__(self, python: Path, folder: Path, transfer: dict[str, Any]) -> None:
+    def __init__(
+        self, python: Path, folder: Path, transfer: dict[str, Any], times_hooks: bool = True
+    ) -> None:
         """Starts the server. `folder` holds the model, and the links that `link_nixl` made."""
         self._port, side_port = net.free_port(), net.free_port()
         self._log, timings = folder / f"{self._port}.log", folder / f"{self._port}.timings"
@@ -58,6 +70,8 @@ class Server:
             "HOOK_TIMER_FILE": str(timings),
         }
         flags = [*_FLAGS.split(), "--port", str(self._port), "--kv-transfer-config", json.dumps(transfer)]
+        if times_hooks:
+            flags += ["--worker-extension-cls", "benchmarks.hook_timer.Extension"]
         command = [str(python), "-m", "vllm.entrypoints.cli.main", "serve", str(folder / "model"), *flags]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -97,8 +111,20 @@ class Server:
         return dict(json.loads(self._await(self._timings.readline, pause_s=0.005)))
 
     def loaded_tokens(self) -> float:
-        pattern = r'prompt_tokens_by_source_total\{.*"external_kv_transfer".*\} (\S+)'
-        return sum(map(float, re.findall(pattern, self._request("/metrics"))))
+        return self.metric("prompt_tokens_by_source_total", "external_kv_transfer")
+
+    def computed_tokens(self) -> float:
+        return self.metric("prompt_tokens_by_source_total", "local_compute")
+
+    def held_blocks(self) -> int:
+        (blocks,) = re.findall(r'\bnum_gpu_blocks="(\d+)"', self._request("/metrics"))
+        return round(self.metric("kv_cache_usage_perc") * (int(blocks) - 1))  # one is vLLM's null block
+
+    def metric(self, name: str, label: str = "") -> float:
+        return sum(map(float, re.findall(rf"vllm:{name}\{{.*{label}.*\}} (\S+)", self._request("/metrics"))))
+
+    def lender(self) -> str:
+        return str(self._await(lambda: re.findall(_LENDING, self._log.read_text()), pause_s=0.25)[0])
 
     def pin(self, cores: Collection[int]) -> None:
         """Pins every thread to `cores`, because NixlConnector moves its own threads to the last core."""
