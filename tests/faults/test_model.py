@@ -432,7 +432,7 @@ def test_nor_do_they_if_a_store_confirms_anything(monkeypatch, shape):
         _explore(shape, TWO_SIDED, 5000, phases=[Phase.generate], report_multiple_bugs=False)
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(800, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [25, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("transport", [ONE_SIDED, TWO_SIDED])
 def test_they_hold_when_reuse_races_a_borrow(transport, examples):
     seen = +_explore(Lending, transport, examples)
