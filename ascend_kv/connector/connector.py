@@ -83,7 +83,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         require_safe_neighbours(self._neighbours.configs)
         self._engine = engine = compat.describe_engine(vllm_config, kv_cache_config)
         if self._settings.share_prefixes:
-            block_pool.require_reuse_hook()
+            block_pool.require_ability_to_lend(vllm_config)
         self._fails_by_block = not compat.FAILS_BY_REQUEST and len(engine.groups) == 1
         self._weights_can_change = weight_version.is_backend(vllm_config)
         self._stats = StatsBuffer()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
+from ascend_kv.connector import params
 from ascend_kv.connector.loans import Borrow, Loans, Serve
 from ascend_kv.connector.prefix_index import Entry, PrefixIndex, Tables
 from ascend_kv.connector.prefixes import STEP, Prefixes
@@ -59,6 +60,9 @@ class Lender:
         self._workers = [wire.decode(store, StoreMetadata).address for store in stores]
 
     def allocated(self, request: Any) -> None:
+        # vLLM winds a streamed input's count back, past a step that has already moved its state on.
+        if request.resumable or _lacks_its_media(request):
+            return
         if not request.num_computed_tokens:  # otherwise a load has just ended
             self._current.add(request)
 
@@ -115,8 +119,11 @@ class Lender:
         if not any(group.kind == "circular" for group in groups):  # a ring is never cached
             found.append(watcher.longest_cached(request, longest, self._stride))
         # A step that was still in flight has moved the state on, by a token that we know.
-        if not self._lookahead and request.status.name in _COMPLETED and request.num_computed_tokens <= known:
-            found.append((request.num_computed_tokens, block_ids))
+        end = request.num_computed_tokens
+        is_whole = not self._lookahead and request.status.name in _COMPLETED and end <= known
+        # The index has one entry for each digest, and the shorter serves more prompts.
+        if is_whole and all(end // STEP != tokens // STEP for tokens, _ in found):
+            found.append((end, block_ids))
         for tokens, blocks in found:
             if tokens:
                 yield tokens, [table.tolist() for table in tables.covering(tokens, groups, blocks)]
@@ -129,6 +136,11 @@ class Lender:
     def _tell_workers(self, message: Serve) -> None:
         for worker in self._workers:
             self._endpoint.call(worker, message, None, self._endpoint.settings.lease_s)
+
+
+def _lacks_its_media(request: Any) -> bool:
+    """Whether a router sent D the tokens alone, which then do not name the KV that P made of the media."""
+    return bool(params.params_of(request).get("media")) and not request.mm_features
 
 
 def _has_whole_kv(request: Any) -> bool:

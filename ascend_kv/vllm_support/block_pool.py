@@ -1,5 +1,6 @@
 """Watches vLLM's block pool for a lender. Call it on the scheduler's thread."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,10 +10,14 @@ from vllm.v1.core.block_pool import BlockPool
 from ascend_kv.errors import ConfigError
 
 
-def require_reuse_hook() -> None:
+def require_ability_to_lend(vllm_config: Any) -> None:
     if not hasattr(BlockPool, "unpin_blocks"):
         raise ConfigError(
             f"share_prefixes needs vLLM 0.32 or later: {vllm.__version__} does not say when a block is reused"
+        )
+    if getattr(vllm_config.cache_config, "use_replayssm", False):
+        raise ConfigError(
+            "share_prefixes cannot be used with --use-replayssm: a decoded state lags behind its tokens"
         )
 
 
@@ -36,7 +41,13 @@ class BlockWatcher:
 
         A hit that ends inside a block is passed over, because its owner may still write to that block.
         """
-        while self._pool.enable_caching and at_most > 0:
+        if not self._pool.enable_caching or _is_scheduling():
+            return 0, []
+        for keeper in self._manager.coordinator.single_type_managers:
+            # From 0.35 a decoded state is cached only as its request is freed. A second call adds nothing.
+            if hasattr(keeper, "cache_blocks_on_free"):
+                keeper.cache_blocks_on_free(request)
+        while at_most > 0:
             groups, tokens, *_ = self._manager.coordinator.find_longest_cache_hit(
                 request.block_hashes, at_most
             )
@@ -54,3 +65,14 @@ class BlockWatcher:
             (lent if not is_cached and self._is_lent(block.block_id) else others).append(block)
         self._pool.unpin_blocks(lent, self._on_reuse)
         self._free_blocks(others, *args, **kwargs)
+
+
+def _is_scheduling() -> bool:
+    """Whether a step is half built, as when vllm-ascend hands a request back.
+
+    The cache then names blocks that this step will write only after the workers have taken their fence.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "schedule":
+        frame = frame.f_back
+    return frame is not None
