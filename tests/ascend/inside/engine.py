@@ -35,6 +35,29 @@ class Engine(engine.Engine):
         (held,) = self._scheduler.requests
         return list(self._scheduler.kv_cache_manager.get_block_ids(held))
 
+    def damage_lent(self, kind: str) -> None:
+        """Zeroes all that can be lent, in the groups whose kind is named like `kind`."""
+        entries = self._connector()._lender._loans._index._entries.values()
+        keepers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
+        blocks = {
+            name: [block for entry in entries for block in entry.tables[number]]
+            for number, group in enumerate(self._scheduler.kv_cache_config.kv_cache_groups)
+            for name in group.layer_names
+            if kind in type(keepers[number]).__name__
+        }
+        assert any(blocks.values())
+        self.in_workers("zero_blocks", blocks)
+
+    def reuse_free_blocks(self) -> None:
+        """Takes every free block as a request would, zeroes it, and frees it."""
+        pool, groups = self._scheduler.kv_cache_manager.block_pool, self._scheduler.kv_cache_config
+        blocks = pool.get_new_blocks(pool.get_num_free_blocks())
+        table = [block.block_id for block in blocks]
+        self.in_workers(
+            "zero_blocks", {n: table for each in groups.kv_cache_groups for n in each.layer_names}
+        )
+        pool.free_blocks(blocks)
+
     def scheduler_name(self) -> str:
         return type(self._scheduler).__name__
 
