@@ -140,7 +140,7 @@ class Lender:
 
 def _lacks_its_media(request: Any) -> bool:
     """Whether a router sent D the tokens alone, which then do not name the KV that P made of the media."""
-    return bool(params.params_of(request).get("media")) and not request.mm_features
+    return bool(params.params_of(request).get("remote_media")) and not request.mm_features
 
 
 def _has_whole_kv(request: Any) -> bool:

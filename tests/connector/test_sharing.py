@@ -5,8 +5,10 @@ from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 import pytest
 
+from ascend_kv.connector.params import PromptInfo
 from tests.support import free_port
 
 from .environments import CURRENT
@@ -158,6 +160,14 @@ def test_a_prefiller_lends_too(trio):
     trio.p.generate(prompt, salt=salt, max_tokens=1)
     answer = trio.d.generate(prompt, trio.p.lender(), salt)
     assert (answer["tokens"], answer["cached"]) == (trio.alone(prompt), 384)
+
+
+def test_kv_of_media_that_the_lender_was_not_sent_is_not_lent(trio):
+    """A router may send D the tokens alone. They are then all that D could name that KV by."""
+    prompt, salt = prompt_of(400), new_salt()
+    of_an_image = msgspec.to_builtins(PromptInfo(len(prompt), media="0" * 32))
+    trio.d.generate(prompt, of_an_image, salt, max_tokens=1)
+    assert trio.p.generate(prompt, trio.d.lender(), salt)["cached"] == 0
 
 
 def test_a_killed_lender_is_done_without(trio):
