@@ -14,6 +14,7 @@ from ascend_kv import Node
 from ascend_kv.core.agent import TransferAgent
 from ascend_kv.core.orders import OrderServer
 from ascend_kv.core.packed import Packer
+from ascend_kv.core.store import Store
 from ascend_kv.errors import BlockError, ClosedError, DeadlineError, LayoutError, LeaseError
 from tests.rigs import LOCAL, MAPPED, MIB, TCP, NodeHost, Rig, pulls_exactly
 from tests.support import eventually, frozen
@@ -226,3 +227,17 @@ def test_npu_memory_over_tcp_is_ordered_once(spawn):
     producer, consumer = (spawn(NodeHost, rig, device=device) for device in range(2))
     producer.run(_refuse_single_chunks)
     assert pulls_exactly(producer, consumer, range(30, 0, -1), range(30))
+
+
+def test_a_sweep_before_its_first_read_leaves_a_new_link(monkeypatch):
+    """Without its link, the next pull would need the owner's Python."""
+    route = Store._route
+
+    def sweep_and_route(store, *args):
+        store._transport._drop_dead_links()
+        return route(store, *args)
+
+    monkeypatch.setattr(Store, "_route", sweep_and_route)
+    with Node([torch.ones(2, 8)]) as owner, Node([torch.zeros(2, 8)]) as reader:
+        reader.pull(owner.offer([0]).ticket, [1]).result()
+        assert reader._agent._peers

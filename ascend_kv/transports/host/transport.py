@@ -4,6 +4,7 @@ import logging
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Annotated
@@ -23,6 +24,7 @@ from ascend_kv.transports.base import StoreMetadata
 
 log = logging.getLogger(__name__)
 
+_FIRST_READ_S = 2.0
 _SWEEP_S = 0.5
 
 
@@ -47,6 +49,12 @@ class HostLink:
         self.confirms, self.takes_orders = info.confirms, info.takes_orders
         self.prepare = native.prepare
         self._serves_caches = info.serves_caches
+        self._made_at = time.monotonic()
+
+    @property
+    def is_alive(self) -> bool:
+        """A new link counts as alive, although it has no connection until its first read."""
+        return self.native.alive() or time.monotonic() < self._made_at + _FIRST_READ_S
 
     def connect(self) -> None:
         """Does nothing, because a connection takes only a moment."""
@@ -183,7 +191,7 @@ class HostTransport:
     def _drop_dead_links(self) -> None:
         # Our mapping would keep a dead peer's whole cache in memory.
         with self._lock:
-            self._links = {boot: link for boot, link in self._links.items() if link.native.alive()}
+            self._links = {boot: link for boot, link in self._links.items() if link.is_alive}
 
 
 def _without_blocks(layout: Layout) -> Layout:
