@@ -12,6 +12,7 @@ from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
 from ascend_kv.connector import params
 from ascend_kv.connector.loans import Borrow, Loans, Serve
+from ascend_kv.connector.metadata import addresses_of
 from ascend_kv.connector.prefix_index import Entry, PrefixIndex, Tables
 from ascend_kv.connector.prefixes import STEP, Prefixes
 from ascend_kv.connector.provenance import ProvenanceTracker
@@ -21,12 +22,9 @@ from ascend_kv.discovery import lenders
 from ascend_kv.leases.server import LeaseServer
 from ascend_kv.sharding import tables
 from ascend_kv.sharding.spec import EngineSpec
-from ascend_kv.transports.base import StoreMetadata
 from ascend_kv.vllm_support.block_pool import BlockWatcher
 
 log = logging.getLogger(__name__)
-
-_COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
 
 
 class Lender:
@@ -57,7 +55,7 @@ class Lender:
         self._watcher = BlockWatcher(kv_cache_manager, self._loans.__contains__, self._loans.on_reuse)
 
     def set_workers(self, stores: Sequence[bytes]) -> None:
-        self._workers = [wire.decode(store, StoreMetadata).address for store in stores]
+        self._workers = addresses_of(stores)
 
     def allocated(self, request: Any) -> None:
         # vLLM winds a streamed input's count back, past a step that has already moved its state on.
@@ -120,7 +118,7 @@ class Lender:
             found.append(watcher.longest_cached(request, longest, self._stride))
         # A step that was still in flight has moved the state on, by a token that we know.
         end = request.num_computed_tokens
-        is_whole = not self._lookahead and request.status.name in _COMPLETED and end <= known
+        is_whole = not self._lookahead and params.ran_to_its_end(request) and end <= known
         # The index has one entry for each digest, and the shorter serves more prompts.
         if is_whole and all(end // STEP != tokens // STEP for tokens, _ in found):
             found.append((end, block_ids))
@@ -146,4 +144,4 @@ def _lacks_its_media(request: Any) -> bool:
 def _has_whole_kv(request: Any) -> bool:
     """Whether all that vLLM counts as computed has been written. It also counts a load that is under way."""
     is_aborted_in_decode = request.status.name == "FINISHED_ABORTED" and not request.num_preemptions
-    return bool(request.num_output_tokens) and (request.status.name in _COMPLETED or is_aborted_in_decode)
+    return bool(request.num_output_tokens) and (params.ran_to_its_end(request) or is_aborted_in_decode)

@@ -1,12 +1,16 @@
 """What a scheduler tells its workers, and what they report back. vLLM carries both with its steps."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ascend_kv import errors
+from ascend_kv.base.net import Address
+from ascend_kv.control import wire
 from ascend_kv.errors import KVError
 from ascend_kv.leases.client import LeasedBlocks
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import Groups
+from ascend_kv.transports.base import StoreMetadata
 from ascend_kv.vllm_support.weight_version import Version
 
 
@@ -37,6 +41,11 @@ class LoadReport(NamedTuple):
     queue_s: float = 0
     link_s: float = 0
     copy_s: float = 0
+
+
+def addresses_of(stores: Sequence[bytes]) -> list[Address]:
+    """Where the workers with these stores take their scheduler's requests."""
+    return [wire.decode(store, StoreMetadata).address for store in stores]
 
 
 def cause_of(error: BaseException) -> str:

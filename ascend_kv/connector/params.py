@@ -78,6 +78,11 @@ def is_for_remote_decode(request: Any) -> bool:
     return bool(params_of(request).get("do_remote_decode"))
 
 
+def ran_to_its_end(request: Any) -> bool:
+    """Whether a finished request was neither aborted nor failed."""
+    return request.status.name in ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
+
+
 def skips_prefill(request: Any) -> bool:
     """Whether a router chose to send the request straight to D."""
     return bool(params_of(request).get("skip_prefill"))

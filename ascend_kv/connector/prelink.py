@@ -12,11 +12,10 @@ from functools import partial
 
 from ascend_kv.base.net import Address
 from ascend_kv.base.settings import Settings
-from ascend_kv.control import wire
+from ascend_kv.connector.metadata import addresses_of
 from ascend_kv.control.endpoint import Caller
 from ascend_kv.control.wire import Message
 from ascend_kv.discovery.registration import ListStores, Prefiller
-from ascend_kv.transports.base import StoreMetadata
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ class Prelinker:
         self._caller = Caller(settings)
 
     def set_workers(self, stores: Sequence[bytes]) -> None:
-        self._workers = [wire.decode(store, StoreMetadata).address for store in stores]
+        self._workers = addresses_of(stores)
 
     def on_prefillers(self, prefillers: Sequence[Prefiller]) -> None:
         """Takes some of the fleet's Ps. Any thread may call it, and it never blocks."""

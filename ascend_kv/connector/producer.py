@@ -28,7 +28,6 @@ from ascend_kv.vllm_support.connector_config import ConnectorSettings
 
 log = logging.getLogger(__name__)
 
-_COMPLETED = ("FINISHED_LENGTH_CAPPED", "FINISHED_STOPPED")
 
 _Key = str | tuple[str | None, int]
 """A lease is found by its request's parent id, and by its place in a batch."""
@@ -107,7 +106,7 @@ class Producer:
     def finish(self, request: Any, block_ids: Sequence[Sequence[int]]) -> tuple[bool, TransferParams | None]:
         """Leases a finished prefill's blocks. Returns whether vLLM must keep them, and what to tell D."""
         self._unfinished.pop(request, None)
-        if not params.is_for_remote_decode(request) or request.status.name not in _COMPLETED:
+        if not (params.is_for_remote_decode(request) and params.ran_to_its_end(request)):
             return False, None
         count = min(request.num_computed_tokens, request.num_prompt_tokens)
         if not count or (count != request.num_computed_tokens and not self._engine.can_drop_last_token):
