@@ -28,6 +28,7 @@ _OUR_CONNECTOR_KEYS = {
     "proxy_port",
     "http_port",
 }
+_FIRST_WITH_SHARING = 0, 30
 _CONTEXT_FLAG = re.compile(r"(prefill|decode)-context(-parallel(-size)?)?")
 
 
@@ -149,9 +150,14 @@ def _check_connector(topology: Topology) -> Iterator[FieldError]:
             yield unknown_field(("connector", key), known)
         else:
             try:
-                config.parse(settings, {key: value})
+                parsed = config.parse(settings, {key: value})
             except ConfigError as error:
                 yield FieldError(("connector", key), str(error))
+                continue
+            is_too_old = topology.on_npus and series(topology.release) < _FIRST_WITH_SHARING
+            if is_too_old and getattr(parsed, "share_prefixes", False):
+                message = f"it needs vllm-ascend 0.30 or later; the field vllm_ascend is {topology.release}"
+                yield FieldError(("connector", key), message)
 
 
 def _check_other_connectors(topology: Topology) -> Iterator[FieldError]:
