@@ -65,7 +65,7 @@ class Engine(routing.Load):
         return self.is_sharing
 
 
-Chooser = Callable[[routing.Prompt, Sequence[Engine], routing.Lender[Engine] | None], tuple[Engine, int]]
+Chooser = Callable[[routing.Prompt, Sequence[Engine], routing.Lender[Engine] | None], tuple[Engine, int, int]]
 
 
 class Outcome(NamedTuple):
@@ -100,7 +100,7 @@ def simulate(
             engine.queued -= queued_cost
         prompt, live = _proxy_prompt(request), engines[: None if number >= joins_at else -1]
         lender = routing.choose_lender(prompt, live)
-        engine, queued_cost = choose(prompt, live, lender)
+        engine, queued_cost, _ = choose(prompt, live, lender)
         lent = next((each.cache for each in live if lender and each is lender.instance), None)
         tokens = engine.cache.prefill(request, lent)
         engine.busy_until_s = max(engine.busy_until_s, now_s) + tokens / tokens_per_s
@@ -114,7 +114,7 @@ def simulate(
 
 def round_robin() -> Chooser:
     turns = count()
-    return lambda _, engines, __: (engines[next(turns) % len(engines)], 0)
+    return lambda _, engines, __: (engines[next(turns) % len(engines)], 0, 0)
 
 
 def with_a_hot_prefix(requests: Sequence[Prompt]) -> list[Prompt]:

@@ -19,6 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from ascend_kv.base.closing import Closer
 from ascend_kv.connector import data_parallel, membership, metrics, misses, params
+from ascend_kv.connector.borrower import Terms
 from ascend_kv.connector.consumer import Consumer
 from ascend_kv.connector.deadlocks import DeadlockBreaker
 from ascend_kv.connector.lender import Lender
@@ -31,9 +32,10 @@ from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.connector.stats import Entries, StatsBuffer
 from ascend_kv.connector.worker import Worker
 from ascend_kv.discovery import lenders
+from ascend_kv.discovery.heartbeat import Heartbeat
 from ascend_kv.discovery.supervision import Membership
 from ascend_kv.sharding import tables
-from ascend_kv.vllm_support import ascend, block_pool, checkpoint, connector_config, internals, weight_version
+from ascend_kv.vllm_support import ascend, checkpoint, connector_config, internals, sharing, weight_version
 from ascend_kv.vllm_support.multi_connector import require_safe_neighbours
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class ConnectorMetadata(KVConnectorMetadata):  # type: ignore[misc]
     serves: list[ServeTask]
     loads: list[LoadTask]
     batch: int = 0  # see `Lender.take_batch`
+    wants_stores: bool = False  # no handshake has brought them
 
 
 @dataclass
@@ -57,9 +60,14 @@ class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
 
     reports: list[LoadReport]
     weight_versions: set[weight_version.Version]
+    stores: dict[int, bytes]  # by rank
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
-        return WorkerMetadata(self.reports + other.reports, self.weight_versions | other.weight_versions)
+        return WorkerMetadata(
+            self.reports + other.reports,
+            self.weight_versions | other.weight_versions,
+            self.stores | other.stores,
+        )
 
 
 @dataclass
@@ -82,8 +90,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._neighbours = internals.Neighbours(self)
         require_safe_neighbours(self._neighbours.configs)
         self._engine = engine = compat.describe_engine(vllm_config, kv_cache_config)
-        if self._settings.share_prefixes:
-            block_pool.require_ability_to_lend(vllm_config)
+        shares = self._settings.share_prefixes
+        self._sharing = sharing.rules_of(vllm_config, kv_cache_config, engine) if shares else None
         self._fails_by_block = not compat.FAILS_BY_REQUEST and len(engine.groups) == 1
         self._weights_can_change = weight_version.is_backend(vllm_config)
         self._stats = StatsBuffer()
@@ -92,9 +100,11 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._lender: Lender | None = None
         self._worker: Worker | None = None
         self._membership: Membership | None = None
+        self._lender_heartbeat: Heartbeat | None = None
         self._prelinker: Prelinker | None = None
         self._deadlocks: DeadlockBreaker | None = None
         self._last_metadata: ConnectorMetadata | None = None
+        self._has_stores = False
         self._reports: list[LoadReport] = []
         self._bad_blocks: set[int] = set()
         self._close = Closer(self._close_parts)
@@ -115,17 +125,20 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._consumer = Consumer(
                 settings, engine, provenance, self._stats, expects_tickets=not transfer.is_kv_producer
             )
-        if settings.share_prefixes:
-            drafts = self._vllm_config.speculative_config
-            self._lender = Lender(
-                settings, engine, provenance, drafts.num_speculative_tokens if drafts else 0
-            )
+        if self._sharing:
+            sharing.warn_of_limits(self._vllm_config, engine, self._sharing)
+            self._lender = Lender(settings, engine, provenance, self._sharing)
+            self._terms = Terms(settings.min_borrow_tokens, self._lender.address, engine, self._sharing)
+            # With prefix caching off, nobody would think of flushing a cache.
+            internals.watch_weight_updates(self._lender.clear)
         if transfer.is_kv_producer:
             self._producer = Producer(settings, engine, provenance, self._stats)
             self._deadlocks = DeadlockBreaker(self._producer, self._consumer)
         lease_server = self._producer.address if self._producer else None
         if transfer.is_kv_consumer and settings.proxies:
             self._prelinker = Prelinker(settings, lease_server)
+        core = internals.EngineCoreAccess()
+        lender = self._lender if self._sharing and self._sharing.can_lend else None
         heartbeat = membership.join(
             settings,
             self._vllm_config,
@@ -133,9 +146,14 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             prefills=self._prefills,
             has_work=self._has_work,
             on_prefillers=self._prelinker.on_prefillers if self._prelinker else None,
-            lender=self._lender.name if self._lender else None,
+            lender=lender.name if lender else None,
+            api_server=core.api_server_id,
         )
-        peers = data_parallel.peers_of(internals.EngineCoreAccess(), self._vllm_config.parallel_config)
+        if lender and not heartbeat:
+            self._lender_heartbeat = membership.announce_lender(
+                settings, lender.name, lender.address, core.api_server_id
+            )
+        peers = data_parallel.peers_of(core, self._vllm_config.parallel_config)
         self._membership = Membership(heartbeat, self._has_work, peers)
 
     def _has_work(self) -> bool:
@@ -147,8 +165,16 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._close()
 
     def _close_parts(self) -> None:
-        parts = self._membership, self._prelinker, self._producer, self._consumer, self._lender, self._worker
-        self._prelinker = self._lender = None
+        parts = (
+            self._membership,
+            self._lender_heartbeat,
+            self._prelinker,
+            self._producer,
+            self._consumer,
+            self._lender,
+            self._worker,
+        )
+        self._prelinker = self._lender = self._lender_heartbeat = None
         self._membership = self._producer = self._consumer = self._worker = self._deadlocks = None
         for part in parts:
             if part:
@@ -166,7 +192,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if not self._engine.can_drop_last_token:
             self._neighbours.hide_last_token(gpu_block_pool.hash_block_size)
         if self._consumer:  # an earlier connector's partial hit would win, and leave the rest to compute
-            self._neighbours.outrank(self._consumer.has_ticket, earlier_too=not self._prefills)
+            self._neighbours.outrank(self._consumer.will_load, earlier_too=not self._prefills)
 
     def on_new_request(self, request: Any) -> None:
         computes_all = compat.skips_external_kv(request)
@@ -179,7 +205,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if self._consumer and self._kv_transfer_config.is_kv_consumer:
             self._consumer.on_new_request(request)
         if self._consumer and self._may_borrow(request) and not computes_all:
-            self._consumer.borrow(request, self._settings.min_borrow_tokens)
+            self._consumer.borrow(request, self._terms)
         if computes_all:  # some schedulers do not ask us about such a request
             self._refuse_to_prefill(request, 0)
 
@@ -230,7 +256,7 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return True
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(index for index, group in enumerate(self._engine.groups) if group.kind != "nothing")
+        return tuple(self._consumer.loaded_groups(request.request_id) if self._consumer else ())
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if self._consumer:
@@ -247,10 +273,13 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._producer.take_tasks() if self._producer else [],
             self._consumer.take_tasks() if self._consumer else [],
             self._lender.take_batch() if self._lender else 0,
+            wants_stores=not self._has_stores,
         )
 
     def update_connector_output(self, connector_output: Any) -> None:
         reported, finished = connector_output.kv_connector_worker_meta, connector_output.finished_recving
+        if reported and reported.stores:
+            self._set_stores([store for _, store in sorted(reported.stores.items())])
         if reported and self._weights.on_reports(reported.weight_versions):
             self._end_leases()  # also those of this step, whose tickets name the old version
         if self._consumer and (reported or finished):
@@ -294,11 +323,16 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._lender.clear()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, ...], Any]) -> None:
-        """Takes the workers' stores, for links ahead of the first request. A lease brings its own."""
-        stores = [each.store for _, each in sorted(metadata.items()) if isinstance(each, HandshakeMetadata)]
-        if self._producer and len(stores) == self._engine.workers:
+        self._set_stores(
+            [each.store for _, each in sorted(metadata.items()) if isinstance(each, HandshakeMetadata)]
+        )
+
+    def _set_stores(self, stores: Sequence[bytes]) -> None:
+        """Takes the workers' stores, for loans and for links ahead of a request. A lease brings its own."""
+        self._has_stores = len(stores) == self._engine.workers
+        if self._producer and self._has_stores:
             self._producer.stores = stores
-        if self._lender and len(stores) == self._engine.workers:
+        if self._lender and self._has_stores:
             self._lender.set_workers(stores)
         if self._prelinker:
             self._prelinker.set_workers(stores)
@@ -354,11 +388,11 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
         reports, self._reports = self._reports, []
-        return (
-            WorkerMetadata(reports, {weight_version.WorkerVersion.version})
-            if reports or self._weights_can_change
-            else None
-        )
+        worker, step = self._worker, self._last_metadata
+        stores = {worker.rank: worker.metadata} if worker and step and step.wants_stores else {}
+        if not (reports or stores or self._weights_can_change):
+            return None
+        return WorkerMetadata(reports, {weight_version.WorkerVersion.version}, stores)
 
     @property
     def supports_transfer_polling(self) -> bool:

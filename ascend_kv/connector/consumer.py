@@ -40,6 +40,7 @@ class _Claimed(NamedTuple):
     held: ActiveClaim
     prompt: PromptInfo
     provenance: Provenance | None  # None from a P of version 0.1.0
+    groups: Sequence[int] = ()  # those that it fills, unless it fills all
 
 
 @dataclass(slots=True)
@@ -49,6 +50,7 @@ class _Waiting:
     claim: "Future[_Claimed]"
     min_borrow: int = 0  # if the lease is a loan, the fewest tokens that are worth a load
     cached: int = 0  # tokens that D had when vLLM last asked
+    is_offered: bool = False  # vLLM was then told of a hit
     has_ended: bool = False  # P has ended the lease
 
     @property
@@ -87,6 +89,7 @@ class Consumer:
         self._waiting: dict[str, _Waiting] = {}
         self._loading: dict[str, _Loading] = {}
         self._given_up: set[str] = set()
+        self._groups: dict[str, Sequence[int]] = {}  # see `_Claimed`; vLLM also asks once a load has ended
         self._has_warned = False
         self._tasks: list[LoadTask] = []
         self._caller = Caller(settings)
@@ -103,9 +106,15 @@ class Consumer:
     def is_loading(self) -> bool:
         return bool(self._loading)
 
-    def has_ticket(self, request_id: str) -> bool:
-        """Whether the request is queued with a ticket that has not proved useless."""
-        return request_id in self._waiting and not self._waiting[request_id].min_borrow
+    def will_load(self, request_id: str) -> bool:
+        """Whether the request is queued with a ticket that has not proved useless, or a loan of use."""
+        waiting = self._waiting.get(request_id)
+        return bool(waiting and (waiting.is_offered or not waiting.min_borrow))
+
+    def loaded_groups(self, request_id: str) -> Sequence[int]:
+        """The groups that the request's load fills."""
+        every = [index for index, group in enumerate(self._engine.groups) if group.kind != "nothing"]
+        return self._groups.get(request_id) or every
 
     def has_given_up(self, request_id: str) -> bool:
         return request_id in self._given_up
@@ -127,20 +136,23 @@ class Consumer:
         except KVError as error:
             self._miss(request.request_id, error)
 
-    def borrow(self, request: Any, at_least: int) -> None:
-        """Asks the lender that the request names. If that fails, the request is simply computed."""
+    def borrow(self, request: Any, terms: borrower.Terms) -> None:
+        """Asks the lenders that the request names. If that fails, the request is simply computed."""
         # The last token must be run in any case.
         prefixes = Prefixes.of(request, (request.prompt_token_ids or [])[:-1], self._provenance)
         version = self._provenance.weights.version.name
 
-        def claim(lender: Address) -> _Claimed:
-            held, tokens = borrower.borrow(self._caller, self._lease_client, lender, prefixes, at_least)
-            return _Claimed(held, PromptInfo(tokens, weight_version=version), self._provenance_of(held))
+        def claim(others: list[Address]) -> _Claimed:
+            held, loan = borrower.borrow(self._caller, self._lease_client, others, prefixes, terms)
+            prompt = PromptInfo(loan.tokens, weight_version=version)
+            groups = terms.rules.cacheable_groups if loan.is_cacheable_only else ()
+            return _Claimed(held, prompt, self._provenance_of(held), groups)
 
         try:
-            lender = lenders.address_in(params.params_of(request)[lenders.KEY], self._secret)
-            if len(prefixes) >= at_least and not request.abort_immediately:
-                self._start_claim(request, lender, partial(claim, lender), at_least)
+            named = lenders.addresses_in(params.params_of(request)[lenders.KEY], self._secret)
+            others = [lender for lender in named if lender != terms.own]
+            if others and len(prefixes) >= terms.at_least and not request.abort_immediately:
+                self._start_claim(request, others[0], partial(claim, others), terms.at_least)
         except KVError as error:
             self._lose_borrow(request.request_id, error)
 
@@ -149,6 +161,7 @@ class Consumer:
         waiting = self._waiting.get(request.request_id)
         if waiting is None:
             return 0
+        waiting.is_offered = False
         fewest = max(waiting.min_borrow, 1)
         if wanted - cached >= fewest:
             if not waiting.claim.done():
@@ -157,9 +170,11 @@ class Consumer:
                 self._release_unloaded(request.request_id)
                 (self._lose_borrow if waiting.min_borrow else self._miss)(request.request_id, error)
                 return 0
-            offered = waiting.claim.result().prompt.num_tokens
+            claimed = waiting.claim.result()
+            offered = claimed.prompt.num_tokens
             if offered - cached >= fewest and (offered <= wanted or self._engine.can_drop_last_token):
-                waiting.cached = cached
+                waiting.cached, waiting.is_offered = cached, True
+                self._groups[request.request_id] = claimed.groups
                 return min(offered, wanted) - cached
         return 0  # the lease is kept until blocks are allocated, since what is cached may change till then
 
@@ -172,6 +187,8 @@ class Consumer:
         held = waiting.claim.result().held
         # A block with a hash is in the prefix cache, where other requests read it.
         writable = [[tables.NULL_BLOCK if b.block_hash else b.block_id for b in group] for group in blocks]
+        loaded = self.loaded_groups(request.request_id)
+        writable = [table if index in loaded else [] for index, table in enumerate(writable)]
         groups = tables.covering(waiting.cached + count, self._engine.groups, writable)
         is_borrow = bool(waiting.min_borrow)
         self._unused.pop(request.request_id, None)
@@ -215,6 +232,7 @@ class Consumer:
         request_id = request.request_id
         self._release_unloaded(request_id)
         self._given_up.discard(request_id)
+        self._groups.pop(request_id, None)
         if loading := self._loading.get(request_id):
             self._lease_client.release(*loading.held.hold)
             # vLLM ends a request whose load failed before we hear why. An abort is no failure.
@@ -293,7 +311,7 @@ class Consumer:
         waiting.claim.add_done_callback(watch)
 
     def _why_unusable(self, waiting: _Waiting, request: Any) -> KVError | None:
-        held, prompt, provenance = waiting.claim.result()
+        held, prompt, provenance, _ = waiting.claim.result()
         if waiting.has_ended:
             return LeaseError("P ended the lease while the request was queued here")
         if error := mismatch(prompt.weight_version, self._provenance.weights.version.name):

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from msgspec.structs import replace
@@ -21,22 +21,31 @@ from ascend_kv.control.endpoint import Endpoint
 from ascend_kv.discovery import lenders
 from ascend_kv.leases.server import LeaseServer
 from ascend_kv.sharding import tables
-from ascend_kv.sharding.spec import EngineSpec
+from ascend_kv.sharding.spec import EngineSpec, SharingRules
 from ascend_kv.vllm_support.block_pool import BlockWatcher
 
 log = logging.getLogger(__name__)
+
+
+class _Prefix(NamedTuple):
+    """What a finished request can lend, as in `Entry`."""
+
+    tokens: int
+    matched: int
+    block_ids: Tables
 
 
 class Lender:
     """Indexes each finished request's blocks, and answers borrowers on its control thread."""
 
     def __init__(
-        self, settings: Settings, engine: EngineSpec, provenance: ProvenanceTracker, draft_tokens: int
+        self, settings: Settings, engine: EngineSpec, provenance: ProvenanceTracker, rules: SharingRules
     ) -> None:
         self._engine = engine
         self._provenance = provenance
-        # A draft layer's KV depends on the tokens after it.
-        self._lookahead = -(-draft_tokens // STEP) * STEP
+        self._rules = rules
+        # In whole digests, so that an entry's key covers all that its blocks depend on.
+        self._lookahead = -(-rules.lookahead // STEP) * STEP
         sizes = (group.block_size for group in engine.groups if group.kind not in ("nothing", "circular"))
         self._stride = math.lcm(STEP, *sizes)
         self._current: WeakSet[Any] = WeakSet()  # the requests that began under today's weights
@@ -48,8 +57,9 @@ class Lender:
         index = PrefixIndex(self._stride if engine.can_drop_last_token else None)
         self._loans = Loans(index, self._lease_server, settings.secret_bytes, self._tell_workers)
         self._endpoint.server.handle(Borrow, self._loans.lend)
-        self.name = lenders.name_of(self._endpoint.address, settings.secret_bytes)
-        log.info("lending prefixes at %s", self._endpoint.address)
+        self.address = self._endpoint.address
+        self.name = lenders.name_of(self.address, settings.secret_bytes)
+        log.info("lending prefixes at %s", self.address)
 
     def bind(self, kv_cache_manager: Any) -> None:
         self._watcher = BlockWatcher(kv_cache_manager, self._loans.__contains__, self._loans.on_reuse)
@@ -66,16 +76,16 @@ class Lender:
 
     def finish(self, request: Any, block_ids: Tables) -> None:
         """Indexes a request's blocks, just before vLLM frees them."""
-        if not (self._watcher and self._workers and request in self._current and _has_whole_kv(request)):
+        if not (self._watcher and request in self._current and _has_whole_kv(request)):
             return
         prefixes = Prefixes.of(request, list(request.all_token_ids), self._provenance)
         written = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
         longest = min(written, len(prefixes) - self._lookahead) // self._stride * self._stride
         if self._engine.can_drop_last_token:
-            found = self._each_stride(longest, block_ids)
+            found = list(self._each_stride(longest, block_ids))
         else:
-            found = self._checkpoints(request, self._watcher, longest, len(prefixes), block_ids)
-        entries = [self._entry(prefixes, tokens, blocks) for tokens, blocks in found]
+            found = self._checkpoints(self._watcher, request, longest, written, len(prefixes), block_ids)
+        entries = [self._entry(prefixes, each) for each in found]
         if entries:
             self._watcher.watch(set().union(*(entry.blocks for _, entry in entries)))
             self._loans.provenance = wire.encode(replace(self._provenance.of(request), lora=None, media=None))
@@ -97,7 +107,7 @@ class Lender:
         self._lease_server.close()
         self._endpoint.close()
 
-    def _each_stride(self, longest: int, block_ids: Tables) -> Iterator[tuple[int, Tables]]:
+    def _each_stride(self, longest: int, block_ids: Tables) -> Iterator[_Prefix]:
         counts = [
             0 if group.kind == "nothing" else self._stride // group.block_size
             for group in self._engine.groups
@@ -106,29 +116,36 @@ class Lender:
             blocks = [
                 table[number * n : (number + 1) * n] for table, n in zip(block_ids, counts, strict=True)
             ]
-            yield (number + 1) * self._stride, blocks
+            tokens = (number + 1) * self._stride
+            yield _Prefix(tokens, tokens + self._lookahead, blocks)
 
     def _checkpoints(
-        self, request: Any, watcher: BlockWatcher, longest: int, known: int, block_ids: Tables
-    ) -> Iterator[tuple[int, Tables]]:
+        self, watcher: BlockWatcher, request: Any, longest: int, written: int, known: int, block_ids: Tables
+    ) -> list[_Prefix]:
         """The lengths at which windows and states can resume: the last that vLLM cached, and the very end."""
-        groups = self._engine.groups
-        found: list[tuple[int, Tables]] = []
-        if not any(group.kind == "circular" for group in groups):  # a ring is never cached
-            found.append(watcher.longest_cached(request, longest, self._stride))
-        # A step that was still in flight has moved the state on, by a token that we know.
-        end = request.num_computed_tokens
-        is_whole = not self._lookahead and params.ran_to_its_end(request) and end <= known
+        rules = self._rules
+        tokens, cached_ids = watcher.longest_cached(request, longest, self._stride)
+        found = [_Prefix(tokens, tokens + self._lookahead, cached_ids)] if tokens else []
+        if self._engine.has_state_or_ring:
+            # A step that is still in flight moves the state on, by a token that we know.
+            end = request.num_computed_tokens
+            may_be_dropped = rules.may_drop_steps and request.num_in_flight_tokens
+            can_resume = rules.has_exact_state and params.ran_to_its_end(request) and not may_be_dropped
+        else:
+            end = min(written, known - rules.lookahead)
+            can_resume = end > 0 and watcher.has_windows(end, block_ids)
+        matched = end + rules.lookahead
         # The index has one entry for each digest, and the shorter serves more prompts.
-        if is_whole and all(end // STEP != tokens // STEP for tokens, _ in found):
-            found.append((end, block_ids))
-        for tokens, blocks in found:
-            if tokens:
-                yield tokens, [table.tolist() for table in tables.covering(tokens, groups, blocks)]
+        if can_resume and matched <= known and all(matched // STEP != each.matched // STEP for each in found):
+            found.append(_Prefix(end, matched, block_ids))
+        return found
 
-    def _entry(self, prefixes: Prefixes, tokens: int, blocks: Tables) -> tuple[bytes, Entry]:
-        matched = tokens + self._lookahead
-        entry = Entry(tokens, matched, prefixes.digest(matched), blocks, self._batch + 1)
+    def _entry(self, prefixes: Prefixes, prefix: _Prefix) -> tuple[bytes, Entry]:
+        tokens, matched, block_ids = prefix
+        groups = self._engine.groups
+        blocks = [table.tolist() for table in tables.covering(tokens, groups, block_ids)]
+        lacks_some = any(not table for table, g in zip(blocks, groups, strict=True) if g.kind != "nothing")
+        entry = Entry(tokens, matched, prefixes.digest(matched), blocks, self._batch + 1, lacks_some)
         return prefixes.chain[matched // STEP], entry
 
     def _tell_workers(self, message: Serve) -> None:

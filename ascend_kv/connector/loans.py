@@ -35,6 +35,7 @@ class Loan(Struct, frozen=True):
     ticket: Ticket
     tokens: Count
     matched: Count
+    is_cacheable_only: bool = False  # see `Entry`
 
 
 class Serve(Message):
@@ -94,7 +95,7 @@ class Loans:
             ticket = Ticket.parse(lease.ticket, self._secret)
             self._live[ticket.id] = _Live(lease, entry.blocks)
         self._serve(Serve(ticket, entry.tables, entry.batch))
-        return Loan(ticket, entry.tokens, entry.matched)
+        return Loan(ticket, entry.tokens, entry.matched, entry.is_cacheable_only)
 
     def on_reuse(self, block: int) -> None:
         """Call it before anything may write to the block. Afterwards no read of it can be confirmed."""

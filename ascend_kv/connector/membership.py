@@ -20,6 +20,7 @@ def join(
     has_work: Callable[[], bool] = lambda: False,
     on_prefillers: Callable[[Sequence[Prefiller]], None] | None = None,
     lender: str | None = None,
+    api_server: str | None = None,
 ) -> Heartbeat | None:
     """Starts the heartbeat, if this rank sends one. An engine that only decodes has no `lease_server`."""
     if not (settings.proxies and settings.http_port and _speaks_for_api_server(vllm_config.parallel_config)):
@@ -44,8 +45,16 @@ def join(
             )
         )
     for beat in beats:
-        beat.lender = lender
+        beat.lender, beat.api_server = lender, api_server if lender else None
     return Heartbeat(settings.proxies, beats, settings.secret_bytes, on_prefillers, has_work)
+
+
+def announce_lender(
+    settings: ConnectorSettings, lender: str, address: Address, api_server: str
+) -> Heartbeat | None:
+    """Starts the heartbeat of a rank that does not `join`, so that it is named with its first rank."""
+    beat = Beat("lender", str(address), str(address), lender=lender, api_server=api_server)
+    return Heartbeat(settings.proxies, [beat], settings.secret_bytes) if settings.proxies else None
 
 
 def _speaks_for_api_server(parallel: Any) -> bool:

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     digest: bytes  # of those
     tables: Tables
     batch: int  # after which of the workers' fences the blocks are written
+    is_cacheable_only: bool = False  # it lacks what no prefix cache keeps, such as rings
 
     @property
     def blocks(self) -> set[int]:

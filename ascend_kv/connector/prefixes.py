@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -21,18 +22,18 @@ class Prefixes:
     The engine's fingerprint is left to the claim, which knows what an operator has declared compatible.
     """
 
-    def __init__(self, root: bytes, tokens: list[int], media: dict[int, str]) -> None:
-        """`media` has the digest of each item by its offset."""
+    def __init__(self, root: bytes, tokens: list[int], media: Iterable[tuple[int, str]]) -> None:
+        """`media` has each item's offset and digest. A video and its sound share an offset."""
         self._root = root
         self._tokens = array("q", tokens)
         self._media: defaultdict[int, list[tuple[int, str]]] = defaultdict(list)
-        for offset, digest in media.items():
+        for offset, digest in media:
             self._media[offset // STEP].append((offset, digest))
 
     @classmethod
     def of(cls, request: Any, tokens: list[int], provenance: ProvenanceTracker) -> "Prefixes":
         """It ends where the content is no longer known: before embeddings, say, or media with a uuid."""
-        lora, media = request.lora_request, {}
+        lora, media = request.lora_request, []
         try:
             adapter = provenance.of(request).lora
         except TicketError:
@@ -41,7 +42,7 @@ class Prefixes:
             tokens = []
         for item in request.mm_features:
             if digest := provenance.media.quick([item]):
-                media[item.mm_position.offset] = digest
+                media.append((item.mm_position.offset, digest))
             else:
                 tokens = tokens[: item.mm_position.offset]
         root = wire.encode((adapter, request.cache_salt, provenance.weights.version.name))

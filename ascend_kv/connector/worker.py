@@ -54,7 +54,7 @@ class Worker:
         caches = Memory.of_caches(
             tensors, [cache.group for cache in layout.caches], head_bytes(engine, layout)
         )
-        self._rank = engine.rank_of(place)
+        self.rank = engine.rank_of(place)
         self._block_counts = caches.block_counts
         self._served: deque[str] = deque()
         self._loaded: deque[tuple[LoadTask, LoadReport]] = deque()
@@ -122,7 +122,7 @@ class Worker:
         ours = [
             table if count else table[:0] for table, count in zip(tables, self._block_counts, strict=False)
         ]
-        self._agent.serve(ticket, self._rank, ours, on_end, is_pinned=is_pinned)
+        self._agent.serve(ticket, self.rank, ours, on_end, is_pinned=is_pinned)
 
     def _serve_loan(self, request: Serve) -> "Future[None] | NotYet":
         def serve() -> None:
@@ -145,7 +145,7 @@ class Worker:
 
     def _plan(self, task: LoadTask, leased: LeasedBlocks) -> list[Read]:
         # Transfer ids are random, so requests spread evenly over the ranks that hold the same heads.
-        replica = int(leased.ticket.id[:8], 16) + self._rank
+        replica = int(leased.ticket.id[:8], 16) + self.rank
         plans = self._planner_for(tuple(leased.stores)).plans(leased.groups, task.tables, replica)
         return [Read(RemoteStore.of(leased, rank), plan) for rank, plan in plans.items()]
 

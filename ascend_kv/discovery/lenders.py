@@ -6,6 +6,7 @@ from ascend_kv.base.net import Address
 from ascend_kv.errors import ConfigError, TicketError
 
 KEY = "lender"
+MAX_NAMED = 512
 
 
 def name_of(address: Address, secret: bytes) -> str:
@@ -14,7 +15,15 @@ def name_of(address: Address, secret: bytes) -> str:
     return f"{address}/{signature}" if secret else str(address)
 
 
-def address_in(name: object, secret: bytes) -> Address:
+def addresses_in(named: object, secret: bytes) -> list[Address]:
+    """Reads one name, or a list with one for each data parallel rank of an API server."""
+    names = named if isinstance(named, list) else [named]
+    if len(names) > MAX_NAMED:
+        raise TicketError(f"{len(names)} lenders are named, and the limit is {MAX_NAMED}")
+    return list(dict.fromkeys(_address_in(name, secret) for name in names))
+
+
+def _address_in(name: object, secret: bytes) -> Address:
     try:
         address = Address.parse(str(name).partition("/")[0])
     except ConfigError:

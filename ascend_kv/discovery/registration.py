@@ -32,7 +32,7 @@ class Beat(Struct, omit_defaults=True):
     """An engine's heartbeat. Other proxies read the first three fields, and other connectors send no more."""
 
     kind: ClassVar[str] = "Beat"  # signed with it, so that one message cannot pass for the other
-    type: Role
+    type: Role | Literal["lender"]  # the latter from a data parallel rank that does not register
     http_address: Word
     zmq_address: Word
     version: int = 0
@@ -48,6 +48,7 @@ class Beat(Struct, omit_defaults=True):
     drained: bool | None = None  # no work is left, from any proxy; None if it leaves its drain to the proxy
     stopping: bool = False  # its drain cannot be undone
     lender: Word | None = None  # its name as one, if it shares prefixes
+    api_server: Id | None = None  # with `lender`: the same for all data parallel ranks behind one
     signature: Id | None = None
 
 

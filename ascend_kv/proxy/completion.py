@@ -146,7 +146,7 @@ class _Attempt:
         ticket = None
         self._note_instances()
         try:
-            params = await self._prefill(self.p) if self.p else SKIPPED_PREFILL
+            params = await self._prefill(self.p) if self.p else SKIPPED_PREFILL | self._d.params
             if self.p and (ticket := self._lease_admin.parse_ticket(params)):
                 self.p.instance.add_lease_server(ticket.address)
             await self._decode(params)

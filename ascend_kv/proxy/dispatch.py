@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import chain
 from typing import Literal
 
 from xxhash import xxh3_64_intdigest
@@ -23,6 +24,13 @@ NEEDS_PREFILL = (
 )
 _MIN_BORROW_BYTES = 64  # only an estimate is known here; the engine has the real threshold
 _SHORT_PREFILL_BYTES = 1024  # about 256 tokens, which delay a D's other streams by little more than a step
+
+
+def able_to_prefill(decoders: list[Instance], problem: str) -> list[Instance]:
+    """The Ds that may compute a prompt. If there are Ds and none does, the client is told the `problem`."""
+    if (able := [d for d in decoders if d.prefills is not False]) or not decoders:
+        return able
+    raise ReplyError.from_message(400, problem)
 
 
 class Assignment:
@@ -86,7 +94,8 @@ class Dispatch:
         is_cached = mode == "auto" and not self.tried and self._uncached(d.instance) <= _SHORT_PREFILL_BYTES
         if not paired or (is_cached and d.instance in alone):
             metrics.skipped_prefills.labels("cached" if paired else "no_prefiller").inc()
-            return None, d
+            likely = self._choose_lenders(d.instance) if d.instance.shares_prefixes else []
+            return None, self._name_lenders(d, likely, self._uncached(d.instance))
         peers = [p for p in prefillers if p.shares_model_with(d.instance)] or prefillers
         return self._assign_prefiller(peers, d.instance), d
 
@@ -114,37 +123,45 @@ class Dispatch:
         live = self._registry.live("D", self._body.model)
         if not self._body.needs_prefill:
             return live
-        if (able := [d for d in live if d.prefills is not False]) or not live:
-            return able
-        raise ReplyError.from_message(400, NEEDS_PREFILL.format("none in this fleet does that"))
+        return able_to_prefill(live, NEEDS_PREFILL.format("none in this fleet does that"))
 
     def _assign_prefiller(self, prefillers: list[Instance], d: Instance) -> Assignment:
         candidates = self._best(prefillers)
-        lender = self._choose_lender(d) if any(p.shares_prefixes for p in candidates) else None
-        if not (lender and lender.instance.beat):
-            return Assignment(*routing.choose_prefiller(self._prompt, candidates))
-        gains = {p: p.uncached(self._prompt) - lender.uncached for p in candidates if p.shares_prefixes}
-        chosen = Assignment(*routing.choose_prefiller(self._prompt, candidates, lender))
-        if (
-            gains.get(chosen.instance, 0) >= _MIN_BORROW_BYTES
-            and chosen.instance.address != lender.instance.address
-        ):
-            chosen.params = {lenders.KEY: lender.instance.beat.lender}
-        return chosen
+        likely = self._choose_lenders(d) if any(p.shares_prefixes for p in candidates) else []
+        best = min(likely, key=lambda lender: lender.uncached, default=None)
+        p, size, uncached = routing.choose_prefiller(self._prompt, candidates, best)
+        return self._name_lenders(Assignment(p, size), likely, uncached)
 
-    def _choose_lender(self, d: Instance) -> routing.Lender[Instance] | None:
-        """One that drains still lends. The last turn's D has its answer too, which no P has."""
+    def _choose_lenders(self, d: Instance) -> list[routing.Lender[Instance]]:
+        """The last turn's D, which alone has its answer, and the best of the others.
+
+        The latter serves where D has nothing, as when a hybrid's history has lost its reasoning. One that
+        drains still lends.
+        """
         able = [
             each
             for each in self._registry
             if each.is_up and not each.is_gone and each.shares_model_with(d) and each not in self.tried
         ]
-        lender = routing.choose_lender(self._prompt, able)
-        if self._turn and (last := self._turn.decoder) in able and last.shares_prefixes:
-            uncached = max(self._uncached(last), 0)
-            if not lender or uncached <= lender.uncached:
-                return routing.Lender(last, uncached)
-        return lender
+        last = self._turn.decoder if self._turn else None
+        other = routing.choose_lender(self._prompt, [each for each in able if each is not last])
+        found = [other] if other else []
+        if last and last in able and last.shares_prefixes:
+            found.insert(0, routing.Lender(last, max(self._uncached(last), 0)))
+        return found
+
+    def _name_lenders(
+        self, borrower: Assignment, likely: list[routing.Lender[Instance]], uncached: int
+    ) -> Assignment:
+        """Names those that have enough of what the borrower lacks."""
+        own = borrower.instance.lenders
+        if own[1:]:  # the rank that gets the request may have none of it, and can borrow from the others
+            uncached = self._prompt.size
+        useful = [each.instance.lenders for each in likely if uncached - each.uncached >= _MIN_BORROW_BYTES]
+        names = list(dict.fromkeys(chain(*useful)))[: lenders.MAX_NAMED]
+        if own and names:
+            borrower.params = {lenders.KEY: names if names[1:] else names[0]}
+        return borrower
 
     def _assign_decoder(self, decoders: list[Instance]) -> Assignment:
         candidates = [d for d in decoders if d is self.same_decoder] or self._best(decoders)

@@ -17,6 +17,7 @@ from ascend_kv.errors import CapacityError, ConfigError, ProtocolError
 from ascend_kv.proxy import metrics
 from ascend_kv.proxy.drain import Drain
 from ascend_kv.proxy.instance import Instance
+from ascend_kv.proxy.rank_lenders import RankLenders
 from ascend_kv.proxy.registry import InstanceRegistry
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class HeartbeatServer:
         self._challenged_at = time.monotonic()
         self._warned_at: dict[str, float] = {}
         self._prefillers: list[Prefiller] = []
+        self._rank_lenders = RankLenders()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._router = router = self._context.socket(zmq.ROUTER)
         wire.configure(router, b"", serving=True)  # not CURVE, which vllm-router could not read
@@ -65,6 +67,7 @@ class HeartbeatServer:
         for instance in self._registry:  # one given by a flag outlives its beats
             if instance.is_static and time.monotonic() - instance.beat_at > _SILENCE_S:
                 instance.drain.stop_following()
+        self._rank_lenders.sweep(self._registry)
         beats = [instance.beat for instance in self._registry.live("P") if instance.beat]
         self._prefillers = [
             Prefiller(beat.boot, beat.zmq_address)
@@ -99,8 +102,12 @@ class HeartbeatServer:
         except _DroppedError as dropped:
             self._count(*dropped.args)
             return
+        except CapacityError as error:
+            self._count("capacity", str(error))
+            return
         if beat.boot:  # other connectors never read their socket
-            instance = instance or self._registry.find(beat.type, beat.http_address)
+            if not instance and beat.type != "lender":
+                instance = self._registry.find(beat.type, beat.http_address)
             is_same = instance and instance.beat and instance.beat.boot == beat.boot
             draining = instance.drain.is_on if instance and is_same else beat.draining
             challenge = next(reversed(self._challenges))
@@ -141,6 +148,9 @@ class HeartbeatServer:
     def _register(self, beat: Beat) -> Instance | None:
         if self._secret:
             self._reject_replay(beat)
+        if beat.type == "lender":
+            self._rank_lenders.note(beat)
+            return None
         instance = self._registry.find(beat.type, beat.http_address)
         if beat.leaving:
             if instance and instance.beat and instance.beat.boot == beat.boot:
@@ -148,12 +158,9 @@ class HeartbeatServer:
                 instance.drain.stop_following()
                 self._registry.mark_gone(instance, "it said goodbye")
             return instance
-        try:
-            instance = instance or self._registry.add(
-                Instance(beat.type, beat.http_address, f"http://{beat.http_address}")
-            )
-        except CapacityError as error:
-            raise _DroppedError("capacity", str(error)) from None
+        instance = instance or self._registry.add(
+            Instance(beat.type, beat.http_address, f"http://{beat.http_address}")
+        )
         _refresh(instance, beat)
         return instance
 

@@ -48,6 +48,7 @@ class Instance(Load):
     requests: int = 0  # in progress; on P, a request counts until its KV has been pulled
     calls: set[UpstreamCall] = field(default_factory=set)
     lease_servers: dict[Address, None] = field(default_factory=dict)
+    other_lenders: list[str] = field(default_factory=list)  # of its data parallel ranks but the first
     metrics: InstanceMetrics = field(init=False)
 
     def __str__(self) -> str:
@@ -84,6 +85,10 @@ class Instance(Load):
     @property
     def shares_prefixes(self) -> bool:
         return bool(self.beat and self.beat.lender)
+
+    @property
+    def lenders(self) -> list[str]:
+        return [self.beat.lender, *self.other_lenders] if self.beat and self.beat.lender else []
 
     @property
     def may_be_v0(self) -> bool:

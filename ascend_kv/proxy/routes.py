@@ -14,6 +14,7 @@ from ascend_kv.proxy import apis, bounded_json, metrics, one_engine
 from ascend_kv.proxy.admin import AdminRoutes
 from ascend_kv.proxy.body import Body
 from ascend_kv.proxy.completion import SKIPPED_PREFILL, Services, serve_prompt
+from ascend_kv.proxy.dispatch import able_to_prefill
 from ascend_kv.proxy.headers import REQUEST_ID, RequestId
 from ascend_kv.proxy.listener import Listener
 from ascend_kv.proxy.metrics import State
@@ -93,10 +94,10 @@ class Routes:
         self, request: web.BaseRequest, body: Body, record: RequestLog
     ) -> web.StreamResponse:
         """Only the D that stored the earlier response has the prompt, so it must prefill too."""
-        live = self._registry.live("D", body.model)
-        if not (able := [d for d in live if d.prefills is not False]) and live:
-            problem = f"{body.api.stored_prompt} needs a decode instance that prefills (see on_miss)"
-            raise ReplyError.from_message(400, f"{problem}; send the whole conversation instead")
+        problem = f"{body.api.stored_prompt} needs a decode instance that prefills (see on_miss)"
+        able = able_to_prefill(
+            self._registry.live("D", body.model), f"{problem}; send the whole conversation instead"
+        )
         record.engine_id, _ = record.id.next_attempt()
         pieces = bounded_json.pieces_of(body.for_engine(record.engine_id, SKIPPED_PREFILL).fields)
         response = await one_engine.forward(self._services, request, able, pieces, record.headers)

@@ -121,27 +121,28 @@ def choose_lender(prompt: Prompt, candidates: Sequence[LoadT]) -> Lender[LoadT] 
 
 def choose_prefiller(
     prompt: Prompt, candidates: Sequence[LoadT], lender: Lender[LoadT] | None = None
-) -> tuple[LoadT, int]:
+) -> tuple[LoadT, int, int]:
     """Chooses a P by what it must compute or borrow, and by load.
 
-    Also returns the size added to its `queued`, which the caller subtracts later.
+    Also returns the size added to its `queued`, which the caller subtracts later, and the size that it lacks.
     """
     _seed_new_instances(candidates)
     most = _MAX_OVER_MEAN * sum(p.recent_requests for p in candidates) / len(candidates) + _SLACK_REQUESTS
-    uncached = {p: _work(p, prompt, lender) for p in candidates if p.recent_requests <= most}
+    uncached = {p: p.uncached(prompt) for p in candidates if p.recent_requests <= most}
+    work = {p: _work(p, size, lender) for p, size in uncached.items()}
 
     def cost(p: LoadT) -> tuple[float, int]:
-        return _UNCACHED_WEIGHT * uncached[p] + p.queued + _HISTORY_WEIGHT * p.recent_computed, p.turn
+        return _UNCACHED_WEIGHT * work[p] + p.queued + _HISTORY_WEIGHT * p.recent_computed, p.turn
 
-    chosen = min(uncached, key=cost)
+    chosen = min(work, key=cost)
     kept = 1 - 1 / (_HISTORY_REQUESTS * len(candidates))
     for p in candidates:
         p.recent_requests *= kept
         p.recent_computed *= kept
     chosen.recent_requests += 1
-    chosen.recent_computed += uncached[chosen]
+    chosen.recent_computed += work[chosen]
     chosen.remember(prompt)
-    return _assign(chosen, uncached[chosen])
+    return (*_assign(chosen, work[chosen]), uncached[chosen])
 
 
 def choose_decoder(
@@ -159,8 +160,7 @@ def choose_decoder(
     return _assign(chosen, size)
 
 
-def _work(p: LoadT, prompt: Prompt, lender: Lender[LoadT] | None) -> int:
-    uncached = p.uncached(prompt)
+def _work(p: LoadT, uncached: int, lender: Lender[LoadT] | None) -> int:
     if lender and p.shares_prefixes and lender.uncached < uncached:
         return lender.uncached + int(_BORROW_WEIGHT * (uncached - lender.uncached))
     return uncached

@@ -95,6 +95,8 @@ class ReshardPlanner:
 
     def _pair(self, pairing: _Pairing, src: Groups, dst: Groups) -> list[tables.Pairs]:
         theirs, ours = src[pairing.src_group], dst[pairing.dst_group]
+        if not len(ours):  # a group that the engine rebuilds, as after a hit in its own cache
+            return []
         if self._ours.groups[pairing.dst_group].is_one_block:
             return tables.pair_state(theirs, ours)
         return tables.pair_tokens(theirs, ours, pairing.src_cut, pairing.dst_cut, pairing.dst_shard)

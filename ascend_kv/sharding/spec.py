@@ -94,9 +94,24 @@ class EngineSpec(NamedTuple):
         return any(group.kind == "state" for group in self.groups)
 
     @property
+    def has_state_or_ring(self) -> bool:
+        return any(group.is_one_block for group in self.groups)
+
+    @property
     def can_drop_last_token(self) -> bool:
         """Whether KV for N tokens also serves for N-1, as D needs to run the last prompt token again.
 
         A state or a ring cannot be stepped back, and a window may have just dropped its oldest block.
         """
         return all(group.kind in ("all", "nothing") for group in self.groups)
+
+
+class SharingRules(NamedTuple):
+    """At which lengths an engine's KV can resume a request."""
+
+    lookahead: int  # the later tokens that a draft layer's KV depends on
+    has_exact_state: bool  # a finished request's state and rings are those of its computed tokens
+    may_drop_steps: bool  # fault tolerance gives up a step that is in flight
+    needs_whole_blocks: bool  # it can resume only at the end of one of its blocks
+    cacheable_groups: tuple[int, ...]  # enough to resume at a block's end; none if a load must fill all
+    can_lend: bool

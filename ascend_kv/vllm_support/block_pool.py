@@ -1,24 +1,9 @@
 """Watches vLLM's block pool for a lender. Call it on the scheduler's thread."""
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import vllm
-from vllm.v1.core.block_pool import BlockPool
-
-from ascend_kv.errors import ConfigError
-
-
-def require_ability_to_lend(vllm_config: Any) -> None:
-    if not hasattr(BlockPool, "unpin_blocks"):
-        raise ConfigError(
-            f"share_prefixes needs vLLM 0.32 or later: {vllm.__version__} does not say when a block is reused"
-        )
-    if getattr(vllm_config.cache_config, "use_replayssm", False):
-        raise ConfigError(
-            "share_prefixes cannot be used with --use-replayssm: a decoded state lags behind its tokens"
-        )
+from ascend_kv.vllm_support.internals import is_scheduling
 
 
 class BlockWatcher:
@@ -41,7 +26,8 @@ class BlockWatcher:
 
         A hit that ends inside a block is passed over, because its owner may still write to that block.
         """
-        if not self._pool.enable_caching or _is_scheduling():
+        # While a step is half built, the cache names blocks that it will write only after the workers' fence.
+        if not self._pool.enable_caching or is_scheduling():
             return 0, []
         for keeper in self._manager.coordinator.single_type_managers:
             # From 0.35 a decoded state is cached only as its request is freed. A second call adds nothing.
@@ -56,6 +42,14 @@ class BlockWatcher:
             at_most = tokens // stride * stride
         return 0, []
 
+    def has_windows(self, tokens: int, block_ids: Sequence[Sequence[int]]) -> bool:
+        """Whether these tables still have each window as it was after that many tokens."""
+        return all(
+            self._pool.null_block.block_id
+            not in table[keeper.get_num_skipped_tokens(tokens) // keeper.block_size :]
+            for keeper, table in zip(self._manager.coordinator.single_type_managers, block_ids, strict=True)
+        )
+
     def _free(self, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> None:
         """vLLM reuses first the blocks that it has not cached. Those that can be lent go last instead."""
         lent: list[Any] = []
@@ -65,14 +59,3 @@ class BlockWatcher:
             (lent if not is_cached and self._is_lent(block.block_id) else others).append(block)
         self._pool.unpin_blocks(lent, self._on_reuse)
         self._free_blocks(others, *args, **kwargs)
-
-
-def _is_scheduling() -> bool:
-    """Whether a step is half built, as when vllm-ascend hands a request back.
-
-    The cache then names blocks that this step will write only after the workers have taken their fence.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "schedule":
-        frame = frame.f_back
-    return frame is not None

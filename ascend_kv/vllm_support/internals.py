@@ -1,9 +1,11 @@
 """What we need from vLLM and have no hook for. All use of its private state is here."""
 
+import hashlib
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property, partial, wraps
+from types import FrameType
 from typing import Any
 
 import vllm
@@ -130,11 +132,11 @@ class Neighbours:
             for entry in parent._kv_transfer_config.kv_connector_extra_config["connectors"]
         ]
 
-    def outrank(self, has_ticket: Callable[[str], bool], *, earlier_too: bool) -> None:
-        """Makes the later connectors, or all, miss on each request for which we have a ticket."""
+    def outrank(self, will_load: Callable[[str], bool], *, earlier_too: bool) -> None:
+        """Makes the later connectors, or all, miss on each request that we will load."""
 
         def ask(look_up: _LookUp, is_pool: bool, request: Any, computed: int) -> _Hit:
-            if not has_ticket(request.request_id):
+            if not will_load(request.request_id):
                 return look_up(request, computed)
             # Others may rely on being asked. A layerwise pool would load its hit, although it was not chosen.
             if not is_pool:
@@ -212,6 +214,24 @@ def watch_loras(
     core.add_lora, core.remove_lora = add, remove
 
 
+def watch_weight_updates(before: Callable[[], None]) -> None:
+    """Reports each call to the workers that is about weights, whichever backend or trainer makes it.
+
+    Call it while the engine builds its scheduler.
+    """
+    if (core := _caller_with("collective_rpc")) is None:
+        return
+    collective_rpc = core.collective_rpc
+
+    @wraps(collective_rpc)
+    def call(method: Any, *args: Any, **kwargs: Any) -> Any:
+        if "weight" in getattr(method, "__name__", str(method)):
+            before()
+        return collective_rpc(method, *args, **kwargs)
+
+    core.collective_rpc = call
+
+
 class EngineCoreAccess:
     """What an engine knows of its data parallel peers."""
 
@@ -226,8 +246,17 @@ class EngineCoreAccess:
     @property
     def api_server(self) -> Address | None:
         """Where the engine gets its requests from, if that is over TCP."""
-        scheme, _, address = (self._core.addresses.inputs[0] if self._core else "").partition("://")
+        scheme, _, address = self._inputs.partition("://")
         return Address.parse(address) if scheme == "tcp" else None
+
+    @property
+    def api_server_id(self) -> str:
+        """The same for all ranks behind one API server, and for no other engine."""
+        return hashlib.sha256(self._inputs.encode()).hexdigest()[:32]
+
+    @property
+    def _inputs(self) -> str:
+        return str(self._core.addresses.inputs[0]) if self._core else ""
 
     def add_to_shared_count(self, key: str, amount: int) -> int:
         """Adds to a count in the first rank's TCPStore, and returns the sum. Any thread may call it."""
@@ -273,14 +302,22 @@ async def ranks(engine_client: Any) -> list[dict[str, int]]:
     return [worker for engine in await ask_all("collective_rpc", "ascend_kv_ranks") for worker in engine]
 
 
+def is_scheduling() -> bool:
+    """Whether the scheduler is building a step, as when vllm-ascend hands a request back."""
+    return any(frame.f_code.co_name == "schedule" for frame in _frames())
+
+
 def _caller_with(attribute: str) -> Any:
     """The nearest object up the call stack that has this attribute, or None."""
     return next(_callers_with(attribute), None)
 
 
 def _callers_with(attribute: str) -> Iterator[Any]:
+    return (caller for frame in _frames() if hasattr(caller := frame.f_locals.get("self"), attribute))
+
+
+def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame:
-        if hasattr(caller := frame.f_locals.get("self"), attribute):
-            yield caller
+        yield frame
         frame = frame.f_back

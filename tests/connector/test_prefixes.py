@@ -7,12 +7,15 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from ascend_kv.base.net import Address
+from ascend_kv.connector.borrower import Terms
+from ascend_kv.connector.loans import Loan
 from ascend_kv.connector.media import MediaHasher
 from ascend_kv.connector.prefix_index import Entry, PrefixIndex
 from ascend_kv.connector.prefixes import STEP, Prefixes
 from ascend_kv.connector.provenance import ProvenanceTracker
 from ascend_kv.discovery import lenders
 from ascend_kv.errors import TicketError
+from ascend_kv.sharding.spec import EngineSpec, Group, Identity, SharingRules
 from ascend_kv.vllm_support.weight_version import Version
 
 TOKENS = list(range(3 * STEP + 5))
@@ -67,12 +70,15 @@ def test_the_index_agrees_with_a_dict(stride, changes):
                 assert (entry and (entry.tokens, entry.tables)) == expected
 
 
-def prefixes_of(tokens=TOKENS, image="1" * 64, offset=AT, adapter="one", salt="one", version="one"):
+def prefixes_of(
+    tokens=TOKENS, image="1" * 64, offset=AT, sound="3" * 64, adapter="one", salt="one", version="one"
+):
     loras = SimpleNamespace(refresh=lambda _: None, digest=lambda _: adapter)
     provenance = ProvenanceTracker({}, [], loras, MediaHasher())
     provenance.weights.on_reports({Version(version)})
     request = type("Request", (), {"lora_request": "a name", "cache_salt": salt, "prompt_embeds": None})
-    request.mm_features = [SimpleNamespace(identifier=image, mm_position=SimpleNamespace(offset=offset))]
+    position = SimpleNamespace(offset=offset)  # which a video shares with its sound
+    request.mm_features = [SimpleNamespace(identifier=each, mm_position=position) for each in (sound, image)]
     provenance.on_new_request(request)
     return Prefixes.of(request, tokens, provenance)
 
@@ -82,6 +88,7 @@ def prefixes_of(tokens=TOKENS, image="1" * 64, offset=AT, adapter="one", salt="o
     [
         ({"tokens": [*TOKENS[:AT], 999, *TOKENS[AT + 1 :]]}, AT + 1),
         ({"image": "2" * 64}, AT + 1),
+        ({"sound": "2" * 64}, AT + 1),
         ({"offset": AT + 1}, AT + 1),
         ({"adapter": "another"}, 0),
         ({"salt": "another"}, 0),
@@ -102,10 +109,33 @@ def test_a_prefix_ends_where_its_content_is_unknown():
 def test_with_a_secret_a_lenders_name_must_be_signed():
     address = Address("127.0.0.1", 4000)
     for secret in b"", b"ours":
-        assert lenders.address_in(lenders.name_of(address, secret), secret) == address
+        assert lenders.addresses_in(lenders.name_of(address, secret), secret) == [address]
     signed = lenders.name_of(address, b"ours")
     for name in str(address), lenders.name_of(address, b"theirs"), signed.replace(":4000", ":4001"):
         with pytest.raises(TicketError, match="forged lender"):
-            lenders.address_in(name, b"ours")
+            lenders.addresses_in([signed, name], b"ours")
     with pytest.raises(TicketError, match="malformed lender"):
-        lenders.address_in(["?"], b"ours")
+        lenders.addresses_in(["?"], b"ours")
+    with pytest.raises(TicketError, match="513 lenders are named"):
+        lenders.addresses_in([signed] * 513, b"ours")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cacheable", "needs_whole_blocks", "is_cacheable_only", "allowed"),
+    [
+        ("state", (0, 1), False, False, [1152, 1536]),
+        ("state", (0, 1), True, False, [1536]),  # the scheduler would never find a chunk to run
+        ("circular", (0,), False, True, [1152, 1536]),
+        ("circular", (), False, True, []),
+        ("window", (0,), False, True, [1536]),
+        ("window", (0,), False, False, [1152, 1536]),
+    ],
+)
+def test_an_engine_borrows_only_where_it_can_resume(
+    kind, cacheable, needs_whole_blocks, is_cacheable_only, allowed
+):
+    engine = EngineSpec(Identity(), (Group("all", 768), Group(kind, 768)), {})
+    terms = Terms(
+        1, Address("127.0.0.1", 1), engine, SharingRules(3, False, False, needs_whole_blocks, cacheable, True)
+    )
+    assert [n for n in (1152, 1536) if terms.allow(Loan(None, n, n, is_cacheable_only))] == allowed

@@ -17,7 +17,7 @@ from hypothesis.stateful import run_state_machine_as_test as explore
 from ascend_kv import KVError, Node
 from ascend_kv.base.executor import settle
 from ascend_kv.base.settings import Settings
-from ascend_kv.connector.borrower import borrow
+from ascend_kv.connector.borrower import Terms, borrow
 from ascend_kv.connector.loans import Borrow, Loans, Serve
 from ascend_kv.connector.prefix_index import Entry, PrefixIndex
 from ascend_kv.connector.prefixes import DIGEST_BYTES, STEP, Prefixes
@@ -25,6 +25,7 @@ from ascend_kv.control import endpoint
 from ascend_kv.leases.server import LeaseServer
 from ascend_kv.leases.ticket import Ticket
 from ascend_kv.memory.plan import as_blocks
+from ascend_kv.sharding.spec import EngineSpec, Identity, SharingRules
 from benchmarks.soak.split import SplitReader, Workers, _plan
 from tests.faults.sabotage import (
     lenient,
@@ -319,6 +320,9 @@ class Protocol(Faults):
         self.go_on(moves)
 
 
+ANY_LOAN = Terms(STEP, None, EngineSpec(Identity(), (), {}), SharingRules(0, True, False, False, (), True))
+
+
 class Borrowing(Faults):
     """The owner lends what is in its cache, and reuses any block at any moment."""
 
@@ -338,8 +342,8 @@ class Borrowing(Faults):
 
     def _borrow(self, reader, prefixes, blocks, stamps):
         node = self.readers[reader]
-        held, tokens = borrow(node._caller, node.lease_client, self.owner.address, prefixes, STEP)
-        count = tokens // STEP
+        held, loan = borrow(node._caller, node.lease_client, [self.owner.address], prefixes, ANY_LOAN)
+        count = loan.tokens // STEP
         self.seen["a part"] += count < len(blocks)
         self.free[reader] += blocks[count:]
         del blocks[count:], stamps[count:]
@@ -392,7 +396,7 @@ class Borrowing(Faults):
 
 def _prompt(topic, size):
     """Its prefixes, and what each block of its KV holds. All prompts have the same first block."""
-    prefixes = Prefixes(bytes(DIGEST_BYTES), [0] * STEP + [topic] * STEP * (size - 1), {})
+    prefixes = Prefixes(bytes(DIGEST_BYTES), [0] * STEP + [topic] * STEP * (size - 1), [])
     return prefixes, [0, *range(100 * topic + 1, 100 * topic + size)]
 
 

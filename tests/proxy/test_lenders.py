@@ -1,10 +1,13 @@
 """The proxy names a lender to P, from what it has routed."""
 
+from ascend_kv.base.net import Address
+from ascend_kv.connector import membership
+from ascend_kv.vllm_support.connector_config import ConnectorSettings
 from tests.support import eventually
 
 from .engines import waiting
 from .proxies import COMPLETE, finish
-from .test_skipping import take_turn
+from .test_skipping import SAYS_SO, take_turn
 
 LONG = {"prompt": "a" * 9000}
 
@@ -64,3 +67,47 @@ def test_a_p_that_drains_lends_to_its_successor_and_one_that_left_does_not(proxy
     assert eventually(lambda: old.address not in proxy.states())
     proxy.fetch(COMPLETE, {"prompt": "b" * 9000})
     assert lenders_named_to(new) == ["lender-0", None]
+
+
+def test_the_p_of_the_last_turn_is_named_beside_its_d(proxy, fleet):
+    (old,), _ = sharing(fleet, "P"), fleet("D", beat={"lender": "decoder"})
+    take_turn(proxy, history := [], LONG["prompt"])
+    (new,) = fleet("P", beat={"lender": "new"})
+    proxy.drain(old.address).getresponse()
+    take_turn(proxy, history, "Go on")
+    assert lenders_named_to(new) == [["decoder", "lender-0"]]
+
+
+def test_every_rank_of_an_api_server_is_named_while_it_beats(own_proxy, fleet):
+    proxy = own_proxy(secret=(secret := "correct horse battery staple"))
+    settings = ConnectorSettings(
+        proxy_ip="127.0.0.1", proxy_port=proxy.register_port, http_port=1, secret=secret
+    )
+    (p,) = fleet("P", at=proxy, beat={"lender": "p"})
+    fleet("D", at=proxy, beat={"lender": "first", "api_server": "1" * 32})
+    second, stranger = (
+        membership.announce_lender(settings, name, Address("127.0.0.1", number), str(number) * 32)
+        for number, name in enumerate(["second", "of-another-server"], 1)
+    )
+    take_turn(proxy, history := [], "Hi")
+
+    def named():
+        take_turn(proxy, history, "Go on")
+        return lenders_named_to(p)[-1]
+
+    assert eventually(lambda: named() == ["first", "second"])
+    assert len(proxy.states()) == 2
+    second.close()
+    assert eventually(lambda: named() == "first")
+    stranger.close()
+
+
+def test_a_d_that_prefills_is_told_the_lender_too(own_proxy, fleet):
+    proxy = own_proxy("--skip-prefill", "fallback")
+    (old,) = fleet("D", at=proxy, beat=SAYS_SO | {"lender": "old"})
+    take_turn(proxy, history := [], "Hi")
+    take_turn(proxy, history, "Go on")
+    (new,) = fleet("D", at=proxy, beat=SAYS_SO | {"lender": "new"})
+    proxy.drain(old.address).getresponse()
+    take_turn(proxy, history, "And on")
+    assert (lenders_named_to(old), lenders_named_to(new)) == ([None, None], ["old"])
