@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 from tests.connector.trio import prompt_of
+from tests.fleet.running import Running
 from tests.support import eventually
 from tests.tools.deploy.fleets import READY, TOPOLOGIES, edited
 
-from .fleets import Running
 from .releases import PIPE_LINE
 from .setups import LINES, TOKENS, W8A8_MARGIN
 

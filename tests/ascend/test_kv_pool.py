@@ -24,6 +24,7 @@ class Pooling(NamedTuple):
     d_looks_up: bool = True
     scheduler: str = "default"
     datadist_mode: str | None = None
+    share_prefixes: bool = False
 
     def __str__(self):
         return f"{self.family}-{self.first}_first-{self.mode}-{self.on_miss}"
@@ -32,6 +33,7 @@ class Pooling(NamedTuple):
         """The pool's keys are those of vllm-ascend's tutorials."""
         pool |= {"backend": "memcache", "lookup_rpc_port": role, "use_layerwise": self.mode == "layerwise"}
         ours = {"on_miss": self.on_miss, "datadist_mode": self.datadist_mode}
+        ours |= {"share_prefixes": self.share_prefixes}
         connectors = [
             {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
             for name, extra in [("AscendKVConnector", ours), ("AscendStoreConnector", pool)]
@@ -142,5 +144,25 @@ def test_a_pool_whose_layers_share_buffers_is_refused(ascend, tmp_path):
     try:
         with pytest.raises(RemoteError, match="layers take turns"):
             ascend(LINE).engines(pooling.family, options)
+    finally:
+        ascend(LINE).kill_children()
+
+
+def test_a_borrow_outranks_a_later_pool_and_a_useless_loan_does_not(ascend, tmp_path):
+    """A layerwise pool that was asked would load its hit too, into no blocks, and fail the request."""
+    pooling = Pooling("gdn", "ours", "layerwise", "compute", share_prefixes=True)
+    p, d = (pooling.options(role, tmp_path) for role in ("kv_producer", "kv_consumer"))
+    try:
+        pair, salt = Pair(ascend(LINE), Setup("gdn", p=p, d=d)), new_salt()
+        prompt, expected = pair.case(2 * pair.block_size + 60)
+        for borrowed in 0, 2 * pair.block_size:
+            fill_pool(pair, prompt, salt)
+            if borrowed:
+                pair.decode(prompt, None, salt)
+            before = pair.p.metrics()
+            answer = pair.p.generate(prompt, pair.d.lender(), salt, max_tokens=len(expected))
+            counted = pair.p.metrics() - before
+            assert (answer["tokens"], counted[LOADED]) == (expected, 2 * pair.block_size)
+            assert counted["ascend_kv_borrowed_tokens"] == borrowed
     finally:
         ascend(LINE).kill_children()

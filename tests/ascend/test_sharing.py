@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from ascend_kv.connector.prefixes import STEP
-from tests.connector.trio import COMPUTED, TO_PREFILL, new_salt, prompt_of
+from tests.connector.trio import COMPUTED, TO_PREFILL, Trio, new_salt, prompt_of
 
 from .setups import MARGIN, TOKENS, Pair, Setup
 
@@ -32,6 +32,7 @@ SETUPS = [
     Setup("mla", label="nz", p=P, d=D | {"additional_config": {"enable_kv_nz": True}}),
     Setup("window", p=P, d=D),
 ]
+CASES = [*(("0.35", setup) for setup in SETUPS), ("0.30", SETUPS[1]), ("0.30", SETUPS[3])]
 
 
 class Turn(NamedTuple):
@@ -42,12 +43,13 @@ class Turn(NamedTuple):
     lost: dict[str, int]  # borrows, by cause
 
 
-@pytest.fixture(scope="module", params=SETUPS, ids=str)
+@pytest.fixture(scope="module", params=CASES, ids="{0[0]}-{0[1]}".format)
 def pair(ascend, request):
+    line, setup = request.param
     try:
-        yield Pair(ascend("0.35"), request.param)
+        yield Pair(ascend(line), setup)
     finally:
-        ascend("0.35").kill_children()
+        ascend(line).kill_children()
 
 
 @cache
@@ -139,7 +141,7 @@ def test_an_edited_history_is_borrowed_at_most_up_to_the_edit(pair):
         turn = take_turn(pair, stem, salt)
         assert turn.is_right
         assert turn.computed >= len(stem) - edit
-        # A draft layer needs more tokens to match, and vLLM keeps no window from within an answer.
+        # A draft layer needs more tokens to match, and by default vLLM caches no window of an answer.
         if pair.setup.family not in ("mtp", "window") and pair.setup.options()[1]["enable_prefix_caching"]:
             assert turn.borrowed == pair.block_size * (edit > 2 * pair.block_size)
 
@@ -168,3 +170,46 @@ def test_a_killed_lender_is_done_without(pair):
     pair.d.kill()
     assert pair.p.collect(name)["tokens"] == expected
     assert pair.p.used_blocks() == 0
+
+
+def drafting(accepted: float) -> dict[str, Any]:
+    """A random draft layer is never right, so its drafts are accepted by lot."""
+    lot = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": accepted}
+    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2, **lot}}
+
+
+@pytest.mark.parametrize("line", ["0.35"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_state_that_drafts_have_passed_through(nursery, is_async):
+    common = drafting(2) | {"async_scheduling": is_async, "enable_prefix_caching": True}
+    p, d, single = trio = Trio(*nursery.engines("gdn-mtp", P | common, D | common, {}))
+    size = d.block_size()
+    for gap in 1, 2, 3:
+        salt, prompt = new_salt(), prompt_of(size - gap)
+        decoded = trio.decode(prompt, trio.prefill(prompt, salt), salt, max_tokens=gap + STEP + 2)
+        assert (
+            0
+            < decoded.counted["spec_decode_num_accepted_tokens"]
+            < decoded.counted["spec_decode_num_draft_tokens"]
+        )
+        later, expected = single.clear_case(prompt + decoded.tokens, 1, MARGIN)
+        answer = p.generate(later, d.lender(), salt, max_tokens=1, logprobs=0)
+        ((logprob, _),) = single.score(later, expected)
+        assert (answer["cached"], answer["tokens"]) == (size, expected)
+        assert answer["logprob"] == pytest.approx(logprob, abs=MARGIN / 2)
+
+
+@pytest.mark.parametrize("line", ["0.35"])
+def test_a_request_that_was_handed_back_borrows_what_is_left_of_it(nursery):
+    tiny = {"num_gpu_blocks_override": 5, "max_model_len": 512, "enable_prefix_caching": False}
+    pair, salt = Pair(nursery, Setup("gqa", "recompute", p=P, d=D | tiny)), new_salt()
+    prompts = [prompt_of(2 * pair.block_size - GAP, seed) for seed in range(2)]
+    pair.d.pause()
+    names = [pair.d.submit(each, pair.trio.prefill(each, salt), salt, max_tokens=12) for each in prompts]
+    pair.d.await_claims()
+    histories = [each + pair.d.collect(name)["tokens"] for each, name in zip(prompts, names, strict=True)]
+    assert "back to P" in nursery.log.read_text()
+    pair.trio.await_empty()
+    pair.p.reset_prefix_cache()
+    turn = take_turn(pair, min(histories, key=len), salt)
+    assert (turn.is_right, turn.borrowed) == (True, pair.block_size)

@@ -62,8 +62,12 @@ class Server:
         return answer
 
     def metrics(self) -> Counter[str]:
-        """Named as `Engine.metrics` names them."""
-        found: Counter[str] = Counter()
-        for name, labels, value in _SAMPLE.findall(self.send("/metrics").getresponse().read().decode()):
-            found[":".join([name, *re.findall(r'(?:source|cause|stage)="(\w+)"', labels)])] += float(value)
-        return found
+        return metrics_in(self.send("/metrics").getresponse().read().decode())
+
+
+def metrics_in(page: str) -> Counter[str]:
+    """Named as `Engine.metrics` names them."""
+    found: Counter[str] = Counter()
+    for name, labels, value in _SAMPLE.findall(page):
+        found[":".join([name, *re.findall(r'(?:source|cause|stage)="(\w+)"', labels)])] += float(value)
+    return found

@@ -170,6 +170,43 @@ def test_kv_of_media_that_the_lender_was_not_sent_is_not_lent(trio):
     assert trio.p.generate(prompt, trio.d.lender(), salt)["cached"] == 0
 
 
+def test_of_several_lenders_the_longest_is_taken(trio):
+    (prompt, salt), nobody = first_turn(trio), f"127.0.0.1:{free_port()}"
+    names = [trio.p.lender()["lender"], nobody, trio.d.lender()["lender"]]
+    turn = take_turn(trio, prompt, salt, {"lender": names})
+    assert (turn.cached, lost(turn)) == (256, {})
+
+
+def test_an_aborted_answer_is_lent_and_an_aborted_borrow_harms_nothing(trio):
+    prompt, salt = prompt_of(300), new_salt()
+    trio.d.pause()
+    name = trio.d.submit(prompt, salt=salt, max_tokens=500)
+    trio.d.step_times(30)
+    trio.d.abort(name)
+    trio.d.pause(False)
+    later = prompt + trio.alone(prompt, max_tokens=100)
+
+    trio.p.pause()
+    name = trio.p.submit(later, trio.d.lender(), salt)
+    trio.p.await_claims()
+    trio.p.step_until("WAITING_FOR_REMOTE_KVS")
+    trio.p.abort(name)
+    assert take_turn(trio, later, salt, trio.d.lender()).cached == 320
+
+
+def test_weights_that_change_with_no_flush_end_the_lending(trio):
+    """D has no prefix cache, so another backend's trainer has no reason to flush it."""
+    prompt, salt = first_turn(trio)
+    trio.d.reload_weights()
+    assert lost(take_turn(trio, prompt, salt, trio.d.lender())) == {"absent": 1}
+
+
+def test_a_streamed_input_is_not_lent(trio):
+    prompt, salt = prompt_of(300), new_salt()
+    trio.d.abort_after_streaming(prompt, salt)
+    assert lost(take_turn(trio, [*prompt, 5], salt, trio.d.lender())) == {"absent": 1}
+
+
 def test_a_killed_lender_is_done_without(trio):
     """It comes last, because it kills D."""
     prompt, salt = first_turn(trio)
@@ -180,6 +217,19 @@ def test_a_killed_lender_is_done_without(trio):
     assert trio.p.collect(name)["tokens"] == trio.single.generate(prompt, salt=salt)["tokens"]
 
 
+def in_multi(role):
+    ours = {"kv_connector": "AscendKVConnector", **sharing(role)["transfer"]}
+    bystander = {
+        "kv_connector": "Bystander",
+        "kv_connector_module_path": f"{__package__}.inside.connectors",
+        "kv_role": role,
+    }
+    extra = {"connectors": [bystander, ours]}
+    return {
+        "transfer": {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": extra}
+    }
+
+
 TP2 = {"tensor_parallel_size": 2}
 LAYOUTS = {
     "unequal-tp": {"d": TP2},
@@ -187,6 +237,10 @@ LAYOUTS = {
     "window": {"family": "window"},
     "window-uncached": {"family": "window", "d": NO_PREFIX_CACHE},
     "mamba2": {"family": "mamba2", **NO_PREFIX_CACHE},
+    "multi-connector": {
+        "p": in_multi("kv_producer"),
+        "d": in_multi("kv_consumer") | {"pipeline_parallel_size": 2},
+    },
 }
 
 
@@ -207,6 +261,21 @@ def test_other_layouts(nurseries, closing, layout):
 def test_a_vllm_without_the_hook_refuses_the_setting(nurseries):
     with pytest.raises(Exception, match="share_prefixes needs vLLM"):
         nurseries("0.23.0").engines("llama", sharing("kv_producer"))
+
+
+@pytest.mark.slow
+def test_a_model_whose_kv_is_not_causal_is_refused(nurseries):
+    with pytest.raises(Exception, match="its KV depends on where a prompt ends"):
+        nurseries(CURRENT).engines("llama", sharing("kv_producer", hf_overrides={"rswa_window": 64}))
+
+
+@pytest.mark.slow
+def test_with_a_retention_interval_a_window_is_borrowed_up_to_an_edit(nurseries, closing):
+    trio = start(nurseries(CURRENT), "window", d={"prefix_cache_retention_interval": BLOCK})
+    closing.callback(trio.kill)
+    prompt, salt = first_turn(trio)
+    prompt[260] += 1
+    assert take_turn(trio, prompt, salt, trio.d.lender()).cached == 256
 
 
 @pytest.mark.slow

@@ -1,17 +1,18 @@
-"""A fleet that runs from its own scripts, seen from pytest."""
+"""A fleet that runs from its own scripts in a nursery's environment, seen from pytest."""
 
 import json
 import re
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ascend_kv.tools.deploy.placement import load
+from tests.ascend.setups import TOKENS
+from tests.connector.processes import Nursery
+from tests.connector.servers import metrics_in
 from tests.tools.deploy.fleets import deployed
-
-from .nursery import Nursery
-from .setups import TOKENS
 
 _DEATH = re.compile("EngineCore (failed to start|encountered a fatal error)")
 
@@ -22,7 +23,8 @@ class Running:
         placement, self._folder = load(topology), deployed(topology)
         self._secret = (self._folder / "secret").read_text().strip()
         arguments = self._folder, Path(sys.executable).parent, placement.topology.proxy.port, flags
-        (self._scripts,) = nursery.build("fleet:Fleet", (arguments, {}))
+        (self.scripts,) = nursery.build("fleet:Fleet", (arguments, {}))
+        self.ports = {group.name: group.ports.http[0] for group in placement.groups}
         self.decoders = [
             port for group in placement.groups if group.side == "decode" for port in group.ports.http
         ]
@@ -32,7 +34,7 @@ class Running:
 
     def require_alive(self) -> None:
         """One rank's death may leave its script waiting for the others, so the logs are read too."""
-        ended = self._scripts.ended()
+        ended = self.scripts.ended()
         for script in self._folder.glob("*.sh"):
             log = self.log(script.stem)
             assert script.stem not in ended, log[-6000:]
@@ -42,7 +44,7 @@ class Running:
         return (self._folder / f"{script}.log").read_text()
 
     def serving(self) -> list[dict[str, Any]]:
-        answer = self._scripts.ask("/status", token=self._secret)
+        answer = self.scripts.ask("/status", token=self._secret)
         return (
             [each for each in json.loads(answer[1])["instances"] if each["state"] == "serving"]
             if answer
@@ -52,7 +54,7 @@ class Running:
     def complete(self, prompt: list[int], port: int = 0, **fields: Any) -> tuple[int, str]:
         """Through the proxy, unless `port` is an engine's."""
         body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, **fields}
-        return self._scripts.ask("/v1/completions", body, port)
+        return self.scripts.ask("/v1/completions", body, port)
 
     def tokens(self, prompt: list[int], **fields: Any) -> list[int]:
         status, text = self.complete(prompt, logprobs=0, return_tokens_as_token_ids=True, **fields)
@@ -61,6 +63,13 @@ class Running:
         written = (json.loads(each)["choices"][0]["logprobs"]["tokens"] for each in documents)
         return [int(token.removeprefix("token_id:")) for tokens in written for token in tokens]
 
+    def command(self, *arguments: str) -> None:
+        status, output = self.scripts.command(list(arguments), self._secret)
+        assert not status, output
+
+    def metrics(self, script: str) -> Counter[str]:
+        return metrics_in(self.scripts.ask("/metrics", port=self.ports[script])[1])
+
     def counted_on_decoders(self, metric: str) -> float:
-        pages = "".join(self._scripts.ask("/metrics", port=port)[1] for port in self.decoders)
+        pages = "".join(self.scripts.ask("/metrics", port=port)[1] for port in self.decoders)
         return sum(map(float, re.findall(rf"^vllm:{metric}\S* (\S+)$", pages, re.MULTILINE)))

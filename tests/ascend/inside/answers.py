@@ -9,7 +9,7 @@ _LAST_TOKENS = range(3, 300)
 def margin_of(output: Any) -> float | None:
     """The least lead, in log-probability, of any step's winner. It takes `logprobs=2`."""
     steps = [sorted(each.logprob for each in step.values()) for step in output.outputs[0].logprobs or ()]
-    return min((step[-1] - step[-2] for step in steps), default=None)
+    return min((step[-1] - step[-2] for step in steps if step[1:]), default=None)
 
 
 def clear_case(

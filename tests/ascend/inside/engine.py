@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from unittest.mock import patch
 
 import ascend_kv
 from tests.connector.inside import engine
@@ -34,6 +35,35 @@ class Engine(engine.Engine):
         """The one held request's block tables, by group. The scheduler knows only one stage's layers."""
         (held,) = self._scheduler.requests
         return list(self._scheduler.kv_cache_manager.get_block_ids(held))
+
+    def generate_stamps(self, prompt: list[int], params: Any, salt: str, **sampling: Any) -> dict[str, Any]:
+        """In place of a forward pass, each step stamps what the request has computed by then."""
+        schedule = self._scheduler.schedule
+
+        def stamping(*arguments: Any) -> Any:
+            step = schedule(*arguments)
+            for request in map(self._scheduler.requests.get, step.num_scheduled_tokens):
+                tokens = min(request.num_computed_tokens, request.num_tokens)  # without the drafts
+                self.in_workers("stamp", self.held_tables(), tokens, salt)
+            return step
+
+        with patch.object(self._scheduler, "schedule", stamping):
+            return self.generate(prompt, params, salt, **sampling)
+
+    def rebuilt_layers(self, at_block_end: bool) -> set[str]:
+        """Those of whose caches the one request needs nothing, once its load has ended.
+
+        A ring is empty at the end of a block, and vLLM may have chosen to replay a window.
+        """
+        self.step_until("RUNNING", "FINISHED_LENGTH_CAPPED")
+        (request,) = self._scheduler.requests.values()
+        return {
+            name
+            for group in self._scheduler.kv_cache_config.kv_cache_groups
+            for name, spec in group.kv_cache_specs.items()
+            if (group.prefix_replay_tokens and request.replay_start)
+            or (at_block_end and not (group.manager_cls.uses_slot_mapping or hasattr(spec, "mamba_type")))
+        }
 
     def damage_lent(self, kind: str) -> None:
         """Zeroes all that can be lent, in the groups whose kind is named like `kind`."""
@@ -77,4 +107,7 @@ class Engine(engine.Engine):
         return answers.clear_case(self.generate, *arguments)
 
     def _describe(self, output: Any) -> dict[str, Any]:
-        return super()._describe(output) | {"margin": answers.margin_of(output)}
+        return super()._describe(output) | {
+            "margin": answers.margin_of(output),
+            "logprob": output.outputs[0].cumulative_logprob,
+        }

@@ -6,6 +6,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm_ascend.worker import worker
 
 from ascend_kv import emulator
+from tests.connector.inside.stalls import Stalls
 
 from . import stamps
 
@@ -13,7 +14,7 @@ Tables = dict[str, list[int]]
 """A request's blocks, by layer."""
 
 
-class Extension:
+class Extension(Stalls):
     def prepare_pipeline(self) -> None:
         """vllm-ascend needs no help with that."""
 
@@ -46,14 +47,15 @@ class Extension:
         torch.npu.synchronize()
 
     @torch.inference_mode()
-    def stamp(self, tables: list[list[int]], tokens: int) -> None:
-        for slots in stamps.slots_of(self, tables, tokens):
+    def stamp(self, tables: list[list[int]], tokens: int, name_of_prompt: object) -> None:
+        for slots in stamps.slots_of(self, tables, tokens, name_of_prompt):
             slots.cache[slots.at] = slots.stamps
         torch.npu.synchronize()
 
-    def compare_stamps(self, tables: list[list[int]], tokens: int) -> dict[str, bool]:
+    @torch.inference_mode()
+    def compare_stamps(self, tables: list[list[int]], tokens: int, name_of_prompt: object) -> dict[str, bool]:
         """For each cache in which this rank has some of the tokens, whether all of them are right."""
-        found = stamps.slots_of(self, tables, tokens)
+        found = stamps.slots_of(self, tables, tokens, name_of_prompt)
         return {
             each.name: torch.equal(each.cache[each.at], each.stamps) for each in found if len(each.stamps)
         }

@@ -83,6 +83,22 @@ def _with_mtp(model: _Checkpoint) -> _Checkpoint:
     return model
 
 
+def _with_qwen_mtp(model: _Checkpoint) -> _Checkpoint:
+    """Adds Qwen3-Next's draft layer, as a copy of the attention layer."""
+    weights, width = model.weights, model.config["hidden_size"]
+    draft = {
+        name.replace("model.layers.1.", "layers.0."): w for name, w in weights.items() if ".layers.1." in name
+    }
+    draft |= {
+        f"{name}.weight": torch.zeros(width)
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    }
+    draft["fc.weight"] = torch.randn(width, 2 * width) / 12
+    weights |= {f"mtp.{name}": weight for name, weight in draft.items()}
+    model.config["num_nextn_predict_layers"] = 1
+    return model
+
+
 def _in_w8a8(model: _Checkpoint, static: str) -> _Checkpoint:
     """Quantises the experts with a scale per token, and layers that match `static` with a fixed one."""
     for name, weight in list(model.weights.items()):
@@ -131,6 +147,7 @@ _FAMILIES: dict[str, Callable[[], _Checkpoint]] = {
     "mtp": lambda: _with_mtp(_random("deepseek_v3", **MLA)),
     "w8a8": lambda: _in_w8a8(_random("deepseek_v3", **MLA), _MLA_INPUTS),
     "gdn": lambda: _random("qwen3_next", **GDN),
+    "gdn-mtp": lambda: _with_qwen_mtp(_random("qwen3_next", **GDN)),
     "c8": lambda: _with_int8_cache(_random("qwen3", head_dim=64)),
     # With the real sizes of heads
     "qwen3-next": lambda: _random("qwen3_next", **GDN | QWEN3_NEXT),

@@ -21,21 +21,24 @@ class Slots(NamedTuple):
     stamps: torch.Tensor
 
 
-def slots_of(worker: Any, tables: list[list[int]], tokens: int) -> Iterator[Slots]:
-    """Covers the first `tokens` tokens of the request with these block tables, as far as they are here."""
+def slots_of(worker: Any, tables: list[list[int]], tokens: int, name_of_prompt: Any) -> Iterator[Slots]:
+    """Covers the first `tokens` tokens of the request with these block tables, as far as they are here.
+
+    A token's stamp is the same however many follow it, and a state's or a ring's is not.
+    """
     groups = worker.model_runner.kv_cache_config.kv_cache_groups
     for group, table, slots in zip(groups, tables, _slot_mappings(worker, tables, tokens), strict=True):
         for name, spec in group.kv_cache_specs.items():
             layer = worker.vllm_config.compilation_config.static_forward_context[name]
             views = [view for view in tensors_in(layer.kv_cache) if view.numel()]
             for index, view in enumerate(views):
-                label, seed = f"{name}[{index}]", f"{name} {index} {tokens}"
+                label, seed = f"{name}[{index}]", f"{name} {index} {name_of_prompt}"
                 if hasattr(spec, "mamba_type"):
-                    stamps = _state(seed, layer, spec, views, index)
+                    stamps = _state(f"{seed} {tokens}", layer, spec, views, index)
                     yield Slots(label, view.view(torch.int8), table[(tokens - 1) // group.block_size], stamps)
                 elif not group.manager_cls.uses_slot_mapping:  # a ring
                     ring = view.view(torch.int8)
-                    yield Slots(label, ring, table[0], _noise(seed, *ring.shape[1:]))
+                    yield Slots(label, ring, table[0], _noise(f"{seed} {tokens}", *ring.shape[1:]))
                 else:
                     own = _indexer_slots(spec, table, slots)
                     yield Slots(label, *_tokens(seed, worker, spec, view, own))

@@ -54,6 +54,10 @@ class Engine:
     def step(self) -> None:
         self._finished |= {output.request_id: output for output in self._engine.step() if output.finished}
 
+    def step_times(self, count: int) -> None:
+        for _ in range(count):
+            self.step()
+
     def pause(self, paused: bool = True) -> None:
         self._paused = paused
 
@@ -105,8 +109,30 @@ class Engine:
     def generate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self.collect(self.submit(*args, **kwargs))
 
+    def score(self, prompt: list[int], answer: list[int]) -> list[tuple[float, float]]:
+        """The log-probability of each token of an answer, and that of the engine's own choice there."""
+        name = self.submit(prompt + answer, max_tokens=1, prompt_logprobs=1)
+        while name not in self._finished:
+            self.step()
+        steps = self._finished.pop(name).prompt_logprobs[len(prompt) :]
+        return [
+            (step[token].logprob, max(each.logprob for each in step.values()))
+            for token, step in zip(answer, steps, strict=True)
+        ]
+
     def abort(self, name: str) -> None:
         self._engine.abort_request([name])
+
+    def abort_after_streaming(self, tokens: list[int], salt: str) -> None:
+        """Decodes from the first part of a streamed input, as `AsyncLLM` would send it."""
+        name = self.submit(tokens, salt=salt, max_tokens=50)
+        (request,) = self._scheduler.requests.values()
+        request.resumable = True
+        self.step_times(5)
+        self.abort(name)
+
+    def reload_weights(self) -> None:
+        self._llm.collective_rpc("reload_weights")
 
     def preempt_all(self) -> None:
         assert self._scheduler.reset_prefix_cache(reset_running_requests=True)
@@ -128,9 +154,15 @@ class Engine:
         (ours,) = (connector for connector in connectors if isinstance(connector, AscendKVConnector))
         return ours
 
-    def step_until(self, status: str) -> None:
-        while status not in [request.status.name for request in self._scheduler.requests.values()]:
+    def step_until(self, *statuses: str) -> None:
+        while not any(request.status.name in statuses for request in self._scheduler.requests.values()):
+            assert self._scheduler.get_num_unfinished_requests(), f"no request came to be {statuses}"
             self.step()
+
+    def computed_tokens(self) -> int:
+        """Of the one request, with those that it is loading."""
+        (request,) = self._scheduler.requests.values()
+        return request.num_computed_tokens
 
     def block_size(self) -> int:
         """Of its first cache group that is no ring."""

@@ -7,8 +7,10 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from ascend_kv.errors import PeerError
 
+from .stalls import Stalls
 
-class Extension:
+
+class Extension(Stalls):
     vllm_config: Any
     model_runner: Any
     rank: int
