@@ -49,7 +49,10 @@ class Terms(NamedTuple):
 def borrow(
     caller: Caller, lease_client: LeaseClient, lenders: Sequence[Address], prefixes: Prefixes, terms: Terms
 ) -> tuple[ActiveClaim, Loan]:
-    """Returns a claim and its loan. Give the likeliest lender first, and call it off the scheduler's thread."""
+    """Returns a claim and its loan. It blocks, so call it off the scheduler's thread.
+
+    The likeliest of the `lenders` comes first.
+    """
     digests, at_most = b"".join(prefixes.chain), len(prefixes)
     for _ in range(_TRIES):
         request = Borrow(digests, terms.at_least, at_most)
