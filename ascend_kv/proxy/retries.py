@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from ascend_kv.proxy import metrics
 from ascend_kv.proxy.body import Body
@@ -91,8 +92,13 @@ class Retries:
         served.metrics.seconds.observe(time.monotonic() - assignment.sent_at)
         served.rest.note_served(assignment.sent_at)
         for failure, p in self._unsettled:
-            if _are_peers(failure.instance, served) and not (p and p.is_up is False):
-                _rest(failure.assignment, f"a peer served where {failure.problem}")
+            if not _are_peers(failure.instance, served):
+                continue
+            blame = partial(_rest_unless_p_died, failure, p)
+            if p and p.probe:  # a quick peer can be done before that says whether P is alive
+                p.probe.add_done_callback(blame)
+            else:
+                blame()
         for d in self._unable if served.role == "D" else ():
             d.skips_prefill_at = time.monotonic() + _NO_SKIPPING_S
 
@@ -168,6 +174,11 @@ class Retries:
 
 def _are_peers(one: Instance, other: Instance) -> bool:
     return one is not other and one.role == other.role and one.shares_model_with(other)
+
+
+def _rest_unless_p_died(failure: AttemptError, p: Instance | None, _: object = None) -> None:
+    if not (p and p.is_up is False):
+        _rest(failure.assignment, f"a peer served where {failure.problem}")
 
 
 def _rest(failed: Assignment, reason: str) -> None:

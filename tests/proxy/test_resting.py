@@ -106,7 +106,8 @@ def test_a_new_adapter_is_found_and_rests_nobody(proxy, fleet):
 def test_the_last_of_a_role_does_not_rest(proxy, fleet):
     _, bad, good = fleet("PDD")
     bad.script = [replying(500, "{}")]
-    assert (statuses(proxy, 1), proxy.states()[bad.address]) == ({200: 1}, "resting")
+    assert statuses(proxy, 1) == {200: 1}
+    assert eventually(lambda: proxy.states()[bad.address] == "resting")
     good.say_goodbye()
     assert eventually(lambda: proxy.states()[bad.address] == "serving")
     assert statuses(proxy, 3) == {200: 3}
@@ -130,7 +131,9 @@ def test_a_prefiller_that_dies_under_a_load_rests_no_decoder(proxy, fleet):
         return await replying(500, "{}")(engine, request, body)
 
     d.script = [fail_to_load]
-    assert (statuses(proxy, 1), rests(proxy)) == ({200: 1}, 0)
+    assert statuses(proxy, 1) == {200: 1}
+    assert eventually(lambda: proxy.states()[dying.address] == "unreachable")
+    assert not rests(proxy)
 
 
 def test_rests_double_up_to_a_minute_and_are_forgotten(monkeypatch):
