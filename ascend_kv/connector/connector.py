@@ -127,6 +127,8 @@ class AscendKVConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             )
         if self._sharing:
             sharing.warn_of_limits(self._vllm_config, engine, self._sharing)
+            if not settings.proxies:
+                log.warning("our proxy cannot name this engine as a lender, because proxy_ip is not set")
             self._lender = Lender(settings, engine, provenance, self._sharing)
             self._terms = Terms(settings.min_borrow_tokens, self._lender.address, engine, self._sharing)
             # With prefix caching off, nobody would think of flushing a cache.

@@ -15,7 +15,7 @@ from ascend_kv.base.settings import Settings
 from ascend_kv.connector import borrower, media, params
 from ascend_kv.connector.metadata import LoadReport, LoadTask, cause_of
 from ascend_kv.connector.params import FindPrompt, PromptInfo, TransferParams
-from ascend_kv.connector.prefixes import Prefixes
+from ascend_kv.connector.prefixes import STEP, Prefixes
 from ascend_kv.connector.provenance import Provenance, ProvenanceTracker
 from ascend_kv.connector.stats import StatsBuffer
 from ascend_kv.control import wire
@@ -41,6 +41,7 @@ class _Claimed(NamedTuple):
     prompt: PromptInfo
     provenance: Provenance | None  # None from a P of version 0.1.0
     groups: Sequence[int] = ()  # those that it fills, unless it fills all
+    chain: Sequence[bytes] = ()  # the digests of a loan's prefixes, if our prefix cache will keep them
 
 
 @dataclass(slots=True)
@@ -51,6 +52,7 @@ class _Waiting:
     min_borrow: int = 0  # if the lease is a loan, the fewest tokens that are worth a load
     cached: int = 0  # tokens that D had when vLLM last asked
     is_offered: bool = False  # vLLM was then told of a hit
+    follows: list[str] | None = None  # the requests that were already borrowing its prefix
     has_ended: bool = False  # P has ended the lease
 
     @property
@@ -65,6 +67,7 @@ class _Loading:
     request: Any
     held: ActiveClaim
     borrowed: int  # tokens
+    chain: Sequence[bytes]  # see `_Claimed`
     reports: list[LoadReport] = field(default_factory=list)
 
 
@@ -146,7 +149,8 @@ class Consumer:
             held, loan = borrower.borrow(self._caller, self._lease_client, others, prefixes, terms)
             prompt = PromptInfo(loan.tokens, weight_version=version)
             groups = terms.rules.cacheable_groups if loan.is_cacheable_only else ()
-            return _Claimed(held, prompt, self._provenance_of(held), groups)
+            chain = prefixes.chain[: loan.tokens // STEP + 1] if terms.rules.has_prefix_cache else ()
+            return _Claimed(held, prompt, self._provenance_of(held), groups, chain)
 
         try:
             named = lenders.addresses_in(params.params_of(request)[lenders.KEY], self._secret)
@@ -173,6 +177,8 @@ class Consumer:
             claimed = waiting.claim.result()
             offered = claimed.prompt.num_tokens
             if offered - cached >= fewest and (offered <= wanted or self._engine.can_drop_last_token):
+                if self._is_being_borrowed(waiting, claimed.chain, cached + fewest):
+                    return None
                 waiting.cached, waiting.is_offered = cached, True
                 self._groups[request.request_id] = claimed.groups
                 return min(offered, wanted) - cached
@@ -184,7 +190,8 @@ class Consumer:
             self._release_unloaded(request.request_id)
             return
         waiting = self._waiting.pop(request.request_id)
-        held = waiting.claim.result().held
+        claimed = waiting.claim.result()
+        held = claimed.held
         # A block with a hash is in the prefix cache, where other requests read it.
         writable = [[tables.NULL_BLOCK if b.block_hash else b.block_id for b in group] for group in blocks]
         loaded = self.loaded_groups(request.request_id)
@@ -192,7 +199,7 @@ class Consumer:
         groups = tables.covering(waiting.cached + count, self._engine.groups, writable)
         is_borrow = bool(waiting.min_borrow)
         self._unused.pop(request.request_id, None)
-        self._loading[request.request_id] = _Loading(request, held, count if is_borrow else 0)
+        self._loading[request.request_id] = _Loading(request, held, count if is_borrow else 0, claimed.chain)
         self._tasks.append(
             LoadTask(request.request_id, held.leased, groups, self._provenance.weights.version, is_borrow)
         )
@@ -244,6 +251,19 @@ class Consumer:
     def close(self) -> None:
         self._caller.close()
         self._executor.close()
+
+    def _is_being_borrowed(self, waiting: _Waiting, chain: Sequence[bytes], tokens: int) -> bool:
+        """Whether other requests are bringing that many tokens into the prefix cache, as one of `n` does.
+
+        A request waits only for those that it first found, since the cache may not keep what they bring.
+        """
+        at = min(-(-tokens // STEP), len(chain) - 1)
+        if at <= 0:
+            return False
+        if waiting.follows is None:
+            loading = self._loading.items()
+            waiting.follows = [name for name, each in loading if chain[at] in each.chain[at : at + 1]] or None
+        return any(name in self._loading for name in waiting.follows or ())
 
     def _claimed_tickets(self) -> list[str]:
         """The queued requests whose leases hold blocks, as loans do not."""
@@ -311,7 +331,7 @@ class Consumer:
         waiting.claim.add_done_callback(watch)
 
     def _why_unusable(self, waiting: _Waiting, request: Any) -> KVError | None:
-        held, prompt, provenance, _ = waiting.claim.result()
+        held, prompt, provenance, *_ = waiting.claim.result()
         if waiting.has_ended:
             return LeaseError("P ended the lease while the request was queued here")
         if error := mismatch(prompt.weight_version, self._provenance.weights.version.name):

@@ -65,6 +65,7 @@ class AdminRoutes:
             "state": instance.state,
             "requests": instance.requests,
             "prefills": instance.prefills,
+            "lenders": len(instance.lenders),
             "models": sorted(instance.models),
             "heartbeat_age_s": time.monotonic() - instance.beat_at if instance.beat else None,
             "books": await asyncio.gather(*map(self._lease_admin.list_leases, instance.lease_servers)),

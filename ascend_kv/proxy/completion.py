@@ -185,15 +185,18 @@ class _Attempt:
     async def _decode(self, params: dict[str, Any]) -> None:
         segment, d = self._segment, self._d.instance
         body = self._relay.begin(segment, params, may_recompute=d.recomputes)
+        has_failed = False
         try:
             async with self._post(self._d, body.for_engine(self._id, params)) as response:
                 await self._relay.forward(segment, response, self._note_output)
-            self._dispatch.note_answered(d, self._relay.answer_size)
         except AttemptError:
+            has_failed = True
             if self._output_at and not segment.recomputed_choices:
                 self._retries.note_unanswered(self._d)
             raise
         finally:
+            if self._output_at and not has_failed:  # a client that stops an answer may still send it back
+                self._dispatch.note_answered(d, self._relay.answer_size)
             d.recomputes |= bool(segment.recomputed_choices)
             if self._output_at:
                 self._record.add_time("decode", time.monotonic() - self._output_at)

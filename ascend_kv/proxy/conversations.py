@@ -7,13 +7,14 @@ from ascend_kv.proxy.instance import Instance
 from ascend_kv.proxy.routing import Prompt
 
 _MAX_TURNS = 1 << 16
+_MAX_DECODERS = 8  # of one turn
 _MAX_LENGTHS = 128  # of the prompts that end after one prefix. Each costs a hash to look for
 
 
 class Turn(NamedTuple):
     """A request that has been answered."""
 
-    decoder: Instance
+    decoders: list[Instance]  # the latest first; many conversations may begin alike
     size: int  # of its prompt and its answer, which the next prompt probably begins with
 
 
@@ -34,7 +35,10 @@ class Conversations:
         lengths = self._lengths.get(prefix, OrderedDict())
         _put(lengths, length, None, _MAX_LENGTHS)
         _put(self._lengths, prefix, lengths, _MAX_TURNS)
-        _put(self._turns, prompt.digest(count, length), Turn(decoder, prompt.size + answer_size), _MAX_TURNS)
+        key = prompt.digest(count, length)
+        earlier = [d for d in self._turns[key].decoders if d is not decoder] if key in self._turns else []
+        turn = Turn([decoder, *earlier][:_MAX_DECODERS], prompt.size + answer_size)
+        _put(self._turns, key, turn, _MAX_TURNS)
 
     def last_turn(self, prompt: Prompt) -> Turn | None:
         for count in range(len(prompt.prefixes), -1, -1):

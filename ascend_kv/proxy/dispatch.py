@@ -2,16 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from itertools import chain
 from typing import Literal
 
 from xxhash import xxh3_64_intdigest
 
-from ascend_kv.discovery import lenders
 from ascend_kv.proxy import metrics, routing
 from ascend_kv.proxy.body import Body
 from ascend_kv.proxy.conversations import Conversations
 from ascend_kv.proxy.instance import Instance
+from ascend_kv.proxy.likely_lenders import LikelyLenders
 from ascend_kv.proxy.registry import InstanceRegistry, unavailable
 from ascend_kv.proxy.replies import ReplyError
 from ascend_kv.proxy.routing import Prompt
@@ -22,7 +21,6 @@ NEEDS_PREFILL = (
     "prompt_logprobs, beam search, and echo in a chat or with logprobs make a decode instance compute the "
     "prompt, and {}. See the connector's setting on_miss"
 )
-_MIN_BORROW_BYTES = 64  # only an estimate is known here; the engine has the real threshold
 _SHORT_PREFILL_BYTES = 1024  # about 256 tokens, which delay a D's other streams by little more than a step
 
 
@@ -94,8 +92,9 @@ class Dispatch:
         is_cached = mode == "auto" and not self.tried and self._uncached(d.instance) <= _SHORT_PREFILL_BYTES
         if not paired or (is_cached and d.instance in alone):
             metrics.skipped_prefills.labels("cached" if paired else "no_prefiller").inc()
-            likely = self._choose_lenders(d.instance) if d.instance.shares_prefixes else []
-            return None, self._name_lenders(d, likely, self._uncached(d.instance))
+            if d.instance.shares_prefixes:
+                d.params = self._likely_lenders(d.instance).params_for(d.instance, self._uncached(d.instance))
+            return None, d
         peers = [p for p in prefillers if p.shares_model_with(d.instance)] or prefillers
         return self._assign_prefiller(peers, d.instance), d
 
@@ -127,41 +126,22 @@ class Dispatch:
 
     def _assign_prefiller(self, prefillers: list[Instance], d: Instance) -> Assignment:
         candidates = self._best(prefillers)
-        likely = self._choose_lenders(d) if any(p.shares_prefixes for p in candidates) else []
-        best = min(likely, key=lambda lender: lender.uncached, default=None)
-        p, size, uncached = routing.choose_prefiller(self._prompt, candidates, best)
-        return self._name_lenders(Assignment(p, size), likely, uncached)
+        likely = self._likely_lenders(d) if any(p.shares_prefixes for p in candidates) else None
+        p, size, uncached = routing.choose_prefiller(
+            self._prompt, candidates, likely.best if likely else None
+        )
+        assignment = Assignment(p, size)
+        if likely:
+            assignment.params = likely.params_for(p, uncached)
+        return assignment
 
-    def _choose_lenders(self, d: Instance) -> list[routing.Lender[Instance]]:
-        """The last turn's D, which alone has its answer, and the best of the others.
-
-        The latter serves where D has nothing, as when a hybrid's history has lost its reasoning. One that
-        drains still lends.
-        """
-        able = [
-            each
-            for each in self._registry
-            if each.is_up and not each.is_gone and each.shares_model_with(d) and each not in self.tried
-        ]
-        last = self._turn.decoder if self._turn else None
-        other = routing.choose_lender(self._prompt, [each for each in able if each is not last])
-        found = [other] if other else []
-        if last and last in able and last.shares_prefixes:
-            found.insert(0, routing.Lender(last, max(self._uncached(last), 0)))
-        return found
-
-    def _name_lenders(
-        self, borrower: Assignment, likely: list[routing.Lender[Instance]], uncached: int
-    ) -> Assignment:
-        """Names those that have enough of what the borrower lacks."""
-        own = borrower.instance.lenders
-        if own[1:]:  # the rank that gets the request may have none of it, and can borrow from the others
-            uncached = self._prompt.size
-        useful = [each.instance.lenders for each in likely if uncached - each.uncached >= _MIN_BORROW_BYTES]
-        names = list(dict.fromkeys(chain(*useful)))[: lenders.MAX_NAMED]
-        if own and names:
-            borrower.params = {lenders.KEY: names if names[1:] else names[0]}
-        return borrower
+    def _likely_lenders(self, d: Instance) -> LikelyLenders:
+        """One that drains still lends."""
+        reachable = (
+            each for each in self._registry if each.is_up and not each.is_gone and each not in self.tried
+        )
+        able = [each for each in reachable if each.shares_prefixes and each.shares_model_with(d)]
+        return LikelyLenders(self._prompt, self._turn, able, d, has_session=bool(self._session))
 
     def _assign_decoder(self, decoders: list[Instance]) -> Assignment:
         candidates = [d for d in decoders if d is self.same_decoder] or self._best(decoders)
@@ -171,7 +151,7 @@ class Dispatch:
         if self._session:  # rendezvous hashing, on which several proxies agree
             key = self._session.encode(errors="surrogateescape")
             return sorted(decoders, key=lambda d: xxh3_64_intdigest(key + d.address.encode()))
-        return [self._turn.decoder] if self._turn else []
+        return self._turn.decoders[:1] if self._turn else []
 
     def _best(self, instances: list[Instance]) -> list[Instance]:
         """Narrows the instances by each wish in turn, unless that would leave none."""
@@ -184,5 +164,5 @@ class Dispatch:
         return unsuspected if 2 * len(unsuspected) >= len(best) else best
 
     def _uncached(self, d: Instance) -> int:
-        history = self._turn.size if self._turn and self._turn.decoder is d else 0
+        history = self._turn.size if self._turn and self._turn.decoders[0] is d else 0
         return min(d.uncached(self._prompt), self._prompt.size - history)

@@ -115,3 +115,4 @@ class SharingRules(NamedTuple):
     needs_whole_blocks: bool  # it can resume only at the end of one of its blocks
     cacheable_groups: tuple[int, ...]  # enough to resume at a block's end; none if a load must fill all
     can_lend: bool
+    has_prefix_cache: bool = False

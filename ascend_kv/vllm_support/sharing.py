@@ -40,6 +40,7 @@ def rules_of(vllm_config: Any, kv_cache_config: Any, engine: EngineSpec) -> Shar
         needs_whole_blocks=engine.has_state and cache.enable_prefix_caching and lookahead > 1,
         cacheable_groups=tuple(kv_cache_config.prefix_cacheable_group_ids) if loads_some_groups else (),
         can_lend=has_exact_state or cache.enable_prefix_caching or not engine.has_state_or_ring,
+        has_prefix_cache=cache.enable_prefix_caching,
     )
 
 

@@ -177,6 +177,16 @@ def test_of_several_lenders_the_longest_is_taken(trio):
     assert (turn.cached, lost(turn)) == (256, {})
 
 
+def test_requests_with_one_prefix_borrow_it_once(trio):
+    (prompt, salt), before = first_turn(trio), trio.p.metrics()
+    trio.p.pause()
+    names = [trio.p.submit([*prompt, last], trio.d.lender(), salt) for last in range(5, 9)]
+    trio.p.await_claims()
+    answers = [trio.p.collect(name)["tokens"] for name in names]
+    assert answers == [trio.alone([*prompt, last]) for last in range(5, 9)]
+    assert (trio.p.metrics() - before)[BORROWED] == 192
+
+
 def test_an_aborted_answer_is_lent_and_an_aborted_borrow_harms_nothing(trio):
     prompt, salt = prompt_of(300), new_salt()
     trio.d.pause()

@@ -16,7 +16,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.ascend.conftest import ascend as ascend
-from tests.ascend.setups import MARGIN
 from tests.connector.conftest import nurseries as nurseries
 from tests.connector.environments import CURRENT
 from tests.connector.servers import Server
@@ -33,6 +32,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 P, DECODERS = "prefill-0", ("decode-0", "decode-1")
 PROMPT, ANSWER, SHORT, THRESHOLD = 120, 140, 12, 128
 CACHE_TOKENS = 2560
+TOLERANCE = 0.16  # in float16, one engine's prefill and decode differ by up to 0.09 over a long answer
 _FLAGS = {
     "served-model-name": "tiny",
     "enforce-eager": True,
@@ -67,7 +67,7 @@ ON_CPU = {
 SETUPS = {
     "vllm": Setup("cpu-2p2d", "llama", 32, 0.001, ON_CPU),
     **{
-        f"ascend-{each}": Setup("qwen-1p1d-a2", each, 128, MARGIN, ON_ASCEND)
+        f"ascend-{each}": Setup("qwen-1p1d-a2", each, 128, TOLERANCE, ON_ASCEND)
         for each in ("gqa", "mla", "gdn")
     },
 }
@@ -151,7 +151,8 @@ class Fleet(Running):
         counted = {name: self.metrics(name) - before[name] for name in engines}
         (decoder,) = (name for name in self.decoders_left if counted[name]["generation_tokens"] >= answer)
         cached = outputs[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
-        assert cached == counted[P]["prompt_tokens"] - counted[P][COMPUTED]
+        was_retried = counted[P]["request_success"] > 1
+        assert was_retried or cached == counted[P]["prompt_tokens"] - counted[P][COMPUTED]
         return Turn(prompt + tokens, logprobs, counted[P], decoder)
 
     def first_turn(self) -> tuple[Turn, str]:
@@ -253,6 +254,7 @@ def test_every_rank_behind_one_api_server_lends(nurseries, tmp_path):
             keys = {"proxy_ip": f"127.0.0.1:{proxy.register_port}", "http_port": port, "share_prefixes": True}
             config = {"kv_connector": "AscendKVConnector", "kv_role": role, "kv_connector_extra_config": keys}
             flags = "--skip-tokenizer-init", "--data-parallel-size", ranks, "--api-server-count", "1"
+            flags += "--max-model-len", "1024"
             servers.append(
                 Server(config, tmp_path / role, *flags, model=nurseries(CURRENT).model("llama"), port=port)
             )

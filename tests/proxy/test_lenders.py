@@ -5,7 +5,7 @@ from ascend_kv.connector import membership
 from ascend_kv.vllm_support.connector_config import ConnectorSettings
 from tests.support import eventually
 
-from .engines import waiting
+from .engines import pausing, waiting
 from .proxies import COMPLETE, finish
 from .test_skipping import SAYS_SO, take_turn
 
@@ -111,3 +111,34 @@ def test_a_d_that_prefills_is_told_the_lender_too(own_proxy, fleet):
     proxy.drain(old.address).getresponse()
     take_turn(proxy, history, "And on")
     assert (lenders_named_to(old), lenders_named_to(new)) == ([None, None], ["old"])
+
+
+def test_conversations_that_begin_alike_name_each_of_their_ds(proxy, fleet):
+    p, *decoders = sharing(fleet, "PDD")
+    sessions = ({"X-Session-Id": str(number)} for number in range(100))
+    while not all(d.seen for d in decoders):
+        take_turn(proxy, history := [], "Tell me a story", next(sessions))
+    take_turn(proxy, history, "Go on")
+    assert sorted(lenders_named_to(p)[-1]) == ["lender-1", "lender-2"]
+    assert [each["lenders"] for each in proxy.instances().values()] == [1, 1, 1]
+
+
+def test_a_history_that_is_written_anew_names_the_d_that_it_goes_to(proxy, fleet):
+    p, _ = sharing(fleet, "PD")
+    take_turn(proxy, history := [], [{"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}])
+    history[0]["content"] = "Hi"
+    take_turn(proxy, history, "Go on")
+    assert lenders_named_to(p) == [None, "lender-1"]
+
+
+def test_an_answer_that_its_client_stopped_is_borrowed(proxy, fleet):
+    p, d = sharing(fleet, "PD")
+    d.script = [pausing(2)]
+    client = proxy.send(COMPLETE, {"prompt": "Once upon a time " * 8, "stream": True})
+    stream = client.getresponse()
+    assert stream.readline().startswith(b"data: ")
+    stream.close()
+    client.close()
+    assert eventually(lambda: not proxy.instances()[d.address]["requests"])
+    proxy.fetch(COMPLETE, {"prompt": "Once upon a time " * 8 + "there was"})
+    assert lenders_named_to(p) == [None, "lender-1"]
