@@ -7,8 +7,6 @@ import json
 import os
 import random
 import signal
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -20,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ascend_kv import KVError
 from benchmarks import goals
-from benchmarks.servers import Server, link_nixl, save_model
+from benchmarks.servers import Server, prepare_folder
 
 # A wide KV cache on a narrow model, so that compute time does not hide the transfer time.
 _MODEL = {
@@ -127,11 +125,8 @@ def main() -> None:
         "--nixl", type=json.loads, default={}, metavar="JSON", help="NixlConnector's extra config"
     )
     args = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers end too
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        link_nixl(folder)
-        save_model(folder, _MODEL)
+        folder = prepare_folder(stack, _MODEL)
         start = partial(_Pair, stack, args.python, folder)
         ours = start({"kv_connector": "AscendKVConnector"})
         nixl = start(

@@ -8,8 +8,6 @@ token takes the whole of P's request, and then D's own measure of its time to fi
 import os
 import random
 import signal
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -21,7 +19,7 @@ from typing import Any, NamedTuple
 from ascend_kv import KVError
 from ascend_kv.cli.options import positive
 from benchmarks import goals
-from benchmarks.servers import Server, link_nixl, save_model
+from benchmarks.servers import Server, prepare_folder
 
 _MODEL = {
     "vocab_size": 1024,
@@ -138,11 +136,8 @@ def main() -> None:
     parser.add_argument("python", type=Path, help="of an environment with vLLM 0.32 for the CPU")
     parser.add_argument("--answer-tokens", type=positive, default=1000, help="default: %(default)s")
     args = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers end too
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        link_nixl(folder)
-        save_model(folder, _MODEL)
+        folder = prepare_folder(stack, _MODEL)
         sharing, plain, nixl = (_Pair(stack, args.python, folder, each) for each in (_SHARING, _OURS, _NIXL))
         for pair in nixl, plain, sharing:
             pair.await_ready()

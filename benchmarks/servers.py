@@ -5,10 +5,12 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import sysconfig
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -161,3 +163,12 @@ class Server:
 
     def _failure(self, what: str) -> KVError:
         return KVError(f"vLLM {what}. Its log ends:\n{self._log.read_text()[-6000:]}")
+
+
+def prepare_folder(stack: ExitStack, sizes: dict[str, Any]) -> Path:
+    """Makes a folder with a model and NIXL for the servers, and has SIGTERM close the stack."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers end too
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    link_nixl(folder)
+    save_model(folder, sizes)
+    return folder

@@ -5,11 +5,12 @@ import re
 
 import pytest
 
+from tests.connector.test_sharing import BORROWED, lost_by_cause
 from tests.connector.trio import TO_PREFILL, new_salt, prompt_of
 
 from .recipes import RECIPES
 from .test_recipes import start, verdicts
-from .test_sharing import BORROWED, GAP, LOST, D, P
+from .test_sharing import GAP, D, P
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), pytest.mark.parametrize("line", ["0.35"])]
 
@@ -56,7 +57,7 @@ def test_the_answer_arrives_in_its_slots(nursery, name, pair):
     layers -= p.rebuilt_layers(at_block_end=tokens == end)
     assert p.collect(request)["cached"] == tokens >= end
     counted = p.metrics()
-    assert (counted[BORROWED] > 0, [key for key in +counted if key.startswith(LOST)]) == (True, [])
+    assert (counted[BORROWED] > 0, lost_by_cause(+counted)) == (True, {})
 
     found = verdicts(p, tables, tokens, salt)
     needed = {cache: is_right for cache, is_right in found.items() if cache[1].rpartition("[")[0] in layers}

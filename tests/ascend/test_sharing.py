@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import pytest
 
 from ascend_kv.connector.prefixes import STEP
+from tests.connector.test_sharing import BORROWED, lost_by_cause
 from tests.connector.trio import COMPUTED, TO_PREFILL, Trio, new_salt, prompt_of
 
 from .setups import MARGIN, TOKENS, Pair, Setup
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(900)]
 
-BORROWED, LOST = "ascend_kv_borrowed_tokens", "ascend_kv_borrows_lost"
 NEW = 20
 GAP = 3  # from the end of a prompt to the end of its block, which D fills
 SHARING = {"share_prefixes": True, "min_borrow_tokens": 16}
@@ -75,7 +75,7 @@ def take_turn(pair: Pair, stem: list[int], salt: str, answer: int = TOKENS, mean
     assert len(tokens) == answer
     pair.trio.await_empty()
     counted = pair.p.metrics() - before
-    lost = {name.rpartition(":")[2]: count for name, count in counted.items() if name.startswith(LOST)}
+    lost = lost_by_cause(counted)
     return Turn(prompt + tokens, tokens[:TOKENS] == expected, counted[COMPUTED], counted[BORROWED], lost)
 
 

@@ -63,8 +63,12 @@ def reuse_every_block(trio):
         trio.d.generate(prompt_of(900, seed), salt=new_salt(), max_tokens=1)
 
 
+def lost_by_cause(counted):
+    return {name.rpartition(":")[2]: count for name, count in counted.items() if name.startswith(LOST)}
+
+
 def lost(turn):
-    return {name.rpartition(":")[2]: count for name, count in turn.counted.items() if name.startswith(LOST)}
+    return lost_by_cause(turn.counted)
 
 
 @pytest.fixture(scope="module")
