@@ -2,7 +2,9 @@
 
 import itertools
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -13,12 +15,9 @@ from vllm.config import KVTransferConfig
 from vllm.lora.request import LoRARequest
 
 from ascend_kv.connector import AscendKVConnector
-from ascend_kv.connector.consumer import Consumer
-from ascend_kv.core.store import Store
 
 from .metrics import by_name
 
-_HEEDING_ENDINGS = Store.revoke_access, Consumer._watch
 _DEFAULTS = {
     "dtype": "float32",
     "block_size": 32,
@@ -45,6 +44,7 @@ class Engine:
         self._finished: dict[str, Any] = {}
         self._loras: dict[str, LoRARequest] = {}
         self._paused = False
+        self._patches = ExitStack()
         self._record_every_step()
 
     @property
@@ -147,7 +147,12 @@ class Engine:
 
     def ignore_endings(self, is_on: bool) -> None:
         """Keeps its stores serving, and its queued requests hoping, after their leases have ended."""
-        Store.revoke_access, Consumer._watch = [lambda *_: None] * 2 if is_on else _HEEDING_ENDINGS
+        if not is_on:
+            self._patches.close()
+            return
+        # By name, since this module also runs on earlier releases, which lack them.
+        for name in "core.store.Store.revoke_access", "connector.consumer.Consumer._watch":
+            self._patches.enter_context(patch(f"ascend_kv.{name}", lambda *_: None))
 
     def _connector(self) -> AscendKVConnector:
         connectors = getattr(self._scheduler.connector, "_connectors", [self._scheduler.connector])
